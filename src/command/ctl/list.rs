@@ -1,0 +1,109 @@
+//! `rungpuctl list`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::table::{Table, memory};
+use crate::config::Config;
+use crate::format::elf::Abi;
+use crate::host::{Gpu, Host, Refresh};
+use crate::plan::table as driver_files;
+use crate::request::Capabilities;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list the driver's files, and the capabilities that get each
+    #[arg(long)]
+    files: bool,
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let host = Host::load(config, &driver_files::wanted(), Refresh::Always)?;
+    if args.json {
+        return super::print_json(&as_json(&host));
+    }
+    let cuda = host.cuda.as_ref().map_or("unknown", |cuda| cuda.as_str());
+    let counts = format!("{} libraries, {} other files", host.libraries.len(), host.files.len());
+    let mut text = format!("Driver {}, CUDA {cuda}: {counts}\n\n{}", host.driver, gpus(&host));
+    if args.files {
+        text = format!("{text}\n{}", files(&host));
+    }
+    super::print(&text)
+}
+
+fn gpus(host: &Host) -> String {
+    let mut table = Table::new(["GPU", "MODEL", "MEMORY", "ARCH", "DEVICE", "BUS ID", "UUID"]);
+    for device in host.devices() {
+        let (gpu, size) = (device.gpu, memory(device.memory()));
+        let model = device.mig.map_or(gpu.model.clone(), |mig| format!("MIG {}", mig.profile));
+        table.row([&device, &model, &size, &gpu.arch, &node(gpu), &gpu.bus_id, &device.uuid()]);
+    }
+    let lost = host.lost.iter().map(|gpu| format!("GPU {} is lost: {}\n", gpu.index, gpu.reason));
+    table.render() + &lost.collect::<String>()
+}
+
+fn files(host: &Host) -> String {
+    let shown = |given_to: Capabilities| {
+        if given_to == Capabilities::ALL { "any".into() } else { given_to.to_string() }
+    };
+    let mut table = Table::new(["FILE", "GIVEN WITH"]);
+    for library in &host.libraries {
+        let extra = if library.abi == Abi::I386 { " and compat32" } else { "" };
+        table.row([&library.path.display(), &(shown(driver_files::given_to(library)) + extra)]);
+    }
+    for file in &host.files {
+        table.row([&file.path.display(), &shown(driver_files::place_of(file).0)]);
+    }
+    table.render()
+}
+
+/// These keys are a promise to scripts, so they are spelled out rather than derived from our types.
+fn as_json(host: &Host) -> Value {
+    let gpus = host.gpus.iter().map(|gpu| {
+        let migs = gpu.migs.iter().flatten().map(|mig| {
+            json!({
+                "index": format!("{}:{}", gpu.index, mig.slot),
+                "uuid": mig.uuid,
+                "profile": mig.profile,
+                "memory_bytes": mig.memory,
+            })
+        });
+        json!({
+            "index": gpu.index,
+            "uuid": gpu.uuid,
+            "minor": gpu.minor.0,
+            "device": node(gpu),
+            "bus_id": gpu.bus_id.to_string(),
+            "model": gpu.model,
+            "brand": gpu.brand.name(),
+            "arch": gpu.arch,
+            "memory_bytes": gpu.memory,
+            "mig_enabled": gpu.migs.is_some(),
+            "mig_devices": migs.collect::<Value>(),
+        })
+    });
+    let lost = host
+        .lost
+        .iter()
+        .map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason}));
+    let libraries = host.libraries.iter().map(|library| {
+        let bits = if library.abi == Abi::I386 { 32 } else { 64 };
+        json!({"path": library.path.to_string_lossy(), "soname": library.soname, "bits": bits})
+    });
+    let files = host.files.iter().map(|file| json!({"path": file.path.to_string_lossy()}));
+    json!({
+        "driver_version": host.driver,
+        "cuda_version": host.cuda,
+        "gpus": gpus.collect::<Value>(),
+        "lost_gpus": lost.collect::<Value>(),
+        "libraries": libraries.collect::<Value>(),
+        "files": files.collect::<Value>(),
+    })
+}
+
+fn node(gpu: &Gpu) -> String {
+    format!("/dev/nvidia{}", gpu.minor.0)
+}

@@ -1,0 +1,78 @@
+//! `rungpu`: runc, after the bundle has been given its GPUs.
+
+use std::convert::Infallible;
+use std::env;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::{self, Loaded};
+use crate::file::STANDARD_PATH;
+use crate::host::nodes::Nodes;
+use crate::oci::bundle::Bundle;
+use crate::oci::edit::{Grant, HOOK_NAME, Hook};
+use crate::oci::runtime::{self, Action, Call};
+use crate::request::Request;
+use crate::{logging, plan};
+
+pub fn main() -> ExitCode {
+    let args: Vec<OsString> = env::args_os().skip(1).collect();
+    let call = Call::scan(&args);
+    logging::init(call.log.clone(), false);
+    super::finish(run(&call, &args).map(drop))
+}
+
+fn run(call: &Call, args: &[OsString]) -> Result<Infallible> {
+    let config = Loaded::read();
+    let runtime = runtime::find(&config.lenient().runtimes)?;
+    match call.action {
+        Action::Create | Action::Run => prepare_bundle(call, &config)?,
+        Action::Restore => refuse_gpus(call, &config)?,
+        Action::Other => {}
+    }
+    let error = Command::new(&runtime).args(args).exec();
+    Err(error).with_context(|| format!("cannot run {}", runtime.display()))
+}
+
+/// Makes every check that needs no live container, and only then changes `config.json`.
+fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
+    let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
+    bundle.revoke()?;
+    let Some((request, config)) = super::read_request(&bundle, loaded)? else {
+        return bundle.save();
+    };
+    bundle.rootfs()?;
+    let host = super::load_host(config, &request.devices)?;
+    let devices = super::decide(&request, &host)?;
+    let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
+    nodes.link_for_systemd();
+
+    let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
+    let grant = Grant::new(uuids, bundle.spec_path.clone(), call.log.clone());
+    bundle.grant(grant, &nodes, hook(loaded)?)?;
+    bundle.save()
+}
+
+/// The hook that was installed with this program, set to find what this program found.
+fn hook(config: &Loaded) -> Result<Hook> {
+    let path = env::current_exe().context("cannot find this program")?.with_file_name(HOOK_NAME);
+    ensure!(path.is_file(), "{} is missing; install it beside rungpu", path.display());
+    let mut env = vec![format!("PATH={STANDARD_PATH}")];
+    env.extend(config.path.iter().map(|path| format!("{}={}", config::VARIABLE, path.display())));
+    env.extend(env::var("XDG_RUNTIME_DIR").map(|dir| format!("XDG_RUNTIME_DIR={dir}")));
+    Ok(Hook { path, env })
+}
+
+/// A checkpoint holds no GPU's state, and restoring it would go past every check.
+fn refuse_gpus(call: &Call, config: &Loaded) -> Result<()> {
+    let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
+    let asks = Request::read(&bundle.asker(), &config.lenient().policy)?.is_some();
+    ensure!(
+        !asks && !bundle.revoke()?,
+        "{} asks for GPUs, and such a container cannot be restored; start it anew",
+        bundle.spec_path.display()
+    );
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! Letting a live container open devices that its runtime does not know about.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use super::Process;
+use crate::config;
+use crate::format::device_filter::{self, DeviceNumber};
+use crate::format::{mountinfo, text};
+use crate::sys::bpf;
+
+const ROOT: &str = "/sys/fs/cgroup";
+
+/// The cgroup that decides which devices a container can open.
+pub struct Cgroup {
+    pub path: PathBuf,
+    unified: bool,
+}
+
+impl Cgroup {
+    /// `None` if the container has none of its own: a rootless one often stays in its caller's.
+    pub fn of(process: &Process) -> Result<Option<Self>> {
+        let memberships = process.read("cgroup")?;
+        let member_of = |wanted: &str| {
+            let mut lines =
+                memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+            lines
+                .find(|(controllers, _)| controllers.split(',').any(|c| c == wanted))
+                .map(|line| line.1)
+        };
+        // A hybrid host has both, and filters with v1. The runtimes tell by what is mounted.
+        let only_v2 =
+            rustix::fs::statfs(ROOT).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC);
+        let (name, unified) = match (member_of("devices").filter(|_| !only_v2), member_of("")) {
+            (Some(name), _) => (Path::new(name), false),
+            (None, Some(name)) => (Path::new(name), true),
+            (None, None) => return Ok(None),
+        };
+        let members = |path: PathBuf| {
+            let listed = fs::read_to_string(path.join("cgroup.procs")).ok()?;
+            let pids: Vec<u32> = listed.lines().filter_map(text::number).collect();
+            pids.contains(&process.pid).then_some((path, pids))
+        };
+        // The mount table of a busy host is long, so the usual place is tried first.
+        let usual = Path::new(ROOT).join(if unified { "" } else { "devices" });
+        let usual = name.strip_prefix("/").ok().and_then(|name| members(usual.join(name)));
+        let found = usual.or_else(|| mounted_at(name, unified).into_iter().find_map(members));
+        let own = found.filter(|(_, pids)| pids.iter().all(|&pid| process.has_member(pid)));
+        Ok(own.map(|(path, _)| Self { path, unified }))
+    }
+
+    pub fn allow(&self, devices: &[DeviceNumber]) -> Result<()> {
+        let allowed =
+            if self.unified { self.replace_programs(devices) } else { self.add_rules(devices) };
+        match allowed {
+            // Then the runtime could not restrict devices either.
+            Err(error) if is_denied(&error) && config::is_rootless() => Ok(()),
+            allowed => {
+                allowed.with_context(|| format!("cannot allow the GPUs in {}", self.path.display()))
+            }
+        }
+    }
+
+    fn add_rules(&self, devices: &[DeviceNumber]) -> Result<()> {
+        let mut rules = File::options().write(true).open(self.path.join("devices.allow"))?;
+        // The kernel takes one rule from each write.
+        Ok(devices
+            .iter()
+            .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?)
+    }
+
+    /// Every attached program must allow a device, so attaching one more could grant nothing.
+    fn replace_programs(&self, devices: &[DeviceNumber]) -> Result<()> {
+        let cgroup = File::open(&self.path)?;
+        let attached = bpf::query(cgroup.as_fd()).context("cannot list its device programs")?;
+        raise_memlock_limit();
+        for id in attached.ids {
+            let old = bpf::open(id).context("cannot open its device program")?;
+            let instructions = bpf::instructions(old.as_fd())?.context(
+                "this kernel does not let its device program be read (net.core.bpf_jit_harden); \
+                 use rungpu as the runtime instead of the hook alone",
+            )?;
+            let new = bpf::load(&device_filter::allowing(devices, &instructions));
+            let new = new.context("cannot load a device program")?;
+            swap(cgroup.as_fd(), old.as_fd(), new.as_fd(), attached.flags)
+                .context("cannot replace its device program")?;
+        }
+        Ok(())
+    }
+}
+
+/// At no moment is the cgroup without a filter.
+fn swap(cgroup: BorrowedFd, old: BorrowedFd, new: BorrowedFd, flags: u32) -> io::Result<()> {
+    if flags & bpf::ALLOW_MULTI == 0 {
+        return bpf::attach(cgroup, new, flags, None);
+    }
+    match bpf::attach(cgroup, new, flags, Some(old)) {
+        // Before Linux 5.6.
+        Err(error) if error.kind() == ErrorKind::InvalidInput => {
+            bpf::attach(cgroup, new, flags, None)?;
+            bpf::detach(cgroup, old)
+        }
+        swapped => swapped,
+    }
+}
+
+/// Before Linux 5.11 all of root's programs count against this limit. The runtimes lift it too.
+fn raise_memlock_limit() {
+    let mut limit = getrlimit(Resource::Memlock);
+    let unlimited = rustix::process::Rlimit { current: None, maximum: None };
+    limit.current = limit.maximum;
+    let _ =
+        setrlimit(Resource::Memlock, unlimited).or_else(|_| setrlimit(Resource::Memlock, limit));
+}
+
+/// The paths that the cgroup `name` has under the mounts of its hierarchy.
+fn mounted_at(name: &Path, unified: bool) -> Vec<PathBuf> {
+    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let mounts = mountinfo::parse(&table).filter(|mount| match unified {
+        true => mount.fs_type == "cgroup2",
+        false => mount.fs_type == "cgroup" && mount.options.split(',').any(|o| o == "devices"),
+    });
+    mounts
+        .filter_map(|mount| Some(mount.point.join(name.strip_prefix(&mount.root).ok()?)))
+        .collect()
+}
+
+fn is_denied(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(kind, Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem))
+}

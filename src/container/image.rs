@@ -1,0 +1,155 @@
+//! Reading the facts about an image that a plan depends on.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use super::loader::{self, Scanner};
+use super::rootfs::{Rootfs, same_mount};
+use crate::format::elf::{Abi, Object};
+use crate::format::version::Version;
+use crate::format::{ld_cache, ld_conf};
+use crate::host::kernel::PROC;
+use crate::plan::{self, Compat, Image};
+use crate::tree::split;
+
+/// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
+const LINK_DIRS: [&str; 2] = ["/usr/lib/rungpu", "/dev/.rungpu"];
+const COMPAT_DIR: &str = "/usr/local/cuda/compat";
+const MAX_COMPAT_FILES: usize = 128;
+
+/// Whether a hook has finished with this container. The mark is on a mount of ours, so neither
+/// an image nor an earlier run can have left it.
+pub fn is_served(rootfs: &Rootfs) -> Result<bool> {
+    for (parent, name) in LINK_DIRS.iter().filter_map(|dir| split(Path::new(dir))) {
+        if let Some(parent) = rootfs.tree.dir(parent)?
+            && let Some(dir) = parent.child(name)?.filter(|dir| dir.is_dir())
+            && !same_mount(&parent, &dir)
+            && rootfs.is_private_tmpfs(&dir)
+            && dir.stat_child(OsStr::new(plan::SERVED))?.is_some()
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// The bytes of the image's `ld.so.cache`, which an [`Image`] borrows.
+pub fn cache_file(rootfs: &Rootfs) -> Result<Vec<u8>> {
+    rootfs.read(Path::new(ld_cache::PATH), ld_cache::MAX_SIZE)
+}
+
+pub fn read_image<'a>(rootfs: &Rootfs, cache_file: &'a [u8], compat32: bool) -> Result<Image<'a>> {
+    let link_dir = link_dir(rootfs)?;
+    let musl = format!("/lib/ld-musl-{}.so.1", Abi::NATIVE.processor());
+    let has_musl = rootfs.tree.resolve(musl)?.is_some();
+    let mut has_glibc = false;
+    let (mut libdirs, mut system_dirs) = (Vec::new(), Vec::new());
+    for abi in [Abi::NATIVE].into_iter().chain(compat32.then_some(Abi::I386)) {
+        let of_libc = libc_dirs(rootfs, abi)?;
+        has_glibc |= !of_libc.is_empty();
+        let libdir = match of_libc.first() {
+            Some(dir) => dir.clone(),
+            None => usual_libdir(rootfs, abi, has_musl)?,
+        };
+        system_dirs.extend(of_libc.into_iter().rev());
+        if rootfs.has_room_at(&libdir)? {
+            libdirs.push((abi, libdir));
+        }
+    }
+    system_dirs.extend(["/lib", "/usr/lib"].map(PathBuf::from));
+
+    let scanner = Scanner::new(rootfs);
+    let musl_path = || rootfs.read(Path::new(&plan::musl_path_file()), ld_conf::MAX_SIZE);
+    let glibc = || loader::read(&scanner, cache_file, &link_dir, system_dirs);
+    Ok(Image {
+        compat: compat(rootfs, &scanner)?,
+        glibc: (has_glibc || !has_musl).then(glibc).transpose()?,
+        musl_path: has_musl.then(musl_path).transpose()?,
+        proc_dir: proc_dir(rootfs)?,
+        libdirs,
+        link_dir,
+    })
+}
+
+fn link_dir(rootfs: &Rootfs) -> Result<PathBuf> {
+    for path in LINK_DIRS.map(Path::new) {
+        let Some((parent, name)) = split(path) else { continue };
+        let there = rootfs.tree.dir(parent)?.map(|parent| parent.child(name));
+        let free =
+            there.transpose()?.flatten().is_none_or(|node| node.is_dir() && rootfs.owns(&node));
+        if free && rootfs.has_room_at(parent)? && !rootfs.has_bound_beneath(path) {
+            return Ok(path.to_owned());
+        }
+    }
+    bail!(
+        "the container has no place for the driver: /usr/lib and /dev are both mounted from the \
+         host, or are not directories",
+    )
+}
+
+/// The directory of the image's libc and its twin, the one beneath `/usr` first. The loader
+/// searches both, and programs that name the driver by path expect it there.
+fn libc_dirs(rootfs: &Rootfs, abi: Abi) -> Result<Vec<PathBuf>> {
+    for dir in abi.system_dirs() {
+        let mut twins = vec![PathBuf::from(format!("/usr{dir}")), PathBuf::from(dir)];
+        let mut has_libc = false;
+        for twin in &twins {
+            let libc = rootfs.tree.file(twin.join("libc.so.6"))?;
+            has_libc |=
+                libc.is_some_and(|libc| Object::open(&libc).is_some_and(|libc| libc.abi == abi));
+        }
+        if has_libc {
+            twins.retain(|twin| matches!(rootfs.tree.dir(twin), Ok(Some(_))));
+            return Ok(twins);
+        }
+    }
+    Ok(Vec::new())
+}
+
+/// For an image without glibc. Those that bring a loader of their own, as Nix's do, point it at
+/// the directories that NVIDIA's toolkit uses.
+fn usual_libdir(rootfs: &Rootfs, abi: Abi, has_musl: bool) -> Result<PathBuf> {
+    let [multiarch, sized, plain] = abi.system_dirs();
+    let dir = match rootfs.tree.resolve("/etc/debian_version")? {
+        _ if has_musl && abi == Abi::NATIVE => plain,
+        Some(_) => multiarch,
+        None => sized,
+    };
+    Ok(format!("/usr{dir}").into())
+}
+
+/// Nothing can be created in procfs, so where the module's directory is missing from the
+/// container's, we cover its parent.
+fn proc_dir(rootfs: &Rootfs) -> Result<Option<PathBuf>> {
+    for path in Path::new(PROC).ancestors().take(2) {
+        if rootfs.in_procfs(path)?.is_some() {
+            return Ok((!rootfs.has_bound_beneath(path)).then(|| path.to_owned()));
+        }
+    }
+    Ok(None)
+}
+
+fn compat(rootfs: &Rootfs, scanner: &Scanner) -> Result<Option<Compat>> {
+    let Some(dir) = rootfs.tree.dir(COMPAT_DIR)? else {
+        return Ok(None);
+    };
+    let names: Vec<String> = dir.names()?.take(MAX_COMPAT_FILES).collect();
+    let candidates = names.iter().filter_map(|name| {
+        let version = name.strip_prefix("libcuda.so.").filter(|version| version.contains('.'));
+        let (version, file) = (Version::parse(version?)?, dir.child(name).ok()??.open().ok()??);
+        let object = Object::open(&file).filter(|object| object.abi == Abi::NATIVE)?;
+        Some((version, object.note("NVIDIA Corporation")))
+    });
+    // With two of them, the libraries beside them would be a mixture.
+    let Ok([(version, note)]) = <[_; 1]>::try_from(candidates.collect::<Vec<_>>()) else {
+        return Ok(None);
+    };
+    Ok(Some(Compat {
+        entries: scanner.libraries(Path::new(COMPAT_DIR), &names),
+        dir: COMPAT_DIR.into(),
+        version,
+        note,
+    }))
+}

@@ -1,0 +1,144 @@
+//! What must be done for a plan while we are still on the host: getting hold of the sources,
+//! and seeing what the container has already.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{FileType, Stat};
+
+use super::mount::Source;
+use super::rootfs::{Rootfs, is_read_only};
+use crate::plan::{Access, Action, Step};
+use crate::tree::{Node, split};
+
+pub struct Work {
+    /// The read-only directories in which something must be created.
+    pub read_only: Vec<Node>,
+    pub tasks: Vec<Task>,
+}
+
+pub struct Task {
+    pub path: PathBuf,
+    pub optional: bool,
+    pub job: Job,
+}
+
+pub enum Job {
+    Bind(Source),
+    Link(PathBuf),
+    Write(Vec<u8>),
+    Tmpfs,
+}
+
+/// The last directory that exists on the way to a step's path.
+struct Parent {
+    dir: Node,
+    /// Whether it is the step's own directory.
+    complete: bool,
+    ours: bool,
+    needed: bool,
+}
+
+pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
+    let mut parents: HashMap<PathBuf, Option<Parent>> = HashMap::new();
+    let mut tasks: Vec<Task> = Vec::new();
+    let mut covered: Vec<PathBuf> = Vec::new();
+    for Step { path, action, optional } in steps {
+        let context = || format!("cannot provide {}", path.display());
+        let (dir, name) = split(&path).with_context(context)?;
+        // What the image has beneath a tmpfs of ours is of no account.
+        let mut parent = match covered.iter().any(|tmpfs| dir.starts_with(tmpfs)) {
+            true => None,
+            false if parents.contains_key(dir) => parents.get_mut(dir).and_then(Option::as_mut),
+            false => parents
+                .entry(dir.to_owned())
+                .or_insert(parent_at(rootfs, dir).with_context(context)?)
+                .as_mut(),
+        };
+        let present = parent
+            .as_ref()
+            .filter(|parent| parent.complete)
+            .map(|parent| parent.dir.stat_child(name));
+        let present = present.transpose().with_context(context)?.flatten();
+        let ours = parent.as_ref().is_none_or(|parent| parent.ours);
+
+        let job = match job(rootfs, &path, action, present, ours) {
+            Ok(Some(job)) => job,
+            Ok(None) => continue,
+            Err(error) if optional && error.kind() == ErrorKind::NotFound => continue,
+            Err(error) if optional => {
+                log::warn!("{}: {error}", context());
+                continue;
+            }
+            Err(error) => return Err(error).with_context(context),
+        };
+        if let Some(parent) = &mut parent {
+            let has_mount_point = present.is_some_and(|file| !kind(&file).is_symlink());
+            parent.needed |= !(has_mount_point && matches!(job, Job::Bind(_) | Job::Tmpfs));
+        }
+        if matches!(job, Job::Tmpfs) {
+            covered.push(path.clone());
+        }
+        tasks.push(Task { path, optional, job });
+    }
+    let needed = parents.into_values().flatten().filter(|parent| parent.needed && parent.ours);
+    let read_only =
+        needed.map(|parent| parent.dir).filter(|dir| is_read_only(dir).unwrap_or(false));
+    Ok(Work { read_only: read_only.filter(|dir| !rootfs.is_root(dir)).collect(), tasks })
+}
+
+fn parent_at(rootfs: &Rootfs, path: &Path) -> std::io::Result<Option<Parent>> {
+    Ok(rootfs.tree.nearest(path)?.map(|(dir, missing)| Parent {
+        complete: missing.is_empty(),
+        ours: rootfs.owns(&dir),
+        needed: false,
+        dir,
+    }))
+}
+
+/// `None` if there is nothing to do. `present` is what the container has at `path`, and `ours`
+/// says whether we may change its directory.
+fn job(
+    rootfs: &Rootfs,
+    path: &Path,
+    action: Action,
+    present: Option<Stat>,
+    ours: bool,
+) -> std::io::Result<Option<Job>> {
+    let users = present.is_some_and(|file| rootfs.is_bound(&file))
+        || action == Action::Tmpfs && rootfs.has_bound_beneath(path);
+    if users {
+        log::debug!("leaving {} alone: it is the user's mount", path.display());
+        return Ok(None);
+    }
+    Ok(Some(match action {
+        Action::Bind { source, access: Access::Device } => {
+            let number = rustix::fs::lstat(&source)?.st_rdev;
+            if present.is_some_and(|node| kind(&node).is_char_device() && node.st_rdev == number) {
+                return Ok(None);
+            }
+            if !ours {
+                log::warn!(
+                    "leaving out {}: its directory is mounted from the host",
+                    path.display()
+                );
+                return Ok(None);
+            }
+            Job::Bind(Source::open(source, Access::Device)?)
+        }
+        Action::Bind { source, access } => Job::Bind(Source::open(source, access)?),
+        // Replacing a file would unmount it in a container that runs from the same root.
+        Action::Link { source, .. } if present.is_some_and(|file| kind(&file).is_file()) => {
+            Job::Bind(Source::open(source, Access::ReadOnly)?)
+        }
+        Action::Link { points_to, .. } => Job::Link(points_to),
+        Action::Write(contents) => Job::Write(contents),
+        Action::Tmpfs => Job::Tmpfs,
+    }))
+}
+
+fn kind(file: &Stat) -> FileType {
+    FileType::from_raw_mode(file.st_mode)
+}

@@ -1,0 +1,108 @@
+//! The container's first process, through which we reach its namespaces.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
+use rustix::thread::{self, LinkNameSpaceType};
+
+use crate::file;
+use crate::tree::{Node, Tree, identity};
+
+pub struct Process {
+    pub pid: u32,
+    /// Its directory in procfs, which stays with the process even if the pid is used again.
+    dir: Node,
+}
+
+impl Process {
+    /// Fails unless the process is in a container and we are not.
+    pub fn open(pid: u32) -> Result<Self> {
+        let dir = Node::at(CWD, format!("/proc/{pid}"))
+            .with_context(|| format!("the container is not running (its state has pid {pid})"))?;
+        let process = Self { pid, dir };
+        // As a createContainer hook we would see the host's procfs from the container's pid
+        // namespace, and might have been given the image's environment.
+        let as_procfs_knows_us = fs::read_link("/proc/self").unwrap_or_default();
+        ensure!(
+            as_procfs_knows_us == Path::new(&std::process::id().to_string())
+                && !process.shares("mnt")?,
+            "rungpu-hook must run outside a container that has its own mount namespace: make it \
+             a prestart or createRuntime hook"
+        );
+        Ok(process)
+    }
+
+    /// The container's root, with the mounts that the container sees.
+    ///
+    /// A runtime runs its hooks before `pivot_root`, but someone who runs ours by hand comes
+    /// after it.
+    pub fn root(&self, rootfs: &Path) -> Result<Node> {
+        let root = Node::at(&self.dir, "root").context("cannot open the container's root")?;
+        let expected = identity(&rustix::fs::stat(rootfs)?);
+        if identity(&root.stat) == expected {
+            return Ok(root);
+        }
+        let found = Tree::new(root).dir(rootfs)?;
+        found.filter(|dir| identity(&dir.stat) == expected).with_context(|| {
+            format!("process {} does not have {} as its root", self.pid, rootfs.display())
+        })
+    }
+
+    /// Joins its namespaces and takes the ids of its root, so that what we create is its own.
+    /// A container whose root is not mapped has `user` instead.
+    pub fn enter(&self, user: [u32; 2]) -> Result<()> {
+        let join = |file: &File, kind| thread::move_into_link_name_space(file.as_fd(), Some(kind));
+        let mounts = self.open_file("ns/mnt")?;
+        let mapped = !self.shares("user")?;
+        if mapped {
+            join(&self.open_file("ns/user")?, LinkNameSpaceType::User)
+                .context("cannot join the container's user namespace")?;
+        }
+        join(&mounts, LinkNameSpaceType::Mount)
+            .context("cannot join the container's mount namespace")?;
+        if mapped {
+            let [uid, gid] = user;
+            let set_gid = |id| thread::set_thread_gid(Gid::from_raw_unchecked(id));
+            let set_uid = |id| thread::set_thread_uid(Uid::from_raw_unchecked(id));
+            set_gid(0).or_else(|_| set_gid(gid)).context("cannot take the container's group")?;
+            set_uid(0).or_else(|_| set_uid(uid)).context("cannot become the container's user")?;
+        }
+        rustix::process::umask(Mode::empty());
+        Ok(())
+    }
+
+    /// Whether another process is in this container.
+    pub fn has_member(&self, pid: u32) -> bool {
+        let theirs = rustix::fs::stat(format!("/proc/{pid}/ns/mnt"));
+        pid == self.pid || self.is_in("mnt", theirs).unwrap_or(false)
+    }
+
+    pub fn read(&self, name: &str) -> Result<String> {
+        let bytes = file::read_limited(self.open_file(name)?, 64 << 10)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn shares(&self, namespace: &str) -> Result<bool> {
+        match rustix::fs::stat(format!("/proc/self/ns/{namespace}")) {
+            // A kernel can be built without user namespaces.
+            Err(rustix::io::Errno::NOENT) => Ok(true),
+            ours => self.is_in(namespace, ours),
+        }
+    }
+
+    fn is_in(&self, namespace: &str, other: rustix::io::Result<rustix::fs::Stat>) -> Result<bool> {
+        let its = rustix::fs::fstat(self.open_file(&format!("ns/{namespace}"))?)?;
+        Ok(identity(&its) == identity(&other?))
+    }
+
+    fn open_file(&self, name: &str) -> Result<File> {
+        let fd =
+            rustix::fs::openat(&self.dir, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+        let file = fd.map(File::from).map_err(io::Error::from);
+        file.with_context(|| format!("cannot open /proc/{}/{name}", self.pid))
+    }
+}

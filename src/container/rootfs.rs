@@ -1,0 +1,135 @@
+//! A container's root, and which parts of it are ours to change.
+//!
+//! The image is, and so is a tmpfs that the runtime made for this container. What the user bound
+//! in from the host is not, whatever link in the image leads there.
+
+use std::cell::OnceCell;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{self, Stat, StatVfsMountFlags};
+use rustix::io::Errno;
+
+use crate::oci::bundle::Bundle;
+use crate::tree::{Node, Tree, identity};
+
+pub struct Rootfs {
+    pub tree: Tree,
+    root: (u64, u64),
+    /// Where the user's bind mounts are, and the identities of what they show.
+    bound: Vec<(PathBuf, (u64, u64))>,
+    tmpfs_paths: Vec<PathBuf>,
+    tmpfs_mounts: OnceCell<Vec<Node>>,
+}
+
+impl Rootfs {
+    pub fn new(root: Node, bundle: &Bundle) -> Self {
+        let (mut bound, mut tmpfs_paths) = (Vec::new(), Vec::new());
+        for mount in bundle.mounts() {
+            let path = Path::new("/").join(mount.destination);
+            match mount.bound.map(fs::stat) {
+                Some(source) => bound.push((path, source.as_ref().map_or((0, 0), identity))),
+                None if mount.fs_type == "tmpfs" => tmpfs_paths.push(path),
+                None => {}
+            }
+        }
+        Self {
+            root: identity(&root.stat),
+            tree: Tree::new(root),
+            bound,
+            tmpfs_paths,
+            tmpfs_mounts: OnceCell::new(),
+        }
+    }
+
+    /// Whether we may create and mount things in this directory.
+    pub fn owns(&self, dir: &Node) -> bool {
+        same_mount(dir, &self.tree)
+            || self.tmpfs_mounts().iter().any(|tmpfs| same_mount(dir, tmpfs))
+    }
+
+    /// Whether there is, or we can make, a directory of ours at `path`.
+    pub fn has_room_at(&self, path: &Path) -> Result<bool> {
+        let Some((dir, _)) = self.tree.nearest(path)? else {
+            return Ok(false);
+        };
+        // A read-only directory gets an overlay, but one over the root would not be seen.
+        Ok(self.owns(&dir) && !(self.is_root(&dir) && is_read_only(&dir)?))
+    }
+
+    pub fn is_root(&self, dir: &Node) -> bool {
+        identity(&dir.stat) == self.root
+    }
+
+    /// Whether this is something that the user bound in.
+    pub fn is_bound(&self, file: &Stat) -> bool {
+        self.bound.iter().any(|(_, source)| *source == identity(file))
+    }
+
+    /// Whether a mount at `path` would hide one of the user's.
+    pub fn has_bound_beneath(&self, path: &Path) -> bool {
+        self.bound.iter().any(|(destination, _)| destination.starts_with(path))
+    }
+
+    /// Whether this is a tmpfs that shows nothing of the host.
+    pub fn is_private_tmpfs(&self, dir: &Node) -> bool {
+        let hosts = self.bound.iter().any(|(_, (device, _))| *device == dir.stat.st_dev);
+        !hosts && fs::fstatfs(dir).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC)
+    }
+
+    /// A directory beneath `/proc`, if that is the container's own procfs.
+    ///
+    /// No link is followed on the way. The runtime trusts what it finds in procfs, so an image
+    /// must have no say in what gets covered there.
+    pub fn in_procfs(&self, path: &Path) -> io::Result<Option<Node>> {
+        let (Ok(rest), Some(root)) = (path.strip_prefix("/proc"), self.tree.dir("/")?) else {
+            return Ok(None);
+        };
+        let is_procfs =
+            |dir: &Node| fs::fstatfs(dir).is_ok_and(|fs| fs.f_type == fs::PROC_SUPER_MAGIC);
+        let procfs = root.child("proc")?.filter(|dir| is_procfs(dir) && !self.is_bound(&dir.stat));
+        let dir = procfs.map(|procfs| procfs.descend(rest)).transpose()?.flatten();
+        Ok(dir.filter(Node::is_dir))
+    }
+
+    /// The content of a regular file; anything else is empty.
+    ///
+    /// We may copy it to where the container can read it. So a file of the host counts only at
+    /// the path where the user mounted it, not where a link in the image leads to it.
+    pub fn read(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
+        let read = || -> io::Result<Vec<u8>> {
+            let Some((dir, name)) = self.tree.holder(path)? else {
+                return Ok(Vec::new());
+            };
+            let placed = self.bound.iter().any(|(destination, _)| path.starts_with(destination));
+            match dir.child(name)? {
+                Some(file) if placed || self.owns(&dir) && !self.is_bound(&file.stat) => {
+                    file.read(limit)
+                }
+                _ => Ok(Vec::new()),
+            }
+        };
+        read().with_context(|| format!("cannot read the container's {}", path.display()))
+    }
+
+    fn tmpfs_mounts(&self) -> &[Node] {
+        self.tmpfs_mounts.get_or_init(|| {
+            let dirs = self.tmpfs_paths.iter().filter_map(|path| self.tree.dir(path).ok()?);
+            dirs.filter(|dir| self.is_private_tmpfs(dir)).collect()
+        })
+    }
+}
+
+/// Whether two directories are on one mount, not merely on one file system.
+///
+/// `rename` checks that first, and then refuses to rename `.`. Mount ids would do too, but
+/// before Linux 5.8 they are only in a procfs file that we cannot read as the container's user.
+pub fn same_mount(a: impl AsFd, b: impl AsFd) -> bool {
+    fs::renameat(a, ".", b, ".") == Err(Errno::BUSY)
+}
+
+pub fn is_read_only(dir: &Node) -> io::Result<bool> {
+    Ok(fs::fstatvfs(dir)?.f_flag.contains(StatVfsMountFlags::RDONLY))
+}

@@ -1,0 +1,90 @@
+//! Files on the host: reading, replacing and locking them.
+
+use std::fs::{self, File, Permissions, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+/// Where root keeps what lasts until the next boot.
+pub const RUN_DIR: &str = "/run/rungpu";
+/// Where programs are when `PATH` does not say: engines call a runtime with little or none.
+pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Reads to the end, or fails beyond `limit` bytes.
+pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::with_capacity(limit.min(16 << 10));
+    source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > limit {
+        let message = format!("it is larger than the limit of {} KiB", limit >> 10);
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+    }
+    Ok(bytes)
+}
+
+/// The sorted names in a directory. One that cannot be read has none.
+pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+/// A random name that is safe in a path.
+pub fn random_name() -> io::Result<String> {
+    let mut bytes = [0; 16];
+    // Up to 256 bytes are never cut short.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+}
+
+/// Replaces the file at `path` by rename, so that a reader sees the old or the new one, whole.
+///
+/// It takes the owner and mode of `like`, or else is ours and readable by all.
+pub fn replace(path: &Path, contents: &[u8], like: Option<&fs::Metadata>) -> io::Result<()> {
+    create_by_rename(path, |temporary| {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(temporary)?;
+        file.write_all(contents)?;
+        if let Some(old) = like {
+            // Only root may give a file away. Anyone else has the right to replace it anyway.
+            let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
+        }
+        file.set_permissions(like.map_or(Permissions::from_mode(0o644), |old| old.permissions()))
+    })
+}
+
+/// Has `create` make a file beside `path`, and renames it into place or removes it.
+pub fn create_by_rename(
+    path: &Path,
+    create: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
+    let temporary = path.with_file_name(format!(".rungpu-{}", random_name()?));
+    let placed = create(&temporary).and_then(|()| fs::rename(&temporary, path));
+    placed.inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+/// Creates a directory with exactly this mode, whatever the umask, unless it is there.
+pub fn create_dir(path: &Path, mode: u32) -> io::Result<()> {
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        created => created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
+    }
+}
+
+/// Takes an exclusive lock, or says that it could not in time. `flock` has no deadline of its own.
+pub fn lock_within(file: &File, patience: Duration) -> io::Result<bool> {
+    let start = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(true),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if start.elapsed() >= patience => return Ok(false),
+            Err(TryLockError::WouldBlock) => {
+                let pause = start.elapsed() / 8;
+                std::thread::sleep(
+                    pause.clamp(Duration::from_micros(100), Duration::from_millis(10)),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The last [`Host`] that was discovered, so that a warm start loads no NVML.
+//!
+//! ```text
+//! /run/rungpu/host.json   root's; another user has $XDG_RUNTIME_DIR/rungpu/host.json
+//! /run/rungpu/host.lock   held while discovering, so that cold starts share one answer
+//! ```
+//!
+//! The file is disposable. One that is stale, damaged, or from another release is made anew.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::kernel::{PCI_DEVICES, PROC};
+use super::search::{Search, Stamp, stamp};
+use super::{Host, Refresh, Wanted};
+use crate::config::Config;
+use crate::file;
+use crate::format::version::Version;
+
+/// A lost GPU can come back, after a reset, without leaving a trace.
+const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
+
+#[derive(Deserialize, Serialize)]
+struct Entry {
+    fingerprint: u64,
+    consulted: BTreeMap<PathBuf, Stamp>,
+    /// When discovery began, since boot.
+    begun: Duration,
+    host: Host,
+}
+
+/// `discover` is told how long we have already waited for someone else's discovery.
+pub fn get_or_discover(
+    config: &Config,
+    wanted: &Wanted,
+    refresh: Refresh,
+    driver: &Version,
+    discover: impl FnOnce(&Search, Duration) -> Result<Host>,
+) -> Result<Host> {
+    let asked = since_boot();
+    let fingerprint = fingerprint(config, wanted, driver);
+    let dir = directory();
+    let cached = || read(dir.as_ref()?).filter(|entry| entry.serves(fingerprint, refresh, asked));
+    if let Some(entry) = cached() {
+        return Ok(entry.host);
+    }
+    let _lock = dir.as_ref().and_then(|dir| lock(dir, config.nvml_timeout));
+    if let Some(entry) = cached() {
+        return Ok(entry.host);
+    }
+    let begun = since_boot();
+    let search = Search::new(&config.driver_root)?;
+    let entry = Entry {
+        host: discover(&search, begun.saturating_sub(asked))?,
+        consulted: search.consulted(),
+        fingerprint,
+        begun,
+    };
+    if let Some(dir) = &dir
+        && let Err(error) = write(dir, &entry)
+    {
+        log::warn!("cannot cache the GPU list in {}, so starts are slower: {error}", dir.display());
+    }
+    Ok(entry.host)
+}
+
+impl Entry {
+    fn serves(&self, fingerprint: u64, refresh: Refresh, asked: Duration) -> bool {
+        let has_mig = self.host.gpus.iter().any(|gpu| gpu.migs.is_some());
+        let max_age = match refresh {
+            Refresh::Always => Duration::ZERO,
+            Refresh::IfMigIsOn if has_mig => Duration::ZERO,
+            _ if !self.host.lost.is_empty() => LOST_GPU_RETRY,
+            _ => Duration::MAX,
+        };
+        self.fingerprint == fingerprint
+            && asked.saturating_sub(self.begun) <= max_age
+            && self.consulted.iter().all(|(path, then)| stamp(path) == *then)
+    }
+}
+
+/// Sums up all that the answer depends on, apart from the driver's directories.
+fn fingerprint(config: &Config, wanted: &Wanted, driver: &Version) -> u64 {
+    let mut sum = DefaultHasher::new();
+    (env!("CARGO_PKG_VERSION"), wanted, driver.as_str()).hash(&mut sum);
+    (&config.driver_root, &config.files.add).hash(&mut sum);
+    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut sum);
+    // A reloaded module gets a new directory, and may number the GPUs differently.
+    fs::metadata("/sys/module/nvidia").ok().map(|module| module.ino()).hash(&mut sum);
+    for gpu in file::names(format!("{PROC}/gpus")) {
+        // The vendor id of a GPU that has fallen off the bus reads as ffff.
+        let mut vendor = [0; 2];
+        let config_space = File::open(format!("{PCI_DEVICES}/{gpu}/config"));
+        let _ = config_space.and_then(|mut file| file.read_exact(&mut vendor));
+        (gpu, vendor).hash(&mut sum);
+    }
+    for gpu in file::names(format!("{PROC}/capabilities")) {
+        file::names(format!("{PROC}/capabilities/{gpu}/mig")).hash(&mut sum);
+    }
+    sum.finish()
+}
+
+/// The first of our directories that nobody else can write to.
+fn directory() -> Option<PathBuf> {
+    let personal = std::env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
+    let mut dirs = [PathBuf::from(file::RUN_DIR)].into_iter().chain(personal);
+    dirs.find(|dir| {
+        let found = fs::symlink_metadata(dir).or_else(|_| {
+            file::create_dir(dir, 0o755)?;
+            fs::symlink_metadata(dir)
+        });
+        let me = rustix::process::geteuid().as_raw();
+        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
+    })
+}
+
+fn read(dir: &Path) -> Option<Entry> {
+    serde_json::from_slice(&fs::read(dir.join("host.json")).ok()?).ok()
+}
+
+fn write(dir: &Path, entry: &Entry) -> std::io::Result<()> {
+    file::replace(&dir.join("host.json"), &serde_json::to_vec(entry)?, None)
+}
+
+/// Without the lock we only ask NVML once more than was needed.
+fn lock(dir: &Path, patience: Duration) -> Option<File> {
+    let mut options = File::options();
+    let lock = options.append(true).create(true).mode(0o600).open(dir.join("host.lock")).ok()?;
+    file::lock_within(&lock, patience).ok()?.then_some(lock)
+}
+
+fn since_boot() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}

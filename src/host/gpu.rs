@@ -1,0 +1,122 @@
+//! GPUs and their MIG devices.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::kernel;
+use crate::format::bus_id::BusId;
+use crate::format::version::Version;
+
+/// The number in `/dev/nvidia<minor>`. It is not the GPU's index.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Minor(pub u32);
+
+/// NVML's number for a product line.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Brand(pub u32);
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Gpu {
+    /// The number that `nvidia-smi` shows.
+    pub index: u32,
+    pub minor: Minor,
+    pub uuid: String,
+    pub bus_id: BusId,
+    pub model: String,
+    pub brand: Brand,
+    /// The compute capability.
+    pub arch: Version,
+    /// In bytes. A GPU that shares the system's memory reports none.
+    pub memory: Option<u64>,
+    /// `None` unless MIG is on.
+    pub migs: Option<Vec<Mig>>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Mig {
+    /// Its number within the GPU, as `nvidia-smi -L` shows it.
+    pub slot: u32,
+    pub uuid: String,
+    /// The GPU instance and the compute instance.
+    pub ids: [u32; 2],
+    pub profile: String,
+    pub memory: Option<u64>,
+}
+
+/// A GPU that NVML counts but cannot describe.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct LostGpu {
+    pub index: u32,
+    pub reason: String,
+    pub uuid: Option<String>,
+    pub bus_id: Option<BusId>,
+}
+
+/// What a container can be given: a GPU, or one MIG device of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Device<'a> {
+    pub gpu: &'a Gpu,
+    pub mig: Option<&'a Mig>,
+}
+
+impl Brand {
+    /// As `NVIDIA_REQUIRE_*` spells it.
+    pub fn name(self) -> &'static str {
+        let names = "Unknown Quadro Tesla NVS GRID GeForce TITAN VApps VPC VCS VWS CloudGaming \
+                     QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX";
+        names.split(' ').nth(self.0 as usize).unwrap_or("Unknown")
+    }
+
+    pub fn is_consumer(self) -> bool {
+        matches!(self.name(), "GeForce" | "GeForceRTX" | "TITAN" | "TitanRTX")
+    }
+}
+
+impl Gpu {
+    pub fn whole(&self) -> Device<'_> {
+        Device { gpu: self, mig: None }
+    }
+
+    pub fn slices(&self) -> impl Iterator<Item = Device<'_>> {
+        self.migs.iter().flatten().map(|mig| Device { gpu: self, mig: Some(mig) })
+    }
+}
+
+impl<'a> Device<'a> {
+    pub fn uuid(&self) -> &'a str {
+        self.mig.map_or(&self.gpu.uuid, |mig| &mig.uuid)
+    }
+
+    pub fn memory(&self) -> Option<u64> {
+        self.mig.map_or(self.gpu.memory, |mig| mig.memory)
+    }
+}
+
+impl PartialEq for Device<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.uuid() == other.uuid()
+    }
+}
+
+/// The index, as `NVIDIA_VISIBLE_DEVICES` takes it.
+impl fmt::Display for Device<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.gpu.index)?;
+        self.mig.map_or(Ok(()), |mig| write!(f, ":{}", mig.slot))
+    }
+}
+
+/// Names lost GPUs after those that the kernel lists and NVML did not. Both go in bus order.
+pub(super) fn identify_lost(lost: &mut [LostGpu], found: &[Gpu]) {
+    if lost.is_empty() {
+        return;
+    }
+    let mut missing = kernel::gpus();
+    missing.retain(|(bus_id, _)| found.iter().all(|gpu| gpu.bus_id != *bus_id));
+    if missing.len() == lost.len() {
+        for (gpu, (bus_id, uuid)) in lost.iter_mut().zip(missing) {
+            (gpu.bus_id, gpu.uuid) = (Some(bus_id), uuid);
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Finding the driver's libraries, wherever the host keeps them.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+use super::search::Search;
+use crate::format::elf::{Abi, Object};
+use crate::format::ld_cache::{self, Cache};
+use crate::format::ld_conf;
+use crate::format::version::Version;
+
+pub const NVML: &str = "libnvidia-ml";
+pub const CUDA: &str = "libcuda";
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Library {
+    /// The name of the file itself: `libcuda.so.550.54.14`.
+    pub name: String,
+    /// On the host, without links.
+    pub path: PathBuf,
+    pub abi: Abi,
+    pub soname: String,
+    /// The SONAMEs of other parts of the driver that it is linked to.
+    pub needed: Vec<String>,
+    /// Whether it is here because the config adds it.
+    pub added: bool,
+}
+
+impl Library {
+    /// The name without `.so` and the version: `libcuda`.
+    pub fn stem(&self) -> &str {
+        self.name.split(".so").next().unwrap_or_default()
+    }
+
+    /// Whether a file of this name may be a library of some NVIDIA driver.
+    pub fn looks_like_one(name: &[u8]) -> bool {
+        let vendor = name.windows(10).any(|part| part == b"_nvidia.so");
+        let prefixes = ["libcuda.", "libcudadebugger.", "libnvidia", "libnvcuvid.", "libnvoptix."];
+        vendor || prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    }
+
+    pub(super) fn read(search: &Search, path: &Path) -> Option<Self> {
+        let (node, path) = search.file(path)?;
+        let file = node.open().ok()??;
+        let object = Object::open(&file)?;
+        let mut names = object.names()?;
+        names.needed.retain(|name| Self::looks_like_one(name.as_bytes()));
+        let name = path.file_name()?.to_str()?.to_owned();
+        Some(Self {
+            abi: object.abi,
+            soname: names.soname.unwrap_or_else(|| name.clone()),
+            needed: names.needed,
+            added: false,
+            name,
+            path,
+        })
+    }
+}
+
+/// Every library that has the driver's version in its name, those in `by_soname`, and what
+/// they need. No list decides, so a library that a later driver adds is found too.
+pub fn find(search: &Search, driver: &Version, by_soname: &[&str]) -> Result<Vec<Library>> {
+    let suffix = format!(".so.{driver}");
+    let ours = |name: &String| name.starts_with("lib") && name.ends_with(&suffix);
+    let mut dirs = directories(search);
+    // Where two drivers are installed, a library with a version of its own is taken from ours.
+    dirs.sort_by_key(|(_, names)| !names.iter().any(ours));
+
+    let mut found = Vec::new();
+    // X's modules are not for the loader.
+    collect(search, &dirs, &mut found, |name| ours(name) && !name.starts_with("libglx"));
+    let needed = found.iter().flat_map(|library| library.needed.clone());
+    let mut more: BTreeSet<String> =
+        needed.chain(by_soname.iter().map(|s| s.to_string())).collect();
+    more.retain(|soname| found.iter().all(|library| library.soname != *soname));
+    collect(search, &dirs, &mut found, |name| more.contains(name));
+
+    let others = |stem| other_versions(&dirs, stem, driver);
+    for stem in [NVML, CUDA] {
+        let present = found.iter().any(|l| l.stem() == stem && l.abi == Abi::NATIVE);
+        match (present, others(stem)) {
+            (true, _) => {}
+            (false, Some(others)) => bail!(
+                "the loaded NVIDIA module is version {driver}, but {stem} is {others}: the driver \
+                 was changed while it ran; reboot, or reload the module"
+            ),
+            (false, None) if stem == NVML => bail!(
+                "the NVIDIA module {driver} is loaded, but {NVML}{suffix} is not installed in \
+                 {}; install the driver's libraries, or set driver-root in rungpu's config",
+                search.root.display()
+            ),
+            // A host for graphics or monitoring can do without CUDA.
+            (false, None) => {}
+        }
+    }
+    Ok(found)
+}
+
+type Listing = (PathBuf, Vec<String>);
+
+fn collect(
+    search: &Search,
+    dirs: &[Listing],
+    found: &mut Vec<Library>,
+    wanted: impl Fn(&String) -> bool,
+) {
+    for (dir, names) in dirs {
+        for name in names.iter().filter(|name| wanted(name)) {
+            if let Some(new) = Library::read(search, &dir.join(name))
+                && !found.iter().any(|old| old.abi == new.abi && old.soname == new.soname)
+            {
+                found.push(new);
+            }
+        }
+    }
+}
+
+fn other_versions(dirs: &[Listing], stem: &str, driver: &Version) -> Option<String> {
+    let names = dirs.iter().flat_map(|(_, names)| names);
+    let versions = names.filter_map(|name| name.strip_prefix(stem)?.strip_prefix(".so."));
+    let others: BTreeSet<&str> =
+        versions.filter(|v| v.contains('.') && *v != driver.as_str()).collect();
+    (!others.is_empty()).then(|| Vec::from_iter(others).join(" and "))
+}
+
+/// The system's directories, the loader's, and those that distributions make for the driver.
+fn directories(search: &Search) -> Vec<Listing> {
+    let system = [Abi::NATIVE, Abi::I386].into_iter().flat_map(Abi::system_dirs);
+    let system = system.flat_map(|dir| [format!("/usr{dir}"), dir]).map(PathBuf::from);
+    // NixOS has no loader configuration.
+    let elsewhere = ["/usr/local/lib", "/run/opengl-driver/lib", "/run/opengl-driver-32/lib"];
+    let start = system
+        .chain(ld_conf::directories(search))
+        .chain(cached_directories(search))
+        .chain(elsewhere.map(PathBuf::from));
+
+    let mut queue: VecDeque<PathBuf> = start.collect();
+    let mut dirs: Vec<Listing> = Vec::new();
+    while let Some(path) = queue.pop_front() {
+        let Some((dir, names)) = search.dir(&path) else { continue };
+        if dirs.iter().any(|seen| seen.0 == dir) {
+            continue;
+        }
+        // Debian has nvidia/current and nvidia/tesla-470, older Ubuntu nvidia-390.
+        let all = dir.ends_with("nvidia");
+        for name in &names {
+            if name == "libnvidia-ml.so.1" || name == "libcuda.so.1" {
+                let real = search.file(&dir.join(name)).map(|file| file.1);
+                queue.extend(real.and_then(|real| search.inside(real.parent()?)));
+            } else if !name.contains('.') && (all || name.starts_with("nvidia") || name == "vdpau")
+            {
+                queue.push_back(dir.join(name));
+            }
+        }
+        dirs.push((dir, names));
+    }
+    dirs
+}
+
+fn cached_directories(search: &Search) -> BTreeSet<PathBuf> {
+    let file = search.read(Path::new(ld_cache::PATH), ld_cache::MAX_SIZE).unwrap_or_default();
+    let cache = Cache::parse(&file).unwrap_or_default();
+    let entries = cache.entries().iter().filter(|entry| Library::looks_like_one(&entry.name));
+    entries.map(|entry| OsStr::from_bytes(entry.split_path().0).into()).collect()
+}

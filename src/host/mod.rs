@@ -1,0 +1,97 @@
+//! What the host has: GPUs, driver files and device nodes.
+
+mod cache;
+mod files;
+mod gpu;
+pub mod kernel;
+mod libraries;
+pub mod nodes;
+mod nvml;
+mod search;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+pub use files::{DriverFile, Kind};
+pub use gpu::{Device, Gpu, LostGpu, Minor};
+pub use libraries::Library;
+
+use crate::config::Config;
+use crate::format::version::Version;
+use search::Search;
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Host {
+    /// The version of the loaded kernel module, and so of every library here.
+    pub driver: Version,
+    /// The newest CUDA that the driver supports.
+    pub cuda: Option<Version>,
+    pub root: PathBuf,
+    pub gpus: Vec<Gpu>,
+    pub lost: Vec<LostGpu>,
+    pub libraries: Vec<Library>,
+    pub files: Vec<DriverFile>,
+}
+
+/// What to look for, beyond the libraries that carry the driver's version in their name.
+#[derive(Hash)]
+pub struct Wanted {
+    /// The SONAMEs of libraries that have a version of their own.
+    pub libraries: Vec<&'static str>,
+    pub files: Vec<(Kind, &'static str)>,
+}
+
+/// When an earlier answer of NVML will not do, though nothing that we can see has changed.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Refresh {
+    Never,
+    /// The request covers whatever MIG devices there are.
+    IfMigIsOn,
+    /// The request names MIG devices, or a person wants to know.
+    Always,
+}
+
+impl Host {
+    pub fn load(config: &Config, wanted: &Wanted, refresh: Refresh) -> Result<Self> {
+        let driver = kernel::module_version(config)?;
+        cache::get_or_discover(config, wanted, refresh, &driver, |search, waited| {
+            Self::discover(config, wanted, &driver, search, waited)
+        })
+    }
+
+    fn discover(
+        config: &Config,
+        wanted: &Wanted,
+        driver: &Version,
+        search: &Search,
+        waited: Duration,
+    ) -> Result<Self> {
+        kernel::refuse_other_platforms()?;
+        let mut libraries = libraries::find(search, driver, &wanted.libraries)?;
+        let mut files = files::find(search, driver, &libraries, &wanted.files)?;
+        for path in &config.files.add {
+            files::add(search, path, &mut libraries, &mut files).with_context(|| {
+                format!("cannot add {} (`add` in rungpu's config)", path.display())
+            })?;
+        }
+        let mut report = nvml::ask(&libraries, config.nvml_timeout, waited)?;
+        gpu::identify_lost(&mut report.lost, &report.gpus);
+        Ok(Self {
+            driver: driver.clone(),
+            cuda: report.cuda,
+            root: config.driver_root.clone(),
+            gpus: report.gpus,
+            lost: report.lost,
+            libraries,
+            files,
+        })
+    }
+
+    /// Every GPU, each followed by its MIG devices.
+    pub fn devices(&self) -> impl Iterator<Item = Device<'_>> {
+        self.gpus.iter().flat_map(|gpu| [gpu.whole()].into_iter().chain(gpu.slices()))
+    }
+}

@@ -1,0 +1,55 @@
+//! The NVML calls that nvml-wrapper lacks, or has only in a version that old drivers lack.
+
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper::{Device, Nvml};
+use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlMemory_t, nvmlReturn_t};
+
+type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
+
+/// Loads a library for good, so that a later `dlopen` of its SONAME finds this one.
+pub fn preload(path: &Path) {
+    if let Ok(path) = CString::new(path.as_os_str().as_bytes()) {
+        // SAFETY: this is the host's own driver, which we trust as we do NVML itself.
+        unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY) };
+    }
+}
+
+/// Unlike the second version of this call, the first also answers where there is no libcuda.
+pub fn cuda_version(nvml: &Nvml) -> Option<i32> {
+    let call = nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref().ok()?;
+    let mut version = 0;
+    // SAFETY: NVML is initialised, and writes one int.
+    nvml_try(unsafe { call(&mut version) }).ok().map(|()| version)
+}
+
+/// As a number, so that a brand newer than nvml-wrapper is no error.
+pub fn brand(device: &Device) -> Result<u32, NvmlError> {
+    get(device, nvml_sym(device.nvml().lib().nvmlDeviceGetBrand.as_ref())?, 0)
+}
+
+pub fn memory(device: &Device) -> Option<u64> {
+    let call = device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
+    let empty = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    get(device, call, empty).ok().map(|memory| memory.total)
+}
+
+/// The GPU instance and the compute instance of a MIG device.
+pub fn instance_ids(mig: &Device) -> Result<[u32; 2], NvmlError> {
+    let lib = mig.nvml().lib();
+    Ok([
+        get(mig, nvml_sym(lib.nvmlDeviceGetGpuInstanceId.as_ref())?, 0)?,
+        get(mig, nvml_sym(lib.nvmlDeviceGetComputeInstanceId.as_ref())?, 0)?,
+    ])
+}
+
+fn get<T>(device: &Device, call: &Getter<T>, mut value: T) -> Result<T, NvmlError> {
+    // SAFETY: the handle belongs to a live `Nvml`, and each of these calls writes one `T`.
+    nvml_try(unsafe { call(device.handle(), &mut value) })?;
+    Ok(value)
+}

@@ -1,0 +1,22 @@
+//! The code of `rungpu`, `rungpu-hook` and `rungpuctl`. Their command lines are the interface;
+//! this library has none beyond their `main` functions. See `docs/architecture.md`.
+
+// This runs as root on input from images: what can fail must return an error.
+#![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
+
+mod command;
+mod config;
+mod container;
+mod file;
+mod format;
+mod host;
+mod logging;
+mod oci;
+mod plan;
+mod request;
+mod sys;
+mod tree;
+
+pub use command::ctl::main as ctl;
+pub use command::hook::main as hook;
+pub use command::shim::main as shim;

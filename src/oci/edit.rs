@@ -1,0 +1,275 @@
+//! What the shim writes into `config.json`, and how it takes that out again.
+//!
+//! The record of it is an argument of the shim's own hook entry, which an image cannot forge
+//! as it could a variable or an annotation. Bundles outlive releases: see [`VERSION`].
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::bundle::Bundle;
+use crate::format::device_filter::DeviceNumber;
+use crate::host::nodes::{DeviceNode, Nodes};
+use crate::logging;
+
+pub const HOOK_NAME: &str = "rungpu-hook";
+pub const GRANT_FLAG: &str = "--grant";
+/// The format of [`Grant`]. A new field has a default; any other change needs a new version.
+const VERSION: u32 = 1;
+
+const DEVICES: &str = "/linux/devices";
+const RULES: &str = "/linux/resources/devices";
+const PRESTART: &str = "/hooks/prestart";
+const GPU_HOOKS: [&str; 3] =
+    [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
+
+/// What the shim has decided, for its hook.
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Grant {
+    version: u32,
+    /// The UUIDs of the GPUs and MIG devices.
+    pub devices: Vec<String>,
+    /// The bundle's configuration, which crun lets have any name.
+    pub spec: PathBuf,
+    pub log: logging::Options,
+    added: Added,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+struct Added {
+    nodes: Vec<PathBuf>,
+    /// Each a major and a minor.
+    rules: Vec<[u32; 2]>,
+    /// Pointers to the objects and arrays that we had to create, parents first.
+    parents: Vec<String>,
+}
+
+/// How to run the hook.
+pub struct Hook {
+    pub path: PathBuf,
+    /// Never empty: a runtime would then pass on its own.
+    pub env: Vec<String>,
+}
+
+impl Grant {
+    pub fn new(devices: Vec<String>, spec: PathBuf, log: logging::Options) -> Self {
+        Self { version: VERSION, devices, spec, log, ..Self::default() }
+    }
+
+    pub fn parse(json: &str) -> Result<Self> {
+        let remedy = "remove the rungpu-hook entry and the GPU devices from config.json";
+        let grant: Self = serde_json::from_str(json)
+            .with_context(|| format!("the record in rungpu's hook entry is damaged; {remedy}"))?;
+        ensure!(
+            grant.version == VERSION,
+            "the bundle was edited by a newer rungpu (record version {}); {remedy}",
+            grant.version
+        );
+        Ok(grant)
+    }
+}
+
+impl Bundle {
+    /// Takes out what an earlier start added, and says whether there was anything.
+    pub fn revoke(&mut self) -> Result<bool> {
+        let Some(record) = self.items(PRESTART).iter().find_map(grant_of) else {
+            return Ok(false);
+        };
+        let added = Grant::parse(record)?.added;
+        self.begin_edit();
+        self.remove_last(PRESTART, |hook| grant_of(hook).is_some());
+        for path in &added.nodes {
+            self.remove_last(DEVICES, |device| path_of(device) == Some(path));
+        }
+        for &[major, minor] in &added.rules {
+            let ours = rule(DeviceNumber { major, minor });
+            self.remove_last(RULES, |rule| *rule == ours);
+        }
+        for pointer in added.parents.iter().rev() {
+            self.remove_if_empty(pointer);
+        }
+        Ok(true)
+    }
+
+    /// Adds the devices and our hook, which takes the place of any other GPU hook.
+    pub fn grant(&mut self, mut grant: Grant, nodes: &Nodes, hook: Hook) -> Result<()> {
+        self.begin_edit();
+        let added = &mut grant.added;
+        for node in &nodes.nodes {
+            let listed = self.items(DEVICES).iter().any(|d| path_of(d) == Some(&node.path));
+            // In a user namespace the runtime binds the host's node of the same path. The
+            // hook brings those that are elsewhere.
+            let reachable = node.source == node.path || !self.has_user_namespace();
+            if reachable && !listed {
+                let device = device(node, self.user());
+                self.array(DEVICES, added)?.push(device);
+                added.nodes.push(node.path.clone());
+            }
+        }
+        for number in nodes.numbers() {
+            self.array(RULES, added)?.push(rule(number));
+            added.rules.push([number.major, number.minor]);
+        }
+        for stage in [PRESTART, "/hooks/createRuntime"] {
+            if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
+                hooks.retain(|hook| !is_gpu_hook(hook));
+            }
+        }
+        // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently.
+        let hooks = self.array(PRESTART, added)?;
+        hooks.push(json!({
+            "path": hook.path.to_str().context("the path of rungpu-hook is not UTF-8")?,
+            "args": [HOOK_NAME, "prestart", GRANT_FLAG, serde_json::to_string(&grant)?],
+            "env": hook.env,
+        }));
+        Ok(())
+    }
+
+    fn begin_edit(&mut self) {
+        self.saved.get_or_insert_with(|| self.tree.clone());
+    }
+
+    /// The array at `pointer`, which is created with its parents if it is missing or `null`.
+    fn array(&mut self, pointer: &str, added: &mut Added) -> Result<&mut Vec<Value>> {
+        let wrong_type = || format!("{}: {pointer} is not an array", self.spec_path.display());
+        let (mut value, mut here) = (&mut self.tree, String::new());
+        for key in pointer.split('/').skip(1) {
+            here = format!("{here}/{key}");
+            value =
+                value.as_object_mut().with_context(wrong_type)?.entry(key).or_insert(Value::Null);
+            if value.is_null() {
+                *value = if here == pointer { json!([]) } else { json!({}) };
+                added.parents.push(here.clone());
+            }
+        }
+        value.as_array_mut().with_context(wrong_type)
+    }
+
+    fn remove_last(&mut self, pointer: &str, is_ours: impl Fn(&Value) -> bool) {
+        if let Some(Value::Array(items)) = self.tree.pointer_mut(pointer)
+            && let Some(index) = items.iter().rposition(is_ours)
+        {
+            items.remove(index);
+        }
+    }
+
+    fn remove_if_empty(&mut self, pointer: &str) {
+        if let Some((parent, key)) = pointer.rsplit_once('/')
+            && let Some(Value::Object(parent)) = self.tree.pointer_mut(parent)
+            && parent.get(key).is_some_and(|v| *v == json!([]) || *v == json!({}))
+        {
+            parent.shift_remove(key);
+        }
+    }
+}
+
+fn grant_of(hook: &Value) -> Option<&str> {
+    match hook.get("args")?.as_array()?.as_slice() {
+        [name, _, flag, record] if name == HOOK_NAME && flag == GRANT_FLAG => record.as_str(),
+        _ => None,
+    }
+}
+
+fn is_gpu_hook(hook: &Value) -> bool {
+    let name = path_of(hook).and_then(Path::file_name);
+    name.is_some_and(|name| GPU_HOOKS.iter().any(|known| name == *known))
+}
+
+fn path_of(entry: &Value) -> Option<&Path> {
+    entry.get("path")?.as_str().map(Path::new)
+}
+
+/// The node belongs to the container's user: the host's `video` group means nothing inside.
+fn device(node: &DeviceNode, [uid, gid]: [u32; 2]) -> Value {
+    let (uid, gid) = if node.mode & 0o006 == 0o006 { (0, 0) } else { (uid, gid) };
+    json!({
+        "path": node.path.to_string_lossy(),
+        "type": "c",
+        "major": node.number.major,
+        "minor": node.number.minor,
+        "fileMode": node.mode,
+        "uid": uid,
+        "gid": gid,
+    })
+}
+
+fn rule(number: DeviceNumber) -> Value {
+    json!({"allow": true, "type": "c", "major": number.major, "minor": number.minor, "access": "rwm"})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn bundle(tree: Value) -> Bundle {
+        Bundle { dir: "/b".into(), spec_path: "/b/config.json".into(), tree, saved: None }
+    }
+
+    fn node(minor: u32) -> DeviceNode {
+        let path = PathBuf::from(format!("/dev/nvidia{minor}"));
+        DeviceNode {
+            source: path.clone(),
+            path,
+            number: DeviceNumber { major: 195, minor },
+            mode: 0o666,
+            alias: None,
+        }
+    }
+
+    /// This is what the first release stored. It must open in every later one.
+    #[test]
+    fn a_bundle_with_record_version_1_is_restored() {
+        let record = r#"{"version":1,"devices":["GPU-1"],"spec":"/b/config.json",
+            "log":{"file":null,"json":false,"debug":false},
+            "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],
+                     "parents":["/linux/devices","/hooks","/hooks/prestart"]}}"#;
+        let mut bundle = bundle(json!({
+            "linux": {
+                "resources": {"devices": [
+                    {"allow": false},
+                    {"allow": true, "type": "c", "major": 195, "minor": 2, "access": "rwm"},
+                ]},
+                "devices": [{"path": "/dev/nvidia2", "type": "c", "major": 195, "minor": 2}],
+            },
+            "hooks": {"prestart": [
+                {"path": "/usr/bin/rungpu-hook", "args": ["rungpu-hook", "prestart", "--grant", record]},
+            ]},
+        }));
+        assert!(bundle.revoke().unwrap());
+        assert_eq!(bundle.tree, json!({"linux": {"resources": {"devices": [{"allow": false}]}}}));
+    }
+
+    proptest! {
+        #![proptest_config(crate::format::seeded())]
+
+        #[test]
+        fn revoking_gives_back_the_document_with_the_users_own_devices(
+            theirs in prop::collection::btree_set(0..4u32, 0..3),
+            ours in prop::collection::btree_set(0..4u32, 0..4),
+            present in prop::sample::subsequence(vec!["linux", "hooks", "x"], 0..=3),
+        ) {
+            let theirs: Vec<_> = theirs.into_iter().map(node).collect();
+            let mut tree = json!({
+                "linux": {
+                    "devices": theirs.iter().map(|n| device(n, [0, 0])).collect::<Value>(),
+                    "resources": {"devices": theirs.iter().map(|n| rule(n.number)).collect::<Value>()},
+                },
+                "hooks": {"prestart": [{"path": "/bin/true"}]},
+                "x": {},
+            });
+            tree.as_object_mut().unwrap().retain(|key, _| present.contains(&key.as_str()));
+            let mut bundle = bundle(tree.clone());
+            let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
+            let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
+            let grant = Grant::new(Vec::new(), PathBuf::new(), logging::Options::default());
+            bundle.grant(grant, &nodes, hook).unwrap();
+            prop_assert!(bundle.revoke().unwrap());
+            prop_assert_eq!(bundle.tree.to_string(), tree.to_string());
+        }
+    }
+}

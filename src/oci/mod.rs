@@ -1,0 +1,6 @@
+//! The OCI runtime interface: a bundle, the state that hooks get, and runc's command line.
+
+pub mod bundle;
+pub mod edit;
+pub mod runtime;
+pub mod state;

@@ -1,0 +1,53 @@
+//! CUDA forward compatibility: when the image's newer libcuda may run on the host's module.
+
+use serde::Deserialize;
+
+use super::{Compat, Inputs};
+use crate::request::Capabilities;
+
+/// What a compat libcuda says of itself.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Note {
+    /// The driver branches that it works on.
+    #[serde(alias = "Driver")]
+    driver: Vec<u32>,
+    /// The brands that it works on.
+    #[serde(alias = "Device")]
+    device: Vec<u32>,
+}
+
+pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Compat> {
+    let compat = compat.filter(|_| inputs.wants(Capabilities::CUDA))?;
+    let obstacle = obstacle(inputs, compat);
+    let (version, dir) = (&compat.version, compat.dir.display());
+    match &obstacle {
+        Some(why) => log::debug!("not using libcuda {version} in {dir}: {why}"),
+        None => log::debug!("using libcuda {version} in {dir} for forward compatibility"),
+    }
+    obstacle.is_none().then_some(compat)
+}
+
+fn obstacle(inputs: &Inputs, compat: &Compat) -> Option<String> {
+    let driver = &inputs.host.driver;
+    let note = compat.note.as_ref().and_then(|json| serde_json::from_slice::<Note>(json).ok());
+    let note = note.unwrap_or_default();
+    let branch_fits = match note.driver.as_slice() {
+        [] => compat.version.major() > driver.major(),
+        branches => branches.contains(&driver.major()),
+    };
+    let unfit =
+        inputs.devices.iter().map(|device| device.gpu).find(|gpu| match note.device.as_slice() {
+            [] => gpu.brand.is_consumer(),
+            brands => !brands.contains(&gpu.brand.0),
+        });
+    if compat.version <= *driver {
+        Some(format!("the host's driver {driver} is not older"))
+    } else if !branch_fits {
+        Some(format!("it is not made for the host's driver {driver}"))
+    } else {
+        unfit.map(|gpu| {
+            format!("GPU {} ({}) has no forward compatibility", gpu.index, gpu.brand.name())
+        })
+    }
+}

@@ -1,0 +1,116 @@
+//! What shows a container its GPUs and hides the others: nodes, procfs and the EGL profile.
+
+use super::{Access, Action, Image, Inputs, Step, in_proc};
+use crate::host::nodes::{CAPS_DIR, Need};
+use crate::host::{Device, Gpu};
+use crate::request::{Capabilities, Feature, Request};
+
+const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
+
+/// The device nodes that a container with these devices needs.
+pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
+    let wants = |any_of| request.capabilities.has_any(any_of);
+    let existing = |dir, prefix| Need::Existing { dir, prefix };
+    let mut needs = vec![Need::Control];
+    if wants(Capabilities::CUDA) {
+        needs.push(Need::Uvm { required: !devices.is_empty() });
+    }
+    if wants(Capabilities::DISPLAY) {
+        needs.push(Need::Modeset);
+    }
+    needs.extend(gpus(devices).map(|gpu| Need::Gpu(gpu.minor)));
+    if wants(Capabilities::DRAWING) {
+        let whole = devices.iter().filter(|device| device.mig.is_none());
+        needs.extend(whole.map(|device| Need::Drm(device.gpu.bus_id)));
+    }
+    needs.extend(mig_access_files(devices).into_iter().map(Need::Capability));
+    needs.extend(request.imex_channels.iter().copied().map(Need::ImexChannel));
+    for feature in &request.features {
+        match feature {
+            Feature::Gds => needs.push(existing("/dev", "nvidia-fs")),
+            Feature::Mofed => {
+                needs.extend(["uverbs", "rdma_cm"].map(|n| existing("/dev/infiniband", n)))
+            }
+            Feature::Nvswitch => needs.push(existing("/dev", "nvidia-nvswitch")),
+            Feature::Gdrcopy => needs.push(existing("/dev", "gdrdrv")),
+            Feature::MigConfig => needs.push(Need::Capability("mig/config".into())),
+            Feature::MigMonitor => needs.push(Need::Capability("mig/monitor".into())),
+        }
+    }
+    if manages_mig(request) {
+        needs.extend(gpus(devices).map(|gpu| Need::EveryMig(gpu.minor)));
+    }
+    needs
+}
+
+pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for node in &inputs.nodes.nodes {
+        steps.push(Step::bind(&node.source, &node.path, Access::Device));
+        if let (Some(alias), Some(name)) = (&node.alias, node.path.file_name()) {
+            let sibling = std::path::Path::new("..").join(name);
+            steps.push(Step::link(alias, sibling, &node.source).optional());
+        }
+    }
+    steps.extend(inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::Device)));
+    if let Some(dir) = &image.proc_dir {
+        steps.push(Step::new(dir, Action::Tmpfs).optional());
+        steps.extend(proc_view(inputs).into_iter().map(Step::optional));
+    }
+    if inputs.wants(Capabilities::DRAWING) {
+        let profile = Action::Write(profile(inputs.devices).into());
+        steps.push(Step::new(PROFILE_DIR, Action::Tmpfs).optional());
+        steps.push(Step::new(format!("{PROFILE_DIR}/10-container.conf"), profile).optional());
+    }
+    steps
+}
+
+/// What stays visible of `/proc/driver/nvidia`.
+fn proc_view(inputs: &Inputs) -> Vec<Step> {
+    let copy = |(name, text): &(&str, String)| {
+        // Otherwise the driver's libraries make nodes for every GPU that they hear of.
+        let text = text.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0");
+        Step::new(in_proc(name), Action::Write(text.into()))
+    };
+    let mut shown: Vec<String> =
+        gpus(inputs.devices).map(|gpu| format!("gpus/{}", gpu.bus_id)).collect();
+    match manages_mig(inputs.request) {
+        true => shown.push("capabilities".into()),
+        false => shown
+            .extend(mig_access_files(inputs.devices).iter().map(|f| format!("capabilities/{f}"))),
+    }
+    let show = |name| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly);
+    inputs.module_files.iter().map(copy).chain(shown.iter().map(show)).collect()
+}
+
+/// Limits the GPUs that EGL and Vulkan list. The mask is in hex, so this is not quite JSON.
+fn profile(devices: &[Device]) -> String {
+    let mask =
+        gpus(devices).fold(0u64, |mask, gpu| mask | 1u64.checked_shl(gpu.minor.0).unwrap_or(0));
+    format!(
+        "{{\"profiles\": [{{\"name\": \"_container_\", \"settings\": [\"EGLVisibleDGPUDevices\", {mask:#x}]}}],\n \
+         \"rules\": [{{\"pattern\": [], \"profile\": \"_container_\"}}]}}\n"
+    )
+}
+
+/// Each GPU once, though several of the devices may be parts of it.
+fn gpus<'a>(devices: &[Device<'a>]) -> impl Iterator<Item = &'a Gpu> + use<'a> {
+    let mut gpus: Vec<&Gpu> = devices.iter().map(|device| device.gpu).collect();
+    gpus.sort_by_key(|gpu| gpu.index);
+    gpus.dedup_by_key(|gpu| gpu.index);
+    gpus.into_iter()
+}
+
+/// The capabilities of each MIG device: one for its GPU instance, one for its compute instance.
+fn mig_access_files(devices: &[Device]) -> std::collections::BTreeSet<String> {
+    let migs = devices.iter().filter_map(|device| Some((device.gpu.minor.0, device.mig?.ids)));
+    let files = migs.flat_map(|(minor, [gi, ci])| {
+        let instance = format!("gpu{minor}/mig/gi{gi}");
+        [format!("{instance}/access"), format!("{instance}/ci{ci}/access")]
+    });
+    files.collect()
+}
+
+fn manages_mig(request: &Request) -> bool {
+    request.features.iter().any(|f| matches!(f, Feature::MigConfig | Feature::MigMonitor))
+}

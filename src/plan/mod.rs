@@ -1,0 +1,170 @@
+//! From a request, the host and a few facts about the image to a list of steps. No I/O.
+
+mod compat;
+mod devices;
+mod image;
+mod libraries;
+mod loader;
+mod requirements;
+mod select;
+pub mod table;
+
+use std::path::{Path, PathBuf};
+
+pub use devices::needs;
+pub use image::{Compat, Glibc, Image};
+pub use loader::{CONF_FILE, musl_path_file};
+pub use requirements::check;
+pub use select::{by_uuids, select};
+
+use crate::config::Files;
+use crate::format::elf::Abi;
+use crate::host::kernel::PROC;
+use crate::host::nodes::Nodes;
+use crate::host::{Device, DriverFile, Host, Kind, Library};
+use crate::request::{Capabilities, Feature, Request};
+use table::What;
+
+/// The last thing that is put into the link directory: with it, a container has been served.
+pub const SERVED: &str = ".served";
+
+#[derive(Debug, PartialEq)]
+pub struct Step {
+    /// In the container.
+    pub path: PathBuf,
+    pub action: Action,
+    /// Whether the container starts even if this fails, or if the host lacks the source.
+    pub optional: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// Mounts a file or directory of the host.
+    Bind {
+        source: PathBuf,
+        access: Access,
+    },
+    /// Makes a symbolic link. If the image has a file there, `source` is mounted on it instead.
+    Link {
+        points_to: PathBuf,
+        source: PathBuf,
+    },
+    Write(Vec<u8>),
+    /// Mounts an empty file system, which becomes read-only after the last step.
+    Tmpfs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Access {
+    ReadOnly,
+    /// Writable: a socket, or a directory of them.
+    Channel,
+    Device,
+}
+
+/// All that a plan is made from.
+pub struct Inputs<'a> {
+    pub request: &'a Request,
+    pub host: &'a Host,
+    pub files: &'a Files,
+    pub devices: &'a [Device<'a>],
+    pub nodes: &'a Nodes,
+    /// The text of the kernel module's `params` and its like, by name.
+    pub module_files: &'a [(&'a str, String)],
+}
+
+pub fn steps(inputs: &Inputs, image: Image) -> Vec<Step> {
+    let chosen = libraries::choose(inputs);
+    let compat = compat::choose(inputs, image.compat.as_ref());
+    let served = Step::new(image.link_dir.join(SERVED), Action::Write(Vec::new()));
+
+    let mut steps = vec![Step::new(&image.link_dir, Action::Tmpfs)];
+    steps.extend(devices::steps(inputs, &image));
+    steps.extend(libraries::steps(&chosen, &image));
+    for file in inputs.host.files.iter().filter(|file| !inputs.excludes(&file.name)) {
+        steps.extend(file_steps(inputs, file, &chosen, &image));
+    }
+    steps.extend(shared_steps(inputs));
+    // After the libraries: a directory that is newer than the cache is scanned at the next start.
+    steps.extend(loader::steps(&chosen, compat.cloned(), image));
+    steps.push(served);
+    steps
+}
+
+fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &Image) -> Vec<Step> {
+    let (given_to, dir) = table::place_of(file);
+    if !inputs.request.capabilities.has_any(given_to) {
+        return Vec::new();
+    }
+    let path = match file.kind {
+        Kind::Xorg if image.libdir(Abi::NATIVE).ends_with("lib64") => {
+            Path::new("/usr/lib64").join(dir)
+        }
+        Kind::Xorg => Path::new("/usr/lib").join(dir),
+        _ => PathBuf::from(dir),
+    }
+    .join(&file.name);
+    let mut steps = vec![Step::bind(&file.path, &path, Access::ReadOnly)];
+    // X asks for the name without the version.
+    if let Some(plain) = path.to_string_lossy().strip_suffix(&format!(".{}", inputs.host.driver)) {
+        steps.push(Step::link(plain, &file.name, &file.path));
+    }
+    steps.extend(file.mentions.iter().filter_map(|path| libraries::alias(path, chosen, image)));
+    steps.into_iter().map(Step::optional).collect()
+}
+
+/// What is shared with services on the host. Those come and go, so they are not discovered.
+fn shared_steps(inputs: &Inputs) -> Vec<Step> {
+    let mut steps = Vec::new();
+    for row in table::rows_for(inputs.request.capabilities) {
+        if let What::Channel { on_host, inside } = row.what
+            && !inputs.excludes(Path::new(on_host))
+        {
+            steps.push(Step::bind(inputs.host.root.join(on_host), inside, Access::Channel));
+        }
+    }
+    if inputs.request.features.contains(&Feature::Gds) {
+        steps.push(Step::bind("/run/udev", "/run/udev", Access::ReadOnly));
+        let settings = inputs.host.root.join("etc/cufile.json");
+        steps.push(Step::bind(settings, "/etc/cufile.json", Access::ReadOnly));
+    }
+    steps.into_iter().map(Step::optional).collect()
+}
+
+impl Inputs<'_> {
+    fn wants(&self, any_of: Capabilities) -> bool {
+        self.request.capabilities.has_any(any_of)
+    }
+
+    /// Whether a pattern of the config matches a name in `path`, so that a socket can be
+    /// excluded by the name of its directory.
+    fn excludes(&self, path: &Path) -> bool {
+        let mut names = path.iter().filter_map(|name| name.to_str());
+        names.any(|name| self.files.exclude.iter().any(|pattern| pattern.matches(name)))
+    }
+}
+
+impl Step {
+    fn new(path: impl Into<PathBuf>, action: Action) -> Self {
+        Self { path: path.into(), action, optional: false }
+    }
+
+    fn bind(source: impl Into<PathBuf>, path: impl Into<PathBuf>, access: Access) -> Self {
+        let source = source.into();
+        Self::new(path, Action::Bind { source, access })
+    }
+
+    fn link(path: impl Into<PathBuf>, points_to: impl Into<PathBuf>, source: &Path) -> Self {
+        let (points_to, source) = (points_to.into(), source.to_owned());
+        Self::new(path, Action::Link { points_to, source })
+    }
+
+    fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+}
+
+/// A path beneath the module's directory in procfs, which is the same on both sides.
+fn in_proc(name: impl AsRef<Path>) -> PathBuf {
+    Path::new(PROC).join(name)
+}

@@ -1,0 +1,126 @@
+//! The ways of naming GPUs.
+
+use std::fmt;
+
+use anyhow::{Result, bail, ensure};
+
+use super::DEVICE_MOUNTS;
+use crate::format::bus_id::BusId;
+use crate::format::text::{self, Quoted};
+
+const MAX_ITEMS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum DeviceList {
+    All,
+    /// Empty for `none`: the driver, but no GPU.
+    These(Vec<Selector>),
+}
+
+/// One item of the list. A UUID is in lower case, lacks its `GPU-` or `MIG-`, and may be only
+/// the start of one.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selector {
+    Index(u32),
+    Uuid(String),
+    Bus(BusId),
+    /// `<gpu>:<slot>`, as `nvidia-smi -L` numbers them.
+    MigIndex {
+        gpu: u32,
+        slot: u32,
+    },
+    MigUuid(String),
+    /// `MIG-GPU-<uuid>/<GPU instance>/<compute instance>`, the form before driver 470.
+    MigInstance {
+        gpu: String,
+        ids: [u32; 2],
+    },
+}
+
+impl DeviceList {
+    /// Whether the items ask for nothing at all, not even the driver.
+    pub fn is_void(items: &[&str]) -> bool {
+        items.is_empty() || items.iter().any(|item| item.eq_ignore_ascii_case("void"))
+    }
+
+    /// The first `all` or `none` stands for the whole list, but every item must make sense.
+    pub fn parse(origin: &str, items: &[&str]) -> Result<Self> {
+        ensure!(items.len() <= MAX_ITEMS, "{origin} has more than {MAX_ITEMS} items");
+        let (mut keyword, mut selectors) = (None, Vec::new());
+        for item in items {
+            let lower = item.to_ascii_lowercase();
+            match (lower.as_str(), Selector::parse(&lower)) {
+                ("all", _) => keyword = keyword.or(Some(Self::All)),
+                ("none", _) => keyword = keyword.or(Some(Self::These(Vec::new()))),
+                (_, Some(selector)) if selectors.contains(&selector) => {}
+                (_, Some(selector)) => selectors.push(selector),
+                (_, None) => bail!("{origin} names {}, {}", Quoted(item), advice(&lower)),
+            }
+        }
+        Ok(keyword.unwrap_or(Self::These(selectors)))
+    }
+
+    pub fn names_mig(&self) -> bool {
+        matches!(self, Self::These(selectors) if selectors.iter().any(Selector::is_mig))
+    }
+}
+
+fn advice(item: &str) -> &'static str {
+    if item == DEVICE_MOUNTS {
+        "which means that the devices are listed as volume mounts; set accept-volume-mounts \
+         under [policy] in rungpu's config"
+    } else if item.contains('/') && item.contains('=') {
+        "which is a CDI name; give it to the engine (--device), or name the GPU alone"
+    } else if item.contains([' ', '\t', ';']) {
+        "which is not one GPU; put commas between GPUs"
+    } else {
+        "which is not a GPU; use `all`, `none`, or indexes, UUIDs and PCI bus ids with commas \
+         between them (see `rungpuctl list`)"
+    }
+}
+
+impl Selector {
+    pub fn is_mig(&self) -> bool {
+        !matches!(self, Self::Index(_) | Self::Uuid(_) | Self::Bus(_))
+    }
+
+    fn parse(item: &str) -> Option<Self> {
+        let uuid = |text: &str| {
+            let valid = text.bytes().all(|b| b.is_ascii_hexdigit() || b == b'-');
+            (valid && (1..=36).contains(&text.len())).then(|| text.to_owned())
+        };
+        if let Some(rest) = item.strip_prefix("mig-gpu-") {
+            let (gpu, ids) = rest.split_once('/')?;
+            let (first, second) = ids.split_once('/')?;
+            let (gpu, ids) = (uuid(gpu)?, [text::number(first)?, text::number(second)?]);
+            Some(Self::MigInstance { gpu, ids })
+        } else if let Some(rest) = item.strip_prefix("mig-") {
+            uuid(rest).map(Self::MigUuid)
+        } else if let Some(rest) = item.strip_prefix("gpu-") {
+            uuid(rest).map(Self::Uuid)
+        } else if item.contains('.') {
+            BusId::parse(item).map(Self::Bus)
+        } else if let Some((gpu, slot)) = item.split_once(':') {
+            let (gpu, slot) = (text::number(gpu)?, text::number(slot)?);
+            Some(Self::MigIndex { gpu, slot })
+        } else if item.len() == 36 {
+            // PyTorch and Slurm print a UUID without its prefix.
+            uuid(item).map(Self::Uuid)
+        } else {
+            text::number(item).map(Self::Index)
+        }
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Index(index) => write!(f, "{index}"),
+            Self::Uuid(uuid) => write!(f, "GPU-{uuid}"),
+            Self::Bus(id) => write!(f, "{id}"),
+            Self::MigIndex { gpu, slot } => write!(f, "{gpu}:{slot}"),
+            Self::MigUuid(uuid) => write!(f, "MIG-{uuid}"),
+            Self::MigInstance { gpu, ids: [a, b] } => write!(f, "MIG-GPU-{gpu}/{a}/{b}"),
+        }
+    }
+}

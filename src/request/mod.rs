@@ -1,0 +1,170 @@
+//! What a container asks for, read from its environment. No I/O.
+
+mod capabilities;
+mod devices;
+mod environment;
+mod policy;
+pub mod requirement;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Result, bail, ensure};
+
+pub use capabilities::Capabilities;
+pub use devices::{DeviceList, Selector};
+pub use environment::Environment;
+pub use policy::Policy;
+
+use crate::format::text::{self, Quoted};
+use requirement::Requirement;
+
+const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
+const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
+/// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
+pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
+
+/// The parts of a container's configuration that make its request.
+#[derive(Default)]
+pub struct Asker<'a> {
+    pub env: Environment<'a>,
+    /// Whether it may have `CAP_SYS_ADMIN`.
+    pub privileged: bool,
+    /// The mounts of `/dev/null` beneath [`DEVICE_MOUNTS`], relative to it.
+    pub device_mounts: Vec<&'a str>,
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub devices: DeviceList,
+    /// Where `devices` came from, for messages.
+    pub origin: &'static str,
+    pub capabilities: Capabilities,
+    pub requirements: Vec<Requirement>,
+    pub imex_channels: Vec<u32>,
+    pub features: Vec<Feature>,
+}
+
+/// Further devices, each of which has a variable that turns it on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Feature {
+    Gds,
+    Mofed,
+    Nvswitch,
+    Gdrcopy,
+    MigConfig,
+    MigMonitor,
+}
+
+impl Request {
+    /// `None` if the container wants nothing of the driver.
+    pub fn read(asker: &Asker, policy: &Policy) -> Result<Option<Self>> {
+        let env = &asker.env;
+        let env_counts = asker.privileged || policy.accept_env_when_unprivileged;
+        let mounts = asker.device_mounts.iter().copied();
+        let (channel_mounts, device_mounts): (Vec<_>, Vec<_>) =
+            mounts.filter(|_| policy.accept_volume_mounts).partition(|id| id.starts_with("imex/"));
+
+        let (origin, items) = match env.list(VISIBLE_DEVICES) {
+            _ if !device_mounts.is_empty() => (DEVICE_MOUNTS, device_mounts),
+            Some(items) => (VISIBLE_DEVICES, items),
+            None if env.legacy_cuda().is_some() => ("CUDA_VERSION", vec!["all"]),
+            None => return Ok(None),
+        };
+        if DeviceList::is_void(&items) {
+            return Ok(None);
+        }
+        if origin != DEVICE_MOUNTS && !env_counts {
+            log::warn!("ignoring {origin}: this host accepts it from privileged containers only");
+            return Ok(None);
+        }
+        let devices = DeviceList::parse(origin, &items)?;
+        let channels = match env.list(IMEX_CHANNELS) {
+            Some(items) if channel_mounts.is_empty() && env_counts => items,
+            _ => channel_mounts,
+        };
+        Ok(Some(Self {
+            capabilities: capabilities(env, policy)?,
+            requirements: requirement::of_image(env)?,
+            imex_channels: imex_channels(&channels)?,
+            features: features(asker, &devices)?,
+            devices,
+            origin,
+        }))
+    }
+}
+
+fn capabilities(env: &Environment, policy: &Policy) -> Result<Capabilities> {
+    let allowed = policy.allow_capabilities;
+    let items = match env.list(CAPABILITIES) {
+        None if env.legacy_cuda().is_some() => return Ok(allowed),
+        Some(items) if !items.is_empty() => items,
+        _ => return Ok(Capabilities::DEFAULT.and(allowed)),
+    };
+    let asked = match Capabilities::parse(&items) {
+        Ok(asked) => asked,
+        Err(error) => bail!("{CAPABILITIES} names {error}"),
+    };
+    let refused = asked.without(allowed);
+    ensure!(
+        refused.is_empty() || asked == Capabilities::ALL,
+        "{CAPABILITIES} names {refused}, but this host allows only {allowed} \
+         (allow-capabilities in rungpu's config)"
+    );
+    Ok(asked.and(allowed))
+}
+
+fn imex_channels(items: &[&str]) -> Result<Vec<u32>> {
+    let mut channels = Vec::new();
+    for item in items {
+        let lower = item.to_ascii_lowercase();
+        let id = lower.trim_start_matches("imex/").trim_start_matches("channel");
+        match text::number::<u32>(id) {
+            Some(channel) if channel < 1 << 20 => channels.push(channel),
+            // A channel is a secret shared by one job, so `all` has never meant any.
+            _ if matches!(id, "all" | "none" | "void") => {}
+            _ => bail!(
+                "{IMEX_CHANNELS} names {}, but a channel is a number below 1048576",
+                Quoted(item)
+            ),
+        }
+    }
+    channels.sort_unstable();
+    channels.dedup();
+    ensure!(channels.len() <= 64, "{IMEX_CHANNELS} names more than 64 channels");
+    Ok(channels)
+}
+
+fn features(asker: &Asker, devices: &DeviceList) -> Result<Vec<Feature>> {
+    let mut features = Vec::new();
+    for (name, feature) in [
+        ("NVIDIA_GDS", Feature::Gds),
+        ("NVIDIA_MOFED", Feature::Mofed),
+        ("NVIDIA_NVSWITCH", Feature::Nvswitch),
+        ("NVIDIA_GDRCOPY", Feature::Gdrcopy),
+    ] {
+        if asker.env.switch(name)? {
+            features.push(feature);
+        }
+    }
+    for (name, feature) in [
+        ("NVIDIA_MIG_CONFIG_DEVICES", Feature::MigConfig),
+        ("NVIDIA_MIG_MONITOR_DEVICES", Feature::MigMonitor),
+    ] {
+        let Some(value) = asker.env.filled(name) else {
+            continue;
+        };
+        let shown = Quoted(value);
+        ensure!(value.eq_ignore_ascii_case("all"), "{name} is {shown}, but only `all` is valid");
+        ensure!(
+            asker.privileged,
+            "{name} needs a privileged container: add CAP_SYS_ADMIN, or unset the variable"
+        );
+        ensure!(
+            !devices.names_mig(),
+            "{name} cannot be used with single MIG devices: ask for their GPUs instead"
+        );
+        features.push(feature);
+    }
+    Ok(features)
+}

@@ -1,0 +1,171 @@
+//! Conditions on the driver and the GPU: `cuda>=12.8 brand=tesla,driver>=535`.
+//!
+//! A blank separates alternatives. A comma joins terms that must all hold.
+
+use std::cmp::Ordering;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Environment;
+use crate::format::text::Quoted;
+use crate::format::version::Version;
+
+/// The official CUDA images have values of about 3 KiB.
+const MAX_LENGTH: usize = 32 << 10;
+const MAX_VARIABLES: usize = 32;
+const OPERATOR: [char; 4] = ['<', '>', '=', '!'];
+
+#[derive(Clone, Debug)]
+pub struct Requirement {
+    /// The variable that it came from.
+    pub origin: String,
+    pub alternatives: Vec<Alternative>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Alternative {
+    pub text: String,
+    /// Or why it is invalid. Images carry alternatives that only other tools understand, so
+    /// that matters only when no other one holds.
+    pub terms: Result<Vec<Term>, String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Term {
+    /// The outcomes of comparing the host's value to `value` that satisfy the term.
+    accepts: &'static [Ordering],
+    pub value: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Cuda(Version),
+    Driver(Version),
+    Arch(Version),
+    Brand(String),
+}
+
+/// What a requirement is checked against.
+pub struct Facts<'a> {
+    pub cuda: Option<&'a Version>,
+    pub driver: &'a Version,
+    /// With no GPU, every term about one holds.
+    pub gpu: Option<GpuFacts<'a>>,
+}
+
+pub struct GpuFacts<'a> {
+    pub arch: &'a Version,
+    pub brand: &'a str,
+}
+
+/// The `NVIDIA_REQUIRE_*` variables, and the CUDA version of a legacy image.
+pub fn of_image(env: &Environment) -> Result<Vec<Requirement>> {
+    if env.switch("NVIDIA_DISABLE_REQUIRE")? {
+        return Ok(Vec::new());
+    }
+    let mut requirements = Vec::new();
+    for (name, value) in env.with_prefix("NVIDIA_REQUIRE_") {
+        // That one lists files to mount on a Jetson.
+        if !name.starts_with("NVIDIA_REQUIRE_JETPACK") {
+            requirements.push(Requirement::parse(name, value)?);
+        }
+        ensure!(
+            requirements.len() <= MAX_VARIABLES,
+            "the container has more than {MAX_VARIABLES} NVIDIA_REQUIRE_* variables"
+        );
+    }
+    if let Some(version) = env.legacy_cuda() {
+        let numbers = version.trim_start_matches('v').split(['.', '-', '+']);
+        let release = numbers.take(2).collect::<Vec<_>>().join(".");
+        ensure!(
+            Version::parse(&release).is_some(),
+            "CUDA_VERSION is {}, which is not a version such as 12.4; correct it, or set \
+             NVIDIA_DISABLE_REQUIRE=1",
+            Quoted(version)
+        );
+        requirements.push(Requirement::parse("CUDA_VERSION", &format!("cuda>={release}"))?);
+    }
+    Ok(requirements)
+}
+
+impl Requirement {
+    pub fn parse(origin: &str, text: &str) -> Result<Self> {
+        ensure!(text.len() <= MAX_LENGTH, "{origin} is longer than {MAX_LENGTH} bytes");
+        let mut pieces: Vec<String> = Vec::new();
+        for word in text.split_whitespace() {
+            match pieces.last_mut() {
+                // Blanks around an operator separate nothing.
+                Some(last) if last.ends_with(OPERATOR) || word.starts_with(OPERATOR) => {
+                    last.push_str(word);
+                }
+                _ => pieces.push(word.to_owned()),
+            }
+        }
+        pieces.retain(|piece| piece.contains(|c| c != ','));
+        let alternatives = pieces.into_iter().map(|text| {
+            let terms = text.split(',').filter(|term| !term.is_empty());
+            let terms = terms.map(Term::parse).collect::<Result<_>>();
+            let terms = terms.map_err(|error| error.to_string());
+            Alternative { text, terms }
+        });
+        Ok(Self { origin: origin.to_owned(), alternatives: alternatives.collect() })
+    }
+
+    pub fn holds(&self, facts: &Facts) -> bool {
+        let mut valid = self.alternatives.iter().filter_map(|a| a.terms.as_ref().ok());
+        self.alternatives.is_empty() || valid.any(|terms| terms.iter().all(|t| t.holds(facts)))
+    }
+
+    /// Fails for the first alternative that cannot be understood.
+    pub fn validate(&self) -> Result<()> {
+        match self.alternatives.iter().find_map(|a| a.terms.as_ref().err()) {
+            Some(why) => bail!("{} has {why}", self.origin),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Term {
+    fn parse(text: &str) -> Result<Self> {
+        use Ordering::{Equal, Greater, Less};
+        let invalid = |why: &str| format!("the invalid term {}: {why}", Quoted(text));
+        let (key, rest) = text.split_at(text.find(OPERATOR).unwrap_or(text.len()));
+        let value = rest.trim_start_matches(OPERATOR);
+        let operator = rest.strip_suffix(value).unwrap_or_default();
+        let accepts: &[Ordering] = match operator {
+            "=" | "==" => &[Equal],
+            "!=" => &[Less, Greater],
+            "<" => &[Less],
+            "<=" => &[Less, Equal],
+            ">" => &[Greater],
+            ">=" => &[Greater, Equal],
+            _ => bail!(invalid("compare with =, !=, <, <=, > or >=, as in cuda>=12.4")),
+        };
+        let version =
+            || Version::parse(value).with_context(|| invalid("a version is digits and dots"));
+        let name = || {
+            let valid = !value.is_empty() && !operator.contains(['<', '>']);
+            ensure!(valid, invalid("compare it to a name, with = or !="));
+            Ok(value.to_ascii_lowercase())
+        };
+        let value = match key.to_ascii_lowercase().as_str() {
+            "cuda" => Value::Cuda(version()?),
+            "driver" => Value::Driver(version()?),
+            "arch" => Value::Arch(version()?),
+            "brand" => Value::Brand(name()?),
+            _ => bail!(invalid("the keys are cuda, driver, arch and brand")),
+        };
+        Ok(Self { accepts, value })
+    }
+
+    pub fn holds(&self, facts: &Facts) -> bool {
+        let ordering = match (&self.value, &facts.gpu) {
+            (Value::Cuda(value), _) => facts.cuda.map(|cuda| cuda.cmp(value)),
+            (Value::Driver(value), _) => Some(facts.driver.cmp(value)),
+            (_, None) => return true,
+            (Value::Arch(value), Some(gpu)) => Some(gpu.arch.cmp(value)),
+            (Value::Brand(value), Some(gpu)) => Some(gpu.brand.to_ascii_lowercase().cmp(value)),
+        };
+        ordering.is_some_and(|ordering| self.accepts.contains(&ordering))
+    }
+}

@@ -1,0 +1,150 @@
+//! `rungpu` in the place of runc.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use serde_json::json;
+
+use crate::sim::{Bundle, Host, Way, command, link, run, sh, write};
+
+fn file_identity(bundle: &Bundle) -> (u64, Vec<u8>) {
+    (fs::metadata(bundle.spec_path()).unwrap().ino(), fs::read(bundle.spec_path()).unwrap())
+}
+
+#[test]
+fn without_a_request_it_is_exactly_runc_even_without_a_driver() {
+    Host::without_driver().run(|sim| {
+        let bundle = sim.bundle();
+        let script = "cut -d' ' -f5,6 /proc/self/mountinfo; ls /dev /proc/self/fd; env
+                      grep -E 'SigIgn|SigBlk|Umask' /proc/self/status; echo to stderr >&2; exit 7";
+        let plain = bundle.run(Way::Plain, script);
+        let before = file_identity(&bundle);
+        let ours = bundle.run(Way::Shim, script);
+        assert_eq!((ours.code, &ours.stdout, ours.stderr), (Some(7), &plain.stdout, plain.stderr));
+        assert_eq!(file_identity(&bundle), before);
+        assert!(!fs::exists("/run/rungpu").unwrap());
+        for call in ["list", "--version", "spec --help", "state no-such-container"] {
+            let [ours, theirs] =
+                ["rungpu", "runc"].map(|name| run(&mut command(&format!("{name} {call}"))));
+            assert_eq!((ours.code, ours.stdout), (theirs.code, theirs.stdout), "{call}");
+        }
+    });
+}
+
+#[test]
+fn fields_that_we_do_not_know_survive_to_the_digit() {
+    Host::with_gpus(1).run(|sim| {
+        let odd = r#"{"z":1.50,"a":[340282366920938463463374607431768211456,null],"é":"\u0000"}"#;
+        let bundle = sim.bundle().gpus("0").edit(|spec| {
+            let odd: serde_json::Value = serde_json::from_str(odd).unwrap();
+            for parent in
+                ["", "/linux", "/linux/resources", "/linux/resources/devices/0", "/mounts/0"]
+            {
+                spec.pointer_mut(parent).unwrap()["x-later"] = odd.clone();
+            }
+        });
+        assert_eq!(bundle.output(Way::Shim, "gpus"), "0");
+        assert_eq!(bundle.spec().to_string().matches(odd).count(), 5);
+    });
+}
+
+#[test]
+fn a_bundle_that_is_run_again_gets_only_what_it_asks_for_now() {
+    Host::with_gpus(3).run(|sim| {
+        let script = "gpus; echo /dev/nvidia[0-9]";
+        let bundle = sim.bundle().gpus("void");
+        bundle.output(Way::Shim, script);
+        let mut original = bundle.spec();
+
+        let bundle = bundle.gpus("0,1");
+        assert_eq!(bundle.output(Way::Shim, script), "0,1\n/dev/nvidia0 /dev/nvidia1");
+        let bundle = bundle.gpus("2");
+        assert_eq!(bundle.output(Way::Shim, script), "2\n/dev/nvidia2");
+        let bundle = bundle.gpus("void");
+        assert_eq!(bundle.output(Way::Shim, script), "none\n/dev/nvidia[0-9]");
+
+        original["process"]["env"] = bundle.spec()["process"]["env"].clone();
+        assert_eq!(bundle.spec().to_string(), original.to_string());
+    });
+}
+
+#[test]
+fn the_file_keeps_its_owner_its_mode_and_a_link_to_it() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().gpus("0");
+        let spec = bundle.spec_path().display().to_string();
+        sh(&format!(
+            "mv {spec} /run/real.json; chown 12:34 /run/real.json; chmod 640 /run/real.json"
+        ));
+        link(&spec, "/run/real.json");
+        assert_eq!(bundle.output(Way::Shim, "gpus"), "0");
+        assert_eq!(
+            sh(&format!("readlink {spec}; stat -c '%u %g %a' /run/real.json")),
+            "/run/real.json\n12 34 640"
+        );
+    });
+}
+
+#[test]
+fn other_gpu_hooks_give_way_and_the_rest_stay() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim
+            .bundle()
+            .gpus("0")
+            .push(&["hooks", "prestart"], json!({"path": "/usr/bin/nvidia-container-runtime-hook"}))
+            .push(
+                &["hooks", "prestart"],
+                json!({"path": "/bin/touch", "args": ["touch", "/run/ran"]}),
+            )
+            .push(&["hooks", "createRuntime"], json!({"path": "/opt/old/rungpu-hook"}));
+        assert_eq!(bundle.output(Way::Shim, "gpus"), "0");
+        assert!(fs::exists("/run/ran").unwrap());
+    });
+}
+
+#[test]
+fn the_bundle_is_found_from_another_directory() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().gpus("0");
+        bundle.output(Way::Plain, "gpus");
+        for flag in ["-b bundles/c0", "--bundle=/run/sim/bundles/c0"] {
+            assert_eq!(
+                sh(&format!("cd /run/sim; rungpu --root /run/other run {flag} create")),
+                "0\nfinished"
+            );
+        }
+    });
+}
+
+#[test]
+fn installed_as_runc_it_finds_the_real_one() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().gpus("0");
+        link("/usr/local/sbin/runc", "/usr/local/bin/rungpu");
+        assert_eq!(bundle.output(Way::Plain, "gpus"), "0");
+    });
+}
+
+#[test]
+fn a_gpu_container_is_not_restored() {
+    Host::with_gpus(1).run(|sim| {
+        write("/run/runtime", "#!/bin/sh\necho \"$@\"\n");
+        sh("chmod 755 /run/runtime");
+        sim.config("runtimes = ['/run/runtime']");
+        assert_eq!(run(&mut sim.bundle().call(Way::Shim, "restore -d")).success(), "restore -d c0");
+        run(&mut sim.bundle().gpus("0").call(Way::Shim, "restore"))
+            .refusal(&["cannot be restored"]);
+    });
+}
+
+#[test]
+fn the_hook_uses_the_config_that_the_shim_was_given() {
+    Host::with_gpus(1).run(|sim| {
+        write("/run/mine.toml", "[files]\nexclude = ['nvidia-smi']");
+        let bundle = sim.bundle().gpus("0").wrapped("env RUNGPU_CONFIG=/run/mine.toml");
+        assert_eq!(
+            bundle.output(Way::Shim, "echo /usr/bin/nvidia-[ds]*"),
+            "/usr/bin/nvidia-debugdump"
+        );
+    });
+}

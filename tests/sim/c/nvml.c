@@ -1,0 +1,176 @@
+/* A stand-in for libnvidia-ml.so.1, with the calls that rungpu makes.
+ *
+ * It takes the machine from /run/sim/nvml, which hardware.rs writes, and adds a byte to
+ * /run/sim/nvml-loads each time it is initialised.
+ */
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+const char sim_identity[] = "libnvidia-ml " VERSION;
+
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
+enum { LOST = 15, VERSION_MISMATCH = 18 };
+enum { MAX_GPUS = 32, MAX_MIGS = 7, MAX_LINKS = 18, SWITCH = 99 };
+
+struct device {
+    char uuid[64], name[96], bus[32];
+    unsigned index, minor, brand, arch[2], lost, mig_mode, instance[2], process;
+    unsigned long long memory;
+    /* For each NVLink the GPU at its far end, or SWITCH. */
+    unsigned links[MAX_LINKS], link_count;
+    unsigned pcie_switch, socket;
+};
+
+struct pci_info {
+    char legacy[16];
+    unsigned domain, bus, device, id, subsystem;
+    char bus_id[32];
+};
+
+static struct device gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
+static unsigned count, delay_ms;
+static int cuda;
+
+static void parse(const char *line)
+{
+    struct device d = {0};
+    unsigned gpu, other;
+    if (sscanf(line, "gpu %u %63s %31s %u %u.%u %llu %u %u %u %u %u %95[^\n]", &d.minor, d.uuid,
+               d.bus, &d.brand, &d.arch[0], &d.arch[1], &d.memory, &d.lost, &d.mig_mode,
+               &d.pcie_switch, &d.socket, &d.process, d.name) == 13) {
+        d.index = count;
+        gpus[count++] = d;
+    } else if (sscanf(line, "mig %u %u %u %u %63s %llu %95[^\n]", &gpu, &other, &d.instance[0],
+                      &d.instance[1], d.uuid, &d.memory, d.name) == 7) {
+        migs[gpu][other] = d;
+    } else if (sscanf(line, "link %u %u", &gpu, &other) == 2) {
+        gpus[gpu].links[gpus[gpu].link_count++] = other;
+    } else {
+        sscanf(line, "driver %d %u", &cuda, &delay_ms);
+    }
+}
+
+int nvmlInit_v2(void)
+{
+    char line[512] = "";
+    FILE *file = fopen("/proc/driver/nvidia/version", "r");
+    if (!file)
+        return NOT_LOADED;
+    int matches = fgets(line, sizeof line, file) && strstr(line, " " VERSION " ");
+    fclose(file);
+    if (!matches)
+        return VERSION_MISMATCH;
+    if ((file = fopen("/run/sim/nvml-loads", "a"))) {
+        fputc('.', file);
+        fclose(file);
+    }
+    if (!(file = fopen("/run/sim/nvml", "r")))
+        return NOT_LOADED;
+    while (fgets(line, sizeof line, file))
+        parse(line);
+    fclose(file);
+    sleep(delay_ms / 1000);
+    usleep(delay_ms % 1000 * 1000);
+    return OK;
+}
+
+static int text(char *out, unsigned size, const char *value)
+{
+    return (unsigned)snprintf(out, size, "%s", value) < size ? OK : TOO_SMALL;
+}
+
+static int number(unsigned *out, unsigned value)
+{
+    *out = value;
+    return OK;
+}
+
+int nvmlShutdown(void) { return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(out, size, VERSION); }
+int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { return number(out, (unsigned)cuda); }
+int nvmlDeviceGetCount_v2(unsigned *out) { return number(out, count); }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **out)
+{
+    if (index >= count)
+        return INVALID;
+    *out = &gpus[index];
+    return gpus[index].lost ? LOST : OK;
+}
+
+int nvmlDeviceGetUUID(const struct device *d, char *out, unsigned n) { return text(out, n, d->uuid); }
+int nvmlDeviceGetName(const struct device *d, char *out, unsigned n) { return text(out, n, d->name); }
+int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return number(out, d->minor); }
+int nvmlDeviceGetBrand(const struct device *d, unsigned *out) { return number(out, d->brand); }
+
+int nvmlDeviceGetPciInfo_v3(const struct device *d, struct pci_info *out)
+{
+    return text(out->bus_id, sizeof out->bus_id, d->bus);
+}
+
+int nvmlDeviceGetCudaComputeCapability(const struct device *d, unsigned *major, unsigned *minor)
+{
+    return number(major, d->arch[0]) | number(minor, d->arch[1]);
+}
+
+/* Drivers before 510 have only the first version of this call. */
+int nvmlDeviceGetMemoryInfo(const struct device *d, unsigned long long *total_free_used)
+{
+    total_free_used[0] = d->memory;
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(const struct device *d, unsigned long long *version_total)
+{
+    return strcmp(VERSION, "510") < 0 ? UNSUPPORTED : nvmlDeviceGetMemoryInfo(d, version_total + 1);
+}
+
+int nvmlDeviceGetMigMode(const struct device *d, unsigned *current, unsigned *pending)
+{
+    return d->arch[0] < 8 ? UNSUPPORTED : number(current, d->mig_mode) | number(pending, d->mig_mode);
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(const struct device *d, unsigned *out)
+{
+    return number(out, d->mig_mode ? MAX_MIGS : 0);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(const struct device *d, unsigned slot, struct device **out)
+{
+    *out = &migs[d->index][slot];
+    return (*out)->uuid[0] ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(const struct device *d, unsigned *out) { return number(out, d->instance[0]); }
+int nvmlDeviceGetComputeInstanceId(const struct device *d, unsigned *out) { return number(out, d->instance[1]); }
+
+int nvmlDeviceGetNvLinkState(const struct device *d, unsigned link, unsigned *out)
+{
+    return link < d->link_count ? number(out, 1) : UNSUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct device *d, unsigned link, struct pci_info *out)
+{
+    unsigned far = d->links[link];
+    return text(out->bus_id, sizeof out->bus_id, far == SWITCH ? "00000000:F0:00.0" : gpus[far].bus);
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(const struct device *d, unsigned link, unsigned *out)
+{
+    return number(out, d->links[link] == SWITCH ? 2 : 0);
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(const struct device *a, const struct device *b, unsigned *out)
+{
+    return number(out, a->socket != b->socket ? 50 : a->pcie_switch != b->pcie_switch ? 30 : 10);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned *pid)
+{
+    unsigned had = *room;
+    *room = d->process ? 1 : 0;
+    if (had < *room)
+        return TOO_SMALL;
+    return d->process ? number(pid, d->process) : OK;
+}

@@ -1,0 +1,90 @@
+/* Reports what the kernel and the loader answer inside a container.
+ *
+ *   probe open PATH...    for each, the error of opening it
+ *   probe gpus MAJOR      the minors that it can open through nodes of its own making
+ *   probe load NAME...    for each, the identity of the library that is loaded
+ *   probe where NAME...   for each, the path that the loader takes it from
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+/* With no driver behind a node, ENXIO says that the cgroup let us through. */
+static const char *try_open(const char *path)
+{
+    int fd = open(path, O_RDWR);
+    if (fd >= 0) {
+        close(fd);
+        return "open";
+    }
+    switch (errno) {
+    case ENXIO:
+        return "allowed";
+    case EPERM:
+        return "denied";
+    case ENOENT:
+        return "missing";
+    default:
+        return strerror(errno);
+    }
+}
+
+static int gpus(unsigned major)
+{
+    const char *node = "/dev/probe";
+    const char *separator = "";
+    for (unsigned minor = 0; minor < 32; minor++) {
+        if (mknod(node, S_IFCHR | 0600, makedev(major, minor)) != 0) {
+            perror("mknod");
+            return 1;
+        }
+        const char *answer = try_open(node);
+        unlink(node);
+        if (strcmp(answer, "allowed") == 0) {
+            printf("%s%u", separator, minor);
+            separator = ",";
+        } else if (strcmp(answer, "denied") != 0) {
+            fprintf(stderr, "minor %u: %s\n", minor, answer);
+            return 1;
+        }
+    }
+    puts(*separator ? "" : "none");
+    return 0;
+}
+
+static const char *load(const char *name, int want_path)
+{
+    void *library = dlopen(name, RTLD_NOW);
+    if (!library) {
+        fprintf(stderr, "%s\n", dlerror());
+        return "unloadable";
+    }
+    struct link_map *map = NULL;
+    if (want_path)
+        return dlinfo(library, RTLD_DI_LINKMAP, &map) == 0 ? map->l_name : "unknown";
+    const char *identity = dlsym(library, "sim_identity");
+    return identity ? identity : "loaded";
+}
+
+int main(int argc, char **argv)
+{
+    if (argc < 3)
+        return 2;
+    if (strcmp(argv[1], "gpus") == 0)
+        return gpus((unsigned)strtoul(argv[2], NULL, 10));
+    for (int i = 2; i < argc; i++) {
+        if (strcmp(argv[1], "open") == 0)
+            puts(try_open(argv[i]));
+        else
+            puts(load(argv[i], strcmp(argv[1], "where") == 0));
+    }
+    return 0;
+}

@@ -1,0 +1,228 @@
+//! A simulated GPU host, on which the unmodified programs run under the real runtimes.
+//!
+//! ```ignore
+//! Host::with_minors(&[2, 0]).run(|sim| {
+//!     let bundle = sim.bundle().env("NVIDIA_VISIBLE_DEVICES=0");
+//!     assert_eq!(bundle.output(Way::Shim, "gpus"), "2");
+//! });
+//! ```
+//!
+//! `run` starts the test again in a sandbox, so the closure is root on a machine of its own and
+//! can change any path on it. See `docs/testing.md`.
+
+// Each program that includes this uses a part of it.
+#![allow(dead_code, unused_imports, clippy::unwrap_used)]
+
+mod bundle;
+mod driver;
+mod fixture;
+mod hardware;
+mod image;
+mod shell;
+
+use std::cell::Cell;
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+pub use bundle::{Bundle, Running, Way};
+pub use driver::{LIBDIR, Layout};
+pub use fixture::Library;
+pub use hardware::{Gpu, NVSWITCH, majors};
+pub use image::Libc;
+pub use shell::{Outcome, as_user, command, link, run, sh, wait_until, write};
+
+pub const VERSION: &str = "550.54.14";
+/// Says which of a test's calls of [`Host::run`] this process is in the sandbox for.
+const INSIDE: &str = "RUNGPU_SIM_CALL";
+
+#[derive(Clone, Copy, Debug)]
+pub enum Cgroups {
+    V1,
+    V2,
+}
+
+/// The description of a machine.
+#[derive(Clone)]
+pub struct Host {
+    pub gpus: Vec<Gpu>,
+    /// The version of the kernel module, or `None` for a machine without the driver.
+    pub version: Option<&'static str>,
+    /// As NVML gives it: 12040 is 12.4.
+    pub cuda: u32,
+    pub layout: Layout,
+    pub cgroups: Cgroups,
+    pub nvml_delay: Duration,
+}
+
+/// A machine that is running.
+pub struct Sim {
+    pub host: Host,
+    bundles: Cell<u32>,
+}
+
+impl Host {
+    pub fn with_gpus(count: u32) -> Self {
+        Self::with_minors(&Vec::from_iter(0..count))
+    }
+
+    /// GPU `n` gets the device minor `minors[n]`.
+    pub fn with_minors(minors: &[u32]) -> Self {
+        Self {
+            gpus: (0..).zip(minors).map(|(index, &minor)| Gpu::new(index, minor)).collect(),
+            version: Some(VERSION),
+            cuda: 12040,
+            layout: Layout::Installer,
+            cgroups: Cgroups::V2,
+            nvml_delay: Duration::ZERO,
+        }
+    }
+
+    pub fn without_driver() -> Self {
+        Self { version: None, ..Self::with_gpus(0) }
+    }
+
+    pub fn cgroups(self, cgroups: Cgroups) -> Self {
+        Self { cgroups, ..self }
+    }
+
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    pub fn driver(self, version: &'static str, cuda: u32) -> Self {
+        Self { version: Some(version), cuda, ..self }
+    }
+
+    pub fn gpu(mut self, index: usize, change: impl FnOnce(&mut Gpu)) -> Self {
+        change(&mut self.gpus[index]);
+        self
+    }
+
+    /// Runs a part of a test on this machine. A test can have several such parts.
+    pub fn run(self, part: impl FnOnce(&mut Sim)) {
+        thread_local!(static CALLS: Cell<u32> = const { Cell::new(0) });
+        let call = CALLS.replace(CALLS.get() + 1).to_string();
+        match env::var(INSIDE) {
+            Ok(chosen) if chosen == call => part(&mut self.boot()),
+            Ok(_) => {}
+            Err(_) => {
+                let test = std::thread::current().name().unwrap().to_owned();
+                let only_this = ["--exact", &test, "--include-ignored", "--nocapture"];
+                let outcome = run(self.sandbox(&call).args(only_this));
+                let passed = outcome.ok && outcome.stdout.contains("1 passed");
+                assert!(
+                    passed,
+                    "part {call}, in the sandbox:\n{}\n{}",
+                    outcome.stdout, outcome.stderr
+                );
+                print!("{}", outcome.stderr);
+            }
+        }
+    }
+
+    /// The same for the whole of a program that is not a test.
+    pub fn main(self, body: impl FnOnce(&mut Sim) -> bool) -> ExitCode {
+        let ok = match env::var(INSIDE) {
+            Ok(_) => body(&mut self.boot()),
+            Err(_) => self.sandbox("0").args(env::args_os().skip(1)).status().unwrap().success(),
+        };
+        if ok { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+
+    fn sandbox(&self, call: &str) -> Command {
+        let fixtures = target_dir().join("sim");
+        std::fs::create_dir_all(&fixtures).unwrap();
+        let mut sandbox = Command::new(source_dir().join("sandbox"));
+        sandbox.arg(format!("{:?}", self.cgroups).to_lowercase()).arg(fixtures);
+        sandbox.arg(env::current_exe().unwrap()).env(INSIDE, call);
+        for name in
+            ["RUNGPU_CONFIG", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "LD_LIBRARY_PATH", "TMPDIR"]
+        {
+            sandbox.env_remove(name);
+        }
+        sandbox
+    }
+
+    fn boot(self) -> Sim {
+        sh("rm -rf /etc/rungpu /etc/nvidia-container-runtime /etc/cdi && mkdir -p /run/sim");
+        for program in ["rungpu", "rungpu-hook", "rungpuctl"] {
+            let installed = Path::new("/usr/local/bin").join(program);
+            write(&installed, "");
+            run(command("mount --bind").arg(profile_dir().join(program)).arg(installed)).success();
+        }
+        hardware::mount_kernel_views();
+        if let Some(version) = self.version {
+            driver::install(version, self.layout);
+        }
+        hardware::show(&self);
+        hardware::make_nodes(&self);
+        Sim { host: self, bundles: Cell::new(0) }
+    }
+}
+
+impl Sim {
+    /// A new bundle with this machine's glibc, laid out as Debian does it.
+    pub fn bundle(&self) -> Bundle {
+        self.bundle_with(Libc::Host)
+    }
+
+    pub fn bundle_with(&self, libc: Libc) -> Bundle {
+        let number = self.bundles.replace(self.bundles.get() + 1);
+        Bundle::new(&format!("c{number}"), libc)
+    }
+
+    /// Changes what the kernel and NVML report, as a failure or a reloaded module would.
+    pub fn change(&mut self, change: impl FnOnce(&mut Host)) {
+        change(&mut self.host);
+        hardware::show(&self.host);
+    }
+
+    /// Replaces the driver's files, and leaves the loaded module as it is.
+    pub fn replace_driver_files(&self, version: &str) {
+        driver::remove(self.host.version.unwrap(), self.host.layout);
+        driver::install(version, self.host.layout);
+    }
+
+    pub fn config(&self, text: &str) {
+        write("/etc/rungpu/config.toml", text);
+    }
+
+    pub fn uuid(&self, index: usize) -> &str {
+        &self.host.gpus[index].uuid
+    }
+
+    /// How often NVML has been initialised.
+    pub fn nvml_loads(&self) -> u64 {
+        std::fs::metadata("/run/sim/nvml-loads").unwrap().len()
+    }
+}
+
+/// Something that `make test` downloads into the target directory, such as an old glibc.
+/// Without it the test is skipped aloud, and fails in CI.
+pub fn downloaded(name: &str) -> Option<PathBuf> {
+    use std::io::Write;
+    let path = target_dir().join("downloads").join(name);
+    if !path.exists() {
+        let message =
+            format!("{} is missing: install micromamba and run `make test`", path.display());
+        assert!(env::var_os("CI").is_none(), "{message}");
+        // The test harness would swallow `eprintln!`.
+        std::io::stderr().write_all(format!("\nSKIPPED: {message}\n").as_bytes()).unwrap();
+    }
+    path.exists().then_some(path)
+}
+
+fn source_dir() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim")
+}
+
+/// `target/debug` or `target/release`, of which we are in `deps` or `examples`.
+fn profile_dir() -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
+fn target_dir() -> PathBuf {
+    profile_dir().parent().unwrap().to_owned()
+}
