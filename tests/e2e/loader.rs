@@ -25,7 +25,12 @@ fn every_format_is_read(libc: &Libc, libdir: &str) {
     Host::with_gpus(1).run(|sim| {
         for (format, magic) in [("old", "ld.so-1.7.0"), ("compat", "ld.so-1.7.0"), ("new", "glibc-ld.so")] {
             let (bundle, names) = image(sim, libc);
-            let before = bundle.build_step(&format!("ldconfig -c {format}; ldconfig -p"));
+            let build = format!("ldconfig -c {format}; ldconfig -p");
+            // With an odd number of entries, glibc 2.17 writes an old cache that it cannot read.
+            if entries(&bundle.build_step(&build)).len() % 2 == 1 {
+                Library::new("libeven.so", "").install(bundle.path("/opt/app/libeven.so"));
+            }
+            let before = bundle.build_step(&build);
             let after = bundle.output(Way::Hook, "ldconfig -p");
             assert!(entries(&before).is_subset(&entries(&after)), "{format}: {before}\n{after}");
             assert!(after.contains(&format!(" => {libdir}/libcuda.so.1\n")), "{format}: {after}");

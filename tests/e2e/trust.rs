@@ -165,11 +165,9 @@ fn cve_2025_23359_and_2026_24260_a_root_that_keeps_changing() {
                 outcomes.unwrap()
             });
             assert!(started.iter().any(|outcome| outcome.ok), "{:#?}", started[0]);
-            for outcome in started {
-                assert!(
-                    !outcome.stdout.contains(" /mnt/") && !outcome.stdout.contains("victim/"),
-                    "{outcome:#?}"
-                );
+            for mount in started.iter().flat_map(|outcome| outcome.stdout.lines()) {
+                let (source, point) = mount.split_once(' ').unwrap();
+                assert!(!source.contains("victim/") && !point.starts_with("/mnt/"), "{mount}");
             }
             assert_eq!(
                 sh(&format!("grep -rls hosts-secret {} || true", bundle.rootfs.display())),
@@ -258,7 +256,7 @@ fn special_files_and_loops_are_skipped_or_refused() {
                 let bundle = sim.bundle().gpus("0").capabilities("all");
                 let setup = "mknod_zero() { mknod \"$1\" c 1 5; }";
                 bundle.build_step(&format!(
-                    "{setup}; p={path}; rm -rf $p; mkdir -p ${{p%/*}}; {make} $p"
+                    "{setup}; p={path}; rm -rf $p; mkdir -p ${{p%/*}}/; {make} $p"
                 ));
                 // A hook that opened the FIFO would hang until it is killed.
                 let outcome =

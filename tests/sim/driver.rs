@@ -1,6 +1,6 @@
 //! The files of a simulated driver, named and linked as the real ones are.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::fixture::{Library, compile};
 use super::shell::{copy, link, sh, write};
@@ -76,8 +76,7 @@ pub fn install(version: &str, layout: Layout) {
         let mut library = Library::new(&soname, &format!("{stem} {version}"));
         library.needs.extend(Some(needs).filter(|needs| !needs.is_empty()));
         if stem == "libnvidia-ml" {
-            let arguments = [format!("-DVERSION={version:?}"), format!("-Wl,-soname,{soname}")];
-            copy(compile("cc -shared -fPIC", "nvml.c", &arguments), format!("{root}{dir}/{name}"));
+            copy(stand_in_nvml(version), format!("{root}{dir}/{name}"));
         } else {
             library.install(format!("{root}{dir}/{name}"));
         }
@@ -108,6 +107,11 @@ pub fn install(version: &str, layout: Layout) {
     if let Layout::Elsewhere(dir) = layout {
         sh(&format!("ldconfig {dir}"));
     }
+}
+
+pub fn stand_in_nvml(version: &str) -> PathBuf {
+    let arguments = [format!("-DVERSION={version:?}"), "-Wl,-soname,libnvidia-ml.so.1".into()];
+    compile("cc -shared -fPIC", "nvml.c", &arguments)
 }
 
 fn install_data(root: &str, version: &str) {

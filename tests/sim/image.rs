@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::driver::LIBDIR;
 use super::fixture::compile;
 use super::hardware::majors;
-use super::shell::{command, copy, link, run, write};
+use super::shell::{command, copy, link, run, sh, write};
 
 #[derive(Clone, Debug)]
 pub enum Libc {
@@ -18,8 +18,8 @@ pub enum Libc {
     Musl,
     /// Static programs in `/bin`, and nothing else.
     None,
-    /// An empty directory, for the test to fill.
-    Bare,
+    /// A whole distribution, beneath an overlay that takes the changes.
+    Root(PathBuf),
 }
 
 const LOADER: &str = if cfg!(target_arch = "aarch64") {
@@ -65,7 +65,14 @@ pub fn build(root: &Path, libc: &Libc) {
             compile("musl-gcc", "probe.c", &[])
         }
         Libc::None => compile("musl-gcc -static", "probe.c", &[]),
-        Libc::Bare => return,
+        Libc::Root(lower) => {
+            let [lower, root] = [lower, root].map(Path::display);
+            sh(&format!(
+                "mkdir {root}.upper {root}.work
+                 mount -t overlay -o lowerdir={lower},upperdir={root}.upper,workdir={root}.work image {root}"
+            ));
+            compile("cc", "probe.c", &["-ldl".into()])
+        }
     };
     add_tools(root, &probe);
     if matches!(libc, Libc::Host | Libc::Sysroot(_)) {
@@ -75,7 +82,7 @@ pub fn build(root: &Path, libc: &Libc) {
 }
 
 /// `gpus` prints the minors of the GPUs that the container's cgroup lets it open.
-pub fn add_tools(root: &Path, probe: &Path) {
+fn add_tools(root: &Path, probe: &Path) {
     copy(probe, root.join("bin/probe"));
     copy("/bin/busybox", root.join("bin/busybox"));
     link(root.join("bin/sh"), "busybox");

@@ -27,7 +27,7 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 pub use bundle::{Bundle, Running, Way};
-pub use driver::{LIBDIR, Layout};
+pub use driver::{LIBDIR, Layout, stand_in_nvml};
 pub use fixture::Library;
 pub use hardware::{Gpu, NVSWITCH, majors};
 pub use image::Libc;

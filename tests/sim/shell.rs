@@ -37,7 +37,10 @@ impl Outcome {
     /// Asserts a failure with no output but one error, which has all of `parts` in it.
     #[track_caller]
     pub fn refusal(self, parts: &[&str]) {
-        let alone = self.stderr.lines().count() == 1 && self.stderr.contains("rungpu: ");
+        // runc adds a warning of its own where cgroup v2 has no memory controller.
+        let lines =
+            self.stderr.lines().filter(|line| !line.contains("unable to get oom kill count"));
+        let alone = lines.count() == 1 && self.stderr.contains("rungpu: ");
         assert!(!self.ok && self.stdout.is_empty() && alone, "not a one-line refusal: {self:#?}");
         for part in parts {
             assert!(self.stderr.contains(part), "no {part:?} in: {}", self.stderr);

@@ -1,0 +1,52 @@
+PREFIX ?= /usr/local
+CARGO ?= cargo
+CARGO_TARGET_DIR ?= target
+
+PROGRAMS := rungpu rungpu-hook rungpuctl
+RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: build demo test test-driver lint install uninstall
+
+build:
+	$(CARGO) build --release --locked
+
+demo:
+	@scripts/setup demo
+	$(CARGO) build --release --locked --bins --example simulate
+	@if [ -n "$$(ls /proc/driver/nvidia/gpus 2>/dev/null)" ]; then \
+		echo "Running on this machine's real GPUs."; \
+		$(SUDO) env PATH="$(RELEASE):/usr/sbin:/sbin:$$PATH" scripts/demo; \
+	else \
+		echo "This machine has no NVIDIA GPU: running on a simulated host with four."; \
+		"$(RELEASE)/examples/simulate" scripts/demo; \
+	fi
+
+# The tests call sudo themselves, so that nothing is built as root.
+test:
+	@scripts/setup test
+	@$(SUDO) true
+	$(CARGO) test --locked
+
+test-driver:
+	@scripts/setup test driver
+	@scripts/fetch-driver
+	$(CARGO) test --locked --test e2e -- --ignored real_driver
+
+lint:
+	@scripts/setup lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	shellcheck .ci/run scripts/* tests/sim/sandbox
+	cppcheck --quiet --error-exitcode=1 --enable=warning,style,portability \
+		-DIDENTITY='"x"' -DVERSION='"1"' tests/sim/c
+
+# Under sudo, cargo is usually not on the PATH: what `make` has built is installed as it is.
+install: $(if $(shell command -v $(CARGO)),build)
+	install -Dm755 -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS:%="$(RELEASE)/%")
+	install -Dm644 -t "$(DESTDIR)$(PREFIX)/share/rungpu" configs/* hooks/*
+	sed -i 's|/usr/local/bin/|$(PREFIX)/bin/|' "$(DESTDIR)$(PREFIX)"/share/rungpu/*
+
+uninstall:
+	rm -f $(PROGRAMS:%="$(DESTDIR)$(PREFIX)/bin/%")
+	rm -rf "$(DESTDIR)$(PREFIX)/share/rungpu"
