@@ -1,12 +1,13 @@
 PREFIX ?= /usr/local
 CARGO ?= cargo
 CARGO_TARGET_DIR ?= target
+CONTAINERS ?= 2000
 
 PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-driver lint install uninstall
+.PHONY: build demo test test-driver stress bench lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -32,6 +33,14 @@ test-driver:
 	@scripts/setup test driver
 	@scripts/fetch-driver
 	$(CARGO) test --locked --test e2e -- --ignored real_driver
+
+stress:
+	@scripts/setup test
+	RUNGPU_STRESS_CONTAINERS=$(CONTAINERS) $(CARGO) test --locked --release --test e2e -- --nocapture stress
+
+bench:
+	@scripts/setup test
+	$(CARGO) bench --locked --bench start --bench allocator
 
 lint:
 	@scripts/setup lint

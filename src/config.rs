@@ -10,9 +10,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::file;
 use crate::format::text::{self, Quoted};
 use crate::request::Policy;
+use crate::{file, lease};
 
 pub const VARIABLE: &str = "RUNGPU_CONFIG";
 const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
@@ -30,6 +30,7 @@ pub struct Config {
     pub nvml_timeout: Duration,
     pub policy: Policy,
     pub files: Files,
+    pub allocator: lease::Settings,
 }
 
 #[derive(Debug, Default, Deserialize, PartialEq)]
@@ -50,6 +51,7 @@ impl Default for Config {
             nvml_timeout: Duration::from_secs(60),
             policy: Policy::default(),
             files: Files::default(),
+            allocator: lease::Settings::default(),
         }
     }
 }
@@ -161,7 +163,7 @@ fn salvage(text: &str) -> Config {
     config
 }
 
-fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
     let parsed = match toml::Value::deserialize(from)? {
         toml::Value::Integer(seconds) => u64::try_from(seconds).ok().map(Duration::from_secs),
         toml::Value::String(text) => text::duration(&text),

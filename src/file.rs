@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// Where root keeps what lasts until the next boot.
@@ -30,12 +30,16 @@ pub fn names(dir: impl AsRef<Path>) -> Vec<String> {
     names
 }
 
-/// A random name that is safe in a path.
-pub fn random_name() -> io::Result<String> {
+pub fn random() -> io::Result<u128> {
     let mut bytes = [0; 16];
     // Up to 256 bytes are never cut short.
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
-    Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+/// A name under which to make a file before it is renamed into place.
+pub fn temporary_name() -> io::Result<String> {
+    Ok(format!(".rungpu-{:032x}", random()?))
 }
 
 /// Replaces the file at `path` by rename, so that a reader sees the old or the new one, whole.
@@ -58,7 +62,7 @@ pub fn create_by_rename(
     path: &Path,
     create: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let temporary = path.with_file_name(format!(".rungpu-{}", random_name()?));
+    let temporary = path.with_file_name(temporary_name()?);
     let placed = create(&temporary).and_then(|()| fs::rename(&temporary, path));
     placed.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }
@@ -87,4 +91,19 @@ pub fn lock_within(file: &File, patience: Duration) -> io::Result<bool> {
             }
         }
     }
+}
+
+/// Where this user keeps what lasts until the next boot, if there is a place that nobody else can
+/// write to.
+pub fn run_dir() -> Option<PathBuf> {
+    let personal = std::env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
+    let mut dirs = [PathBuf::from(RUN_DIR)].into_iter().chain(personal);
+    dirs.find(|dir| {
+        let found = fs::symlink_metadata(dir).or_else(|_| {
+            create_dir(dir, 0o755)?;
+            fs::symlink_metadata(dir)
+        });
+        let me = rustix::process::geteuid().as_raw();
+        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
+    })
 }

@@ -7,9 +7,11 @@
 mod command;
 mod config;
 mod container;
+mod failures;
 mod file;
 mod format;
 mod host;
+mod lease;
 mod logging;
 mod oci;
 mod plan;

@@ -126,8 +126,12 @@ impl Node {
 
     /// An entry of this directory. A link is not followed.
     pub fn child(&self, name: impl AsRef<OsStr>) -> io::Result<Option<Node>> {
+        Self::child_of(self, name)
+    }
+
+    pub fn child_of(dir: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<Option<Node>> {
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let fd = fs::openat(self, name.as_ref(), flags, Mode::empty());
+        let fd = fs::openat(dir, name.as_ref(), flags, Mode::empty());
         unless_absent(fd)?.map(Self::new).transpose()
     }
 

@@ -6,25 +6,30 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::config::Loaded;
+use super::allocate::{self, Way};
+use crate::config::{Config, Loaded};
 use crate::container::{self, Cgroup, Process, Rootfs};
 use crate::host::nodes::Nodes;
-use crate::host::{Host, Refresh, kernel};
-use crate::logging;
+use crate::host::{Device, Host, Refresh, kernel};
+use crate::lease::{self, Lease, Ledger, Life};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::edit::{GRANT_FLAG, Grant};
 use crate::oci::state::State;
-use crate::plan::{self, Inputs, table};
-use crate::request::Capabilities;
+use crate::plan::{self, Inputs, Step, table};
+use crate::request::{Capabilities, Request};
+use crate::{failures, logging};
 
 const USAGE: &str = "\
 Gives a created container the NVIDIA GPUs that its environment asks for.
 
 Usage: rungpu-hook prestart < STATE
+       rungpu-hook poststop
 
 Make it a prestart or createRuntime hook in config.json, or run it by hand:
 
     runc create ID && runc state ID | rungpu-hook prestart && runc start ID
+
+poststop is optional. It removes the records of leases that have ended.
 ";
 
 pub fn main() -> ExitCode {
@@ -39,7 +44,10 @@ pub fn main() -> ExitCode {
     logging::init(log.unwrap_or_default(), true);
     super::finish(grant.and_then(|grant| match args.as_slice() {
         ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(grant),
-        ["poststop"] => Ok(()),
+        ["poststop"] => {
+            poststop();
+            Ok(())
+        }
         ["--help" | "-h"] => Ok(io::stdout().write_all(USAGE.as_bytes())?),
         ["--version" | "-V"] => {
             Ok(writeln!(io::stdout(), "rungpu-hook {}", env!("CARGO_PKG_VERSION"))?)
@@ -51,15 +59,47 @@ pub fn main() -> ExitCode {
     }))
 }
 
-/// With a `grant`, the shim has chosen the devices and told the runtime about them.
+fn read_state() -> Result<State> {
+    let advice = "pipe the container's state in: `runc state ID | rungpu-hook prestart`";
+    ensure!(!io::stdin().is_terminal(), advice);
+    State::read(io::stdin().lock())
+}
+
 fn prestart(grant: Option<Grant>) -> Result<()> {
-    ensure!(
-        !io::stdin().is_terminal(),
-        "pipe the container's state in: `runc state ID | rungpu-hook prestart`"
-    );
-    let state = State::read(io::stdin().lock())?;
-    let spec = grant.as_ref().map_or(Path::new(SPEC_NAME), |grant| &grant.spec);
-    let bundle = Bundle::open(&state.bundle, spec)?;
+    let state = read_state()?;
+    let served = match grant {
+        Some(grant) => finish_for_shim(&state, &grant),
+        None => serve_alone(&state),
+    };
+    served.inspect_err(|error| failures::record(&state.id, error))
+}
+
+/// The shim has chosen the devices and told the runtime about them.
+fn finish_for_shim(state: &State, grant: &Grant) -> Result<()> {
+    let bundle = Bundle::open(&state.bundle, &grant.spec)?;
+    let loaded = Loaded::read();
+    let process = Process::open(state.pid)?;
+    if let Some(token) = &grant.lease {
+        Lease::adopt(token.parse()?, life(&process, Cgroup::of(&process)?.as_ref())?)?;
+    }
+    let Some((request, config)) = super::read_request(&bundle, &loaded)? else {
+        bail!(
+            "config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out"
+        );
+    };
+    let rootfs = Rootfs::new(process.root(&bundle.rootfs()?)?, &bundle);
+    // The shim knows other GPU hooks by their names, and one may have been renamed.
+    if container::is_served(&rootfs)? {
+        return Ok(());
+    }
+    let host = Host::load(config, &table::wanted(), Refresh::Never)?;
+    let devices = plan::by_uuids(&grant.devices, &host)?;
+    let (_, steps) = make_plan(&request, &host, config, &devices, &rootfs)?;
+    container::inject(&process, &bundle, &rootfs, steps)
+}
+
+fn serve_alone(state: &State) -> Result<()> {
+    let bundle = Bundle::open(&state.bundle, Path::new(SPEC_NAME))?;
     let loaded = Loaded::read();
     let Some((request, config)) = super::read_request(&bundle, &loaded)? else {
         return Ok(());
@@ -67,38 +107,46 @@ fn prestart(grant: Option<Grant>) -> Result<()> {
     let process = Process::open(state.pid)?;
     let rootfs = Rootfs::new(process.root(&bundle.rootfs()?)?, &bundle);
     if container::is_served(&rootfs)? {
-        log::debug!("{} has its GPUs already", state.id);
         return Ok(());
     }
-
-    let host = match &grant {
-        Some(_) => Host::load(config, &table::wanted(), Refresh::Never)?,
-        None => super::load_host(config, &request.devices)?,
-    };
-    let devices = match &grant {
-        Some(grant) => plan::by_uuids(&grant.devices, &host)?,
-        None => super::decide(&request, &host)?,
-    };
-    let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
-
-    let cache_file = container::cache_file(&rootfs)?;
-    let compat32 = request.capabilities.has_any(Capabilities::COMPAT32);
-    let image = container::read_image(&rootfs, &cache_file, compat32)?;
-    let inputs = Inputs {
-        request: &request,
-        host: &host,
-        files: &config.files,
-        devices: &devices,
-        nodes: &nodes,
-        module_files: &kernel::status_files(),
-    };
-    let steps = plan::steps(&inputs, image);
-
-    if grant.is_none()
-        && let Some(cgroup) = Cgroup::of(&process)?
-    {
+    let host = allocate::load_host(config, &request)?;
+    let cgroup = Cgroup::of(&process)?;
+    let holder = (Way::Hook, state.id.as_str(), life(&process, cgroup.as_ref())?);
+    let (devices, lease) = allocate::for_container(&request, &host, config, &bundle, holder)?;
+    // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
+    // so the lease can still be given back.
+    let planned = make_plan(&request, &host, config, &devices, &rootfs);
+    let (nodes, steps) = planned.inspect_err(|_| lease.into_iter().for_each(Lease::release))?;
+    if let Some(cgroup) = cgroup {
         cgroup.allow(&nodes.numbers())?;
     }
     // This comes last, since it ends by marking the container as served.
     container::inject(&process, &bundle, &rootfs, steps)
+}
+
+fn life(process: &Process, cgroup: Option<&Cgroup>) -> Result<Life> {
+    Life::new(&[process.pid], cgroup.map(|cgroup| cgroup.path.as_path()))
+}
+
+fn make_plan(
+    request: &Request,
+    host: &Host,
+    config: &Config,
+    devices: &[Device],
+    rootfs: &Rootfs,
+) -> Result<(Nodes, Vec<Step>)> {
+    let nodes = Nodes::find(&plan::needs(request, devices), config)?;
+    let cache_file = container::cache_file(rootfs)?;
+    let compat32 = request.capabilities.has_any(Capabilities::COMPAT32);
+    let image = container::read_image(rootfs, &cache_file, compat32)?;
+    let module_files = &kernel::status_files();
+    let inputs =
+        Inputs { request, host, files: &config.files, devices, nodes: &nodes, module_files };
+    let steps = plan::steps(&inputs, image);
+    Ok((nodes, steps))
+}
+
+/// Leases end by themselves. This only removes their files sooner, and so never fails.
+fn poststop() {
+    let _ = Ledger::open().and_then(|ledger| lease::everyone(&ledger));
 }

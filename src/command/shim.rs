@@ -8,9 +8,11 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 
+use super::allocate::{self, Way};
 use crate::config::{self, Loaded};
 use crate::file::STANDARD_PATH;
 use crate::host::nodes::Nodes;
+use crate::lease::Life;
 use crate::oci::bundle::Bundle;
 use crate::oci::edit::{Grant, HOOK_NAME, Hook};
 use crate::oci::runtime::{self, Action, Call};
@@ -44,14 +46,27 @@ fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
         return bundle.save();
     };
     bundle.rootfs()?;
-    let host = super::load_host(config, &request.devices)?;
-    let devices = super::decide(&request, &host)?;
+    let host = allocate::load_host(config, &request)?;
+    let hook = hook(loaded)?;
+    // The lease is bound to this process, which becomes the runtime: if anything fails from here
+    // on, it ends by itself.
+    let way = if call.action == Action::Create {
+        Way::Create(bundle.key())
+    } else {
+        Way::Run(bundle.key())
+    };
+    let (devices, lease) =
+        allocate::for_container(&request, &host, config, &bundle, (way, &call.id, Life::ours()?))?;
     let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
     nodes.link_for_systemd();
 
     let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
-    let grant = Grant::new(uuids, bundle.spec_path.clone(), call.log.clone());
-    bundle.grant(grant, &nodes, hook(loaded)?)?;
+    let token = lease.map(|lease| lease.token().to_string());
+    let mut grant = Grant::new(uuids, token, bundle.spec_path.clone(), call.log.clone());
+    if request.claim.assigns() && !devices.is_empty() {
+        grant.announce();
+    }
+    bundle.grant(grant, &nodes, hook)?;
     bundle.save()
 }
 

@@ -24,7 +24,7 @@ pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<()> {
         mounter,
         mounts: overlay::cover(rootfs, mounter, work.read_only)?.into_iter().map(Rc::new).collect(),
         dirs: HashMap::new(),
-        temporary: format!(".rungpu-{}", file::random_name()?),
+        temporary: file::temporary_name()?,
     };
     for Task { path, optional, job } in work.tasks {
         match site.run(&path, job).with_context(|| format!("cannot provide {}", path.display())) {

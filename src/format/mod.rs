@@ -9,6 +9,7 @@ pub mod elf;
 pub mod ld_cache;
 pub mod ld_conf;
 pub mod mountinfo;
+pub mod process_stat;
 pub mod text;
 pub mod version;
 

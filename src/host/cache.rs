@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::time::{ClockId, clock_gettime};
+
 use serde::{Deserialize, Serialize};
 
 use super::kernel::{PCI_DEVICES, PROC};
@@ -25,6 +25,7 @@ use super::{Host, Refresh, Wanted};
 use crate::config::Config;
 use crate::file;
 use crate::format::version::Version;
+use crate::sys::since_boot;
 
 /// A lost GPU can come back, after a reset, without leaving a trace.
 const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
@@ -48,7 +49,7 @@ pub fn get_or_discover(
 ) -> Result<Host> {
     let asked = since_boot();
     let fingerprint = fingerprint(config, wanted, driver);
-    let dir = directory();
+    let dir = file::run_dir();
     let cached = || read(dir.as_ref()?).filter(|entry| entry.serves(fingerprint, refresh, asked));
     if let Some(entry) = cached() {
         return Ok(entry.host);
@@ -109,20 +110,6 @@ fn fingerprint(config: &Config, wanted: &Wanted, driver: &Version) -> u64 {
     sum.finish()
 }
 
-/// The first of our directories that nobody else can write to.
-fn directory() -> Option<PathBuf> {
-    let personal = std::env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
-    let mut dirs = [PathBuf::from(file::RUN_DIR)].into_iter().chain(personal);
-    dirs.find(|dir| {
-        let found = fs::symlink_metadata(dir).or_else(|_| {
-            file::create_dir(dir, 0o755)?;
-            fs::symlink_metadata(dir)
-        });
-        let me = rustix::process::geteuid().as_raw();
-        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
-    })
-}
-
 fn read(dir: &Path) -> Option<Entry> {
     serde_json::from_slice(&fs::read(dir.join("host.json")).ok()?).ok()
 }
@@ -136,8 +123,4 @@ fn lock(dir: &Path, patience: Duration) -> Option<File> {
     let mut options = File::options();
     let lock = options.append(true).create(true).mode(0o600).open(dir.join("host.lock")).ok()?;
     file::lock_within(&lock, patience).ok()?.then_some(lock)
-}
-
-fn since_boot() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kernel;
 use crate::format::bus_id::BusId;
+use crate::format::text;
 use crate::format::version::Version;
 
 /// The number in `/dev/nvidia<minor>`. It is not the GPU's index.
@@ -31,6 +32,8 @@ pub struct Gpu {
     pub memory: Option<u64>,
     /// `None` unless MIG is on.
     pub migs: Option<Vec<Mig>>,
+    /// How it is connected to each other GPU, by that one's index.
+    pub links: Vec<Link>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -42,6 +45,14 @@ pub struct Mig {
     pub ids: [u32; 2],
     pub profile: String,
     pub memory: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Link {
+    /// Direct, or through switches.
+    pub nvlinks: u8,
+    /// From 0 between two sockets, through a NUMA node and a host bridge, to 5 on one board.
+    pub pcie: u8,
 }
 
 /// A GPU that NVML counts but cannot describe.
@@ -58,6 +69,13 @@ pub struct LostGpu {
 pub struct Device<'a> {
     pub gpu: &'a Gpu,
     pub mig: Option<&'a Mig>,
+}
+
+impl Link {
+    /// One NVLink counts for more than the best PCIe path.
+    pub fn closeness(self) -> u64 {
+        u64::from(self.nvlinks) * 10 + u64::from(self.pcie)
+    }
 }
 
 impl Brand {
@@ -86,6 +104,31 @@ impl Gpu {
 impl<'a> Device<'a> {
     pub fn uuid(&self) -> &'a str {
         self.mig.map_or(&self.gpu.uuid, |mig| &mig.uuid)
+    }
+
+    pub fn model(&self) -> String {
+        self.mig.map_or(self.gpu.model.clone(), |mig| format!("MIG {}", mig.profile))
+    }
+
+    /// How well two devices can work together. Parts of one GPU are the closest.
+    pub fn closeness(&self, other: &Self) -> u64 {
+        match self.gpu.links.get(other.gpu.index as usize) {
+            _ if self == other => 0,
+            _ if self.gpu.index == other.gpu.index => 1 << 16,
+            link => link.map_or(0, |link| link.closeness()),
+        }
+    }
+
+    /// Their indexes, as `NVIDIA_VISIBLE_DEVICES` takes them but with runs joined: `0-2,4:1`.
+    pub fn list(devices: &[Self]) -> String {
+        let whole = text::ranges(devices.iter().filter(|d| d.mig.is_none()).map(|d| d.gpu.index));
+        let migs = devices.iter().filter(|d| d.mig.is_some()).map(Self::to_string);
+        Some(whole)
+            .filter(|whole| !whole.is_empty())
+            .into_iter()
+            .chain(migs)
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     pub fn memory(&self) -> Option<u64> {

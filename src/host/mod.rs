@@ -16,6 +16,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use files::{DriverFile, Kind};
+#[cfg(test)]
+pub use gpu::Link;
 pub use gpu::{Device, Gpu, LostGpu, Minor};
 pub use libraries::Library;
 
@@ -88,6 +90,16 @@ impl Host {
             libraries,
             files,
         })
+    }
+
+    /// The pids of the processes that are computing, with their devices. This always asks NVML.
+    pub fn processes(&self, config: &Config) -> Result<Vec<(Device<'_>, u32)>> {
+        let devices: Vec<Device> = self.devices().collect();
+        let pids = nvml::processes(&self.libraries, config.nvml_timeout, &devices)?;
+        let pairs = devices.into_iter().zip(pids);
+        Ok(pairs
+            .flat_map(|(device, pids)| pids.into_iter().map(move |pid| (device, pid)))
+            .collect())
     }
 
     /// Every GPU, each followed by its MIG devices.

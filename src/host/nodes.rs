@@ -161,7 +161,7 @@ impl Finder<'_> {
 
     fn uvm(&mut self) -> Result<()> {
         const UVM: &[&str] = &["nvidia-uvm"];
-        if self.major(UVM).is_none()
+        if major_of(&self.majors, UVM).is_none()
             && let Err(why) = self.load("nvidia-uvm")
             && self.existing("/dev/nvidia-uvm").is_none()
         {
@@ -198,7 +198,8 @@ impl Finder<'_> {
 
     fn every_mig(&mut self, Minor(gpu): Minor) -> Result<()> {
         const PATH: &str = "/proc/driver/nvidia-caps/mig-minors";
-        let major = self.major(&["nvidia-caps"]).context("this driver has no MIG support")?;
+        let major =
+            major_of(&self.majors, &["nvidia-caps"]).context("this driver has no MIG support")?;
         let text = fs::read_to_string(PATH).with_context(|| format!("cannot read {PATH}"))?;
         let prefix = format!("gpu{gpu}/");
         let lines = text.lines().filter(|line| line.starts_with(&prefix));
@@ -220,7 +221,7 @@ impl Finder<'_> {
         settings: &str,
         by_hand: &str,
     ) -> Result<()> {
-        let number = self.major(driver).map(|major| DeviceNumber { major, minor });
+        let number = major_of(&self.majors, driver).map(|major| DeviceNumber { major, minor });
         let is_right = |node: &DeviceNode| match number {
             Some(number) => node.number == number,
             // A node that outlived its module must not lead to whoever has that major now.
@@ -264,10 +265,6 @@ impl Finder<'_> {
         Ok(())
     }
 
-    fn major(&self, names: &[&str]) -> Option<u32> {
-        self.majors.iter().find(|entry| names.contains(&entry.1.as_str())).map(|entry| entry.0)
-    }
-
     fn on_host(&self, path: &str) -> PathBuf {
         self.root.join(path.trim_start_matches('/'))
     }
@@ -278,6 +275,14 @@ fn optional(result: Result<()>) -> Result<()> {
         log::debug!("going on without an optional device: {error:#}");
     }
     Ok(())
+}
+
+pub fn gpu_major() -> Result<Option<u32>> {
+    Ok(major_of(&majors()?, NVIDIA))
+}
+
+fn major_of(majors: &[(u32, String)], names: &[&str]) -> Option<u32> {
+    majors.iter().find(|entry| names.contains(&entry.1.as_str())).map(|entry| entry.0)
 }
 
 /// The majors of character devices, with their drivers' names.

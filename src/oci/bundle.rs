@@ -4,12 +4,14 @@
 //! leave it to the runtime to judge the rest.
 
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::file;
+use crate::format::device_filter::DeviceNumber;
 use crate::format::text;
 use crate::request::{Asker, DEVICE_MOUNTS, Environment};
 
@@ -73,7 +75,59 @@ impl Bundle {
                 .strings("/process/capabilities/bounding")
                 .any(|c| c == "CAP_SYS_ADMIN"),
             device_mounts: device_mounts.collect(),
+            under_kubernetes: self.pod().is_some(),
+            is_sandbox: self.annotation(&[
+                "io.kubernetes.cri.container-type",
+                "io.kubernetes.cri-o.ContainerType",
+            ]) == Some("sandbox"),
         }
+    }
+
+    /// The container as its user knows it, as far as the bundle tells.
+    pub fn label(&self, id: &str) -> String {
+        match (self.pod(), self.annotation(&["nerdctl/name"])) {
+            (Some((namespace, pod)), _) => format!("{namespace}/{pod}"),
+            (None, Some(name)) => name.to_owned(),
+            // Engines show their ids cut to this length.
+            (None, None) if id.len() == 64 => id.chars().take(12).collect(),
+            (None, None) => id.to_owned(),
+        }
+    }
+
+    /// A number that stands for the configuration's path, however that is spelled.
+    pub fn key(&self) -> u64 {
+        let mut sum = DefaultHasher::new();
+        fs::canonicalize(&self.spec_path).ok().hash(&mut sum);
+        sum.finish()
+    }
+
+    /// Whether the runtime is told to put the node of a GPU into the container.
+    pub fn has_gpu_nodes(&self) -> bool {
+        let is_gpu = |path: &Path| {
+            path.to_str()
+                .and_then(|p| text::number::<u32>(p.strip_prefix("/dev/nvidia")?))
+                .is_some()
+        };
+        let mut listed =
+            self.items("/linux/devices").iter().filter_map(|device| device.get("path")?.as_str());
+        listed.any(|path| is_gpu(Path::new(path)))
+            || self.mounts().filter_map(|mount| mount.bound).any(|path| is_gpu(&path))
+    }
+
+    /// Whether the last cgroup rule about opening this device allows it.
+    pub fn allows(&self, number: DeviceNumber) -> bool {
+        let applies = |rule: &&Value| {
+            let text = |key| rule.get(key).and_then(Value::as_str).unwrap_or_default();
+            let fits = |key, ours: u32| {
+                rule.get(key).and_then(Value::as_u64).is_none_or(|n| n == u64::from(ours))
+            };
+            text("type") != "b"
+                && text("access") != "m"
+                && fits("major", number.major)
+                && fits("minor", number.minor)
+        };
+        let last = self.items("/linux/resources/devices").iter().rfind(applies);
+        last.is_some_and(|rule| rule.get("allow") == Some(&Value::Bool(true)))
     }
 
     /// The container's root on the host, without links.
@@ -124,6 +178,18 @@ impl Bundle {
 
     pub(super) fn items(&self, pointer: &str) -> &[Value] {
         self.tree.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// Its namespace and name, as containerd or CRI-O give them.
+    fn pod(&self) -> Option<(&str, &str)> {
+        let namespace = self
+            .annotation(&["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"]);
+        namespace
+            .zip(self.annotation(&["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"]))
+    }
+
+    fn annotation(&self, names: &[&str]) -> Option<&str> {
+        names.iter().find_map(|name| self.tree.get("annotations")?.get(name)?.as_str())
     }
 
     fn string(&self, pointer: &str) -> Option<&str> {

@@ -22,6 +22,7 @@ const VERSION: u32 = 1;
 const DEVICES: &str = "/linux/devices";
 const RULES: &str = "/linux/resources/devices";
 const PRESTART: &str = "/hooks/prestart";
+const ENV: &str = "/process/env";
 const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
 
@@ -32,6 +33,8 @@ pub struct Grant {
     version: u32,
     /// The UUIDs of the GPUs and MIG devices.
     pub devices: Vec<String>,
+    /// The token of their lease, if there is one.
+    pub lease: Option<String>,
     /// The bundle's configuration, which crun lets have any name.
     pub spec: PathBuf,
     pub log: logging::Options,
@@ -44,6 +47,7 @@ struct Added {
     nodes: Vec<PathBuf>,
     /// Each a major and a minor.
     rules: Vec<[u32; 2]>,
+    env: Option<String>,
     /// Pointers to the objects and arrays that we had to create, parents first.
     parents: Vec<String>,
 }
@@ -56,8 +60,18 @@ pub struct Hook {
 }
 
 impl Grant {
-    pub fn new(devices: Vec<String>, spec: PathBuf, log: logging::Options) -> Self {
-        Self { version: VERSION, devices, spec, log, ..Self::default() }
+    pub fn new(
+        devices: Vec<String>,
+        lease: Option<String>,
+        spec: PathBuf,
+        log: logging::Options,
+    ) -> Self {
+        Self { version: VERSION, devices, lease, spec, log, added: Added::default() }
+    }
+
+    /// Tells the container its GPUs, which it did not choose itself.
+    pub fn announce(&mut self) {
+        self.added.env = Some(format!("RUNGPU_ASSIGNED={}", self.devices.join(",")));
     }
 
     pub fn parse(json: &str) -> Result<Self> {
@@ -89,6 +103,9 @@ impl Bundle {
             let ours = rule(DeviceNumber { major, minor });
             self.remove_last(RULES, |rule| *rule == ours);
         }
+        if let Some(ours) = &added.env {
+            self.remove_last(ENV, |entry| entry == ours);
+        }
         for pointer in added.parents.iter().rev() {
             self.remove_if_empty(pointer);
         }
@@ -113,6 +130,9 @@ impl Bundle {
         for number in nodes.numbers() {
             self.array(RULES, added)?.push(rule(number));
             added.rules.push([number.major, number.minor]);
+        }
+        if let Some(entry) = added.env.clone() {
+            self.array(ENV, added)?.push(entry.into());
         }
         for stage in [PRESTART, "/hooks/createRuntime"] {
             if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
@@ -224,10 +244,10 @@ mod tests {
     /// This is what the first release stored. It must open in every later one.
     #[test]
     fn a_bundle_with_record_version_1_is_restored() {
-        let record = r#"{"version":1,"devices":["GPU-1"],"spec":"/b/config.json",
+        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","spec":"/b/config.json",
             "log":{"file":null,"json":false,"debug":false},
-            "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],
-                     "parents":["/linux/devices","/hooks","/hooks/prestart"]}}"#;
+            "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
+                     "parents":["/linux/devices","/process","/process/env","/hooks","/hooks/prestart"]}}"#;
         let mut bundle = bundle(json!({
             "linux": {
                 "resources": {"devices": [
@@ -236,6 +256,7 @@ mod tests {
                 ]},
                 "devices": [{"path": "/dev/nvidia2", "type": "c", "major": 195, "minor": 2}],
             },
+            "process": {"env": ["RUNGPU_ASSIGNED=GPU-1"]},
             "hooks": {"prestart": [
                 {"path": "/usr/bin/rungpu-hook", "args": ["rungpu-hook", "prestart", "--grant", record]},
             ]},
@@ -266,7 +287,7 @@ mod tests {
             let mut bundle = bundle(tree.clone());
             let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
             let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
-            let grant = Grant::new(Vec::new(), PathBuf::new(), logging::Options::default());
+            let grant = Grant::new(Vec::new(), None, PathBuf::new(), logging::Options::default());
             bundle.grant(grant, &nodes, hook).unwrap();
             prop_assert!(bundle.revoke().unwrap());
             prop_assert_eq!(bundle.tree.to_string(), tree.to_string());

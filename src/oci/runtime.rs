@@ -25,6 +25,8 @@ const WITH_VALUE: &str = "root log log-format log-level criu rootless cgroup-man
 #[derive(Debug, PartialEq)]
 pub struct Call {
     pub action: Action,
+    /// The container's id.
+    pub id: String,
     pub bundle: PathBuf,
     /// The configuration's name, relative to the bundle.
     pub spec: PathBuf,
@@ -43,6 +45,7 @@ impl Call {
     pub fn scan(args: &[OsString]) -> Self {
         let mut call = Self {
             action: Action::Other,
+            id: String::new(),
             bundle: ".".into(),
             spec: SPEC_NAME.into(),
             log: logging::Options::default(),
@@ -55,8 +58,10 @@ impl Call {
                     (Action::Other, b"run") => Action::Run,
                     (Action::Other, b"restore") => Action::Restore,
                     (Action::Other, _) => break,
-                    // The container's id.
-                    _ => continue,
+                    (action, _) => {
+                        call.id = arg.to_string_lossy().into_owned();
+                        action
+                    }
                 };
                 continue;
             };

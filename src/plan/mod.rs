@@ -1,5 +1,6 @@
 //! From a request, the host and a few facts about the image to a list of steps. No I/O.
 
+mod candidates;
 mod compat;
 mod devices;
 mod image;
@@ -11,6 +12,7 @@ pub mod table;
 
 use std::path::{Path, PathBuf};
 
+pub use candidates::{candidates, within_lease};
 pub use devices::needs;
 pub use image::{Compat, Glibc, Image};
 pub use loader::{CONF_FILE, musl_path_file};

@@ -26,8 +26,13 @@ pub fn facts<'a>(host: &'a Host, device: Option<Device<'a>>) -> Facts<'a> {
     Facts {
         cuda: host.cuda.as_ref(),
         driver: &host.driver,
-        gpu: device
-            .map(|device| GpuFacts { arch: &device.gpu.arch, brand: device.gpu.brand.name() }),
+        gpu: device.map(|device| GpuFacts {
+            arch: &device.gpu.arch,
+            brand: device.gpu.brand.name(),
+            memory: device.memory(),
+            model: &device.gpu.model,
+            profile: device.mig.map_or("", |mig| &mig.profile),
+        }),
     }
 }
 
@@ -38,18 +43,20 @@ fn explain(unmet: &Requirement, facts: &Facts, device: Option<Device>) -> String
     let failed = terms.into_iter().find(|term| !term.holds(facts)).map(|term| &term.value);
     let driver = facts.driver;
     let found = match (failed, device) {
-        (Some(Value::Arch(_) | Value::Brand(_)), Some(device)) => format!(
-            "GPU {device} ({}) has arch {} and brand {}; choose another GPU or image",
-            device.gpu.model,
-            device.gpu.arch,
-            device.gpu.brand.name()
-        ),
         (Some(Value::Cuda(_)), _) => format!(
             "the host's driver {driver} sets the limit at CUDA {}; upgrade the driver, use an \
              image for that CUDA",
             facts.cuda.map_or("(unknown)", |cuda| cuda.as_str())
         ),
-        _ => format!("the host's driver is {driver}; change the driver or the image"),
+        (Some(Value::Driver(_)), _) | (_, None) => {
+            format!("the host's driver is {driver}; change the driver or the image")
+        }
+        (_, Some(device)) => format!(
+            "GPU {device} ({}) has arch {} and brand {}; choose another GPU or image",
+            device.gpu.model,
+            device.gpu.arch,
+            device.gpu.brand.name()
+        ),
     };
     let others = match unmet.alternatives.len() {
         0 | 1 => "",

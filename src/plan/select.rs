@@ -15,9 +15,6 @@ pub fn select<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec
                 "{origin} asks for all GPUs, but this host has no usable one: {why} (see `rungpuctl list`)"
             );
         }
-        for gpu in &host.lost {
-            log::warn!("leaving out GPU {}, which is lost: {}", gpu.index, gpu.reason);
-        }
         // A GPU that is divided is there as its parts.
         let undivided =
             |device: &Device| device.mig.is_some() || device.gpu.slices().next().is_none();
@@ -39,6 +36,23 @@ pub fn by_uuids<'a>(uuids: &[String], host: &'a Host) -> Result<Vec<Device<'a>>>
     let find = |uuid| host.devices().find(|device| device.uuid() == uuid);
     let gone = |uuid| format!("{uuid} was granted, but is gone (see `rungpuctl list`)");
     uuids.iter().map(|uuid| find(uuid).with_context(|| gone(uuid))).collect()
+}
+
+/// Whether `list` names this device, or the GPU that it is a part of.
+pub fn covers(list: &DeviceList, device: &Device) -> bool {
+    let named = |selector| matches(selector, device) || matches(selector, &device.gpu.whole());
+    match list {
+        DeviceList::All => true,
+        DeviceList::These(selectors) => selectors.iter().any(named),
+    }
+}
+
+pub fn without_lost(list: &DeviceList, host: &Host) -> DeviceList {
+    let mut list = list.clone();
+    if let DeviceList::These(selectors) = &mut list {
+        selectors.retain(|selector| !host.lost.iter().any(|gpu| matches_lost(selector, gpu)));
+    }
+    list
 }
 
 fn one<'a>(selector: &Selector, host: &'a Host) -> Result<Device<'a>> {

@@ -60,6 +60,10 @@ impl DeviceList {
         Ok(keyword.unwrap_or(Self::These(selectors)))
     }
 
+    pub fn is_none(&self) -> bool {
+        *self == Self::These(Vec::new())
+    }
+
     pub fn names_mig(&self) -> bool {
         matches!(self, Self::These(selectors) if selectors.iter().any(Selector::is_mig))
     }

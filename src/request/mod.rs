@@ -1,6 +1,7 @@
 //! What a container asks for, read from its environment. No I/O.
 
 mod capabilities;
+mod claim;
 mod devices;
 mod environment;
 mod policy;
@@ -11,6 +12,7 @@ mod tests;
 use anyhow::{Result, bail, ensure};
 
 pub use capabilities::Capabilities;
+pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, parse_count};
 pub use devices::{DeviceList, Selector};
 pub use environment::Environment;
 pub use policy::Policy;
@@ -32,6 +34,9 @@ pub struct Asker<'a> {
     pub privileged: bool,
     /// The mounts of `/dev/null` beneath [`DEVICE_MOUNTS`], relative to it.
     pub device_mounts: Vec<&'a str>,
+    pub under_kubernetes: bool,
+    /// Whether it only holds a pod's namespaces open.
+    pub is_sandbox: bool,
 }
 
 #[derive(Debug)]
@@ -43,6 +48,8 @@ pub struct Request {
     pub requirements: Vec<Requirement>,
     pub imex_channels: Vec<u32>,
     pub features: Vec<Feature>,
+    pub claim: Claim,
+    pub under_kubernetes: bool,
 }
 
 /// Further devices, each of which has a variable that turns it on.
@@ -68,10 +75,11 @@ impl Request {
         let (origin, items) = match env.list(VISIBLE_DEVICES) {
             _ if !device_mounts.is_empty() => (DEVICE_MOUNTS, device_mounts),
             Some(items) => (VISIBLE_DEVICES, items),
+            None if Claim::is_made(env) => (COUNT, vec!["all"]),
             None if env.legacy_cuda().is_some() => ("CUDA_VERSION", vec!["all"]),
             None => return Ok(None),
         };
-        if DeviceList::is_void(&items) {
+        if DeviceList::is_void(&items) || asker.is_sandbox {
             return Ok(None);
         }
         if origin != DEVICE_MOUNTS && !env_counts {
@@ -88,9 +96,25 @@ impl Request {
             requirements: requirement::of_image(env)?,
             imex_channels: imex_channels(&channels)?,
             features: features(asker, &devices)?,
+            claim: Claim::read(env)?,
+            under_kubernetes: asker.under_kubernetes,
             devices,
             origin,
         }))
+    }
+
+    /// What `rungpuctl run` asks for: GPUs, and nothing to be put anywhere.
+    pub fn for_command(claim: Claim) -> Self {
+        Self {
+            devices: DeviceList::All,
+            origin: "--count",
+            capabilities: Capabilities::NONE,
+            requirements: Vec::new(),
+            imex_channels: Vec::new(),
+            features: Vec::new(),
+            claim,
+            under_kubernetes: false,
+        }
     }
 }
 

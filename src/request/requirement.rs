@@ -43,6 +43,10 @@ pub enum Value {
     Driver(Version),
     Arch(Version),
     Brand(String),
+    /// A number of units, and the bytes in one.
+    Memory(u64, u64),
+    Model(String),
+    Profile(String),
 }
 
 /// What a requirement is checked against.
@@ -56,6 +60,10 @@ pub struct Facts<'a> {
 pub struct GpuFacts<'a> {
     pub arch: &'a Version,
     pub brand: &'a str,
+    pub memory: Option<u64>,
+    pub model: &'a str,
+    /// Empty for a whole GPU.
+    pub profile: &'a str,
 }
 
 /// The `NVIDIA_REQUIRE_*` variables, and the CUDA version of a legacy image.
@@ -111,6 +119,18 @@ impl Requirement {
         Ok(Self { origin: origin.to_owned(), alternatives: alternatives.collect() })
     }
 
+    /// A condition that a person has typed for a count, so every part of it must make sense.
+    pub fn for_count(origin: &str, text: &str) -> Result<Self> {
+        let joined = text.split(',').map(str::trim).collect::<Vec<_>>().join(",");
+        let condition = Self::parse(origin, &joined)?;
+        condition.validate().map(|()| condition)
+    }
+
+    pub fn names_profile(&self) -> bool {
+        let mut terms = self.alternatives.iter().flat_map(|a| a.terms.iter().flatten());
+        terms.any(|term| matches!(term.value, Value::Profile(_)))
+    }
+
     pub fn holds(&self, facts: &Facts) -> bool {
         let mut valid = self.alternatives.iter().filter_map(|a| a.terms.as_ref().ok());
         self.alternatives.is_empty() || valid.any(|terms| terms.iter().all(|t| t.holds(facts)))
@@ -153,7 +173,12 @@ impl Term {
             "driver" => Value::Driver(version()?),
             "arch" => Value::Arch(version()?),
             "brand" => Value::Brand(name()?),
-            _ => bail!(invalid("the keys are cuda, driver, arch and brand")),
+            "model" => Value::Model(name()?),
+            "profile" => Value::Profile(name()?),
+            "memory" => memory(value).with_context(|| invalid("give a size such as 40GiB"))?,
+            _ => {
+                bail!(invalid("the keys are cuda, driver, arch, brand, memory, model and profile"))
+            }
         };
         Ok(Self { accepts, value })
     }
@@ -165,7 +190,34 @@ impl Term {
             (_, None) => return true,
             (Value::Arch(value), Some(gpu)) => Some(gpu.arch.cmp(value)),
             (Value::Brand(value), Some(gpu)) => Some(gpu.brand.to_ascii_lowercase().cmp(value)),
+            // A card that is sold as 24 GB reports 23.99 GiB.
+            (Value::Memory(amount, unit), Some(gpu)) => {
+                gpu.memory.map(|m| m.div_ceil(*unit).cmp(amount))
+            }
+            (Value::Model(value), Some(gpu)) if has_words(gpu.model, value) => {
+                Some(Ordering::Equal)
+            }
+            (Value::Model(_), Some(_)) => Some(Ordering::Less),
+            (Value::Profile(value), Some(gpu)) => Some(gpu.profile.cmp(value)),
         };
         ordering.is_some_and(|ordering| self.accepts.contains(&ordering))
     }
+}
+
+/// The makers of GPUs write GB and mean GiB.
+fn memory(text: &str) -> Option<Value> {
+    let text = text.to_ascii_lowercase();
+    let (amount, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
+    let shift = match unit {
+        "m" | "mi" | "mb" | "mib" => 20,
+        "g" | "gi" | "gb" | "gib" => 30,
+        _ => return None,
+    };
+    Some(Value::Memory(amount.parse().ok()?, 1 << shift))
+}
+
+/// Whether each word of `wanted` is one of `model`: an `a10` is no `NVIDIA A100-SXM4-80GB`.
+fn has_words(model: &str, wanted: &str) -> bool {
+    let is_gap = |c: char| !c.is_alphanumeric();
+    wanted.split(is_gap).all(|word| model.split(is_gap).any(|its| its.eq_ignore_ascii_case(word)))
 }

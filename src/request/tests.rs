@@ -27,7 +27,13 @@ fn holds(text: &str) -> bool {
     let facts = Facts {
         cuda: Some(&cuda),
         driver: &driver,
-        gpu: Some(GpuFacts { arch: &arch, brand: "Tesla" }),
+        gpu: Some(GpuFacts {
+            arch: &arch,
+            brand: "Tesla",
+            memory: Some(81_559 << 20),
+            model: "NVIDIA A100-SXM4-80GB",
+            profile: "",
+        }),
     };
     Requirement::parse("R", text).unwrap().holds(&facts)
 }
@@ -103,6 +109,55 @@ fn a_blank_means_or_and_a_comma_means_and() {
         ["cuda>=12.10", "driver=535", "cuda>=12,arch>8.0", "brand!=tesla", "brand>a", "cuda"]
     {
         assert!(!holds(text), "{text}");
+    }
+}
+
+#[test]
+fn a_count_can_match_memory_model_and_profile() {
+    for text in [
+        "memory>=80GiB",
+        "memory=80gb",
+        "memory<81560M",
+        "model=a100",
+        "model=A100_80GB",
+        "profile!=1g.10gb",
+    ] {
+        assert!(holds(text), "{text}");
+    }
+    for text in ["memory>80G", "memory>=40", "model=A10", "model!=A100", "profile=1g.10gb"] {
+        assert!(!holds(text), "{text}");
+    }
+    assert_eq!(
+        Requirement::for_count("M", "memory>=40GiB , arch>=8").unwrap().alternatives.len(),
+        1
+    );
+}
+
+#[test]
+fn a_claim_is_read_as_typed_or_refused_by_name() {
+    let claim = read(&["RUNGPU_COUNT= '2' ", "RUNGPU_HOLD=Shared", "RUNGPU_WAIT=10M\r"])
+        .unwrap()
+        .unwrap()
+        .claim;
+    assert_eq!((claim.count, claim.hold), (Some(2), Some(Hold::Shared)));
+    assert_eq!(claim.wait.unwrap().0.as_secs(), 600);
+    assert!(read(&["RUNGPU_COUNT=1", "NVIDIA_VISIBLE_DEVICES="]).unwrap().is_none());
+    assert!(read(&["RUNGPU_COUNT=", "RUNGPU_HOLD=bogus"]).unwrap().is_none());
+    for bad in [
+        "COUNT=0",
+        "COUNT=-1",
+        "COUNT=all",
+        "COUNT=1.5",
+        "HOLD=mine",
+        "WAIT=soon",
+        "LEASE=../x",
+        "MATCH=big",
+    ] {
+        let error = read(&["RUNGPU_COUNT=1", &format!("RUNGPU_{bad}")]).unwrap_err().to_string();
+        assert!(
+            error.starts_with(&format!("RUNGPU_{} ", bad.split('=').next().unwrap())),
+            "{error}"
+        );
     }
 }
 

@@ -5,8 +5,17 @@
 pub mod bpf;
 pub mod child;
 pub mod mount;
+pub mod signals;
 
 use std::io;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+/// A clock that all processes share and that nobody can set, which `Instant` does not promise.
+pub fn since_boot() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
 
 /// The result of a raw system call.
 fn checked(result: libc::c_long) -> io::Result<libc::c_long> {

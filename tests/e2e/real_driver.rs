@@ -14,7 +14,8 @@ fn debian(part: &str) -> PathBuf {
 /// `arrange` puts the driver from the root that it is given onto the simulated host.
 fn everything_loads(arrange: impl Fn(&str)) {
     let root = debian("host").display().to_string();
-    let version = sh(&format!("cd {root}{LIBDIR}/nvidia/current; echo libcuda.so.*.* | cut -d. -f3-")).leak();
+    let version =
+        sh(&format!("cd {root}{LIBDIR}/nvidia/current; echo libcuda.so.*.* | cut -d. -f3-")).leak();
     Host::with_gpus(1).driver(version, 12020).layout(Layout::Bare).run(|sim| {
         arrange(&root);
         let refusal = run(&mut command("rungpuctl list"));
@@ -32,9 +33,7 @@ fn everything_loads(arrange: impl Fn(&str)) {
                 for script in [each.to_owned(), format!("/sbin/ldconfig; {each}")] {
                     let report = bundle.output(way, &script);
                     assert!(report.lines().count() >= at_least, "{capabilities}:\n{report}");
-                    // This one has no SONAME and calls into libwayland, which its user must load.
-                    let mut checked = report.lines().filter(|line| !line.contains("vulkan-producer"));
-                    assert!(checked.all(|line| line.ends_with(" loaded")), "{capabilities}:\n{report}");
+                    assert!(report.lines().all(|line| line.ends_with(" loaded")), "{capabilities}:\n{report}");
                     assert_eq!(report.contains("libcuda.so.1 loaded"), capabilities != "graphics");
                 }
             }

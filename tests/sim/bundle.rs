@@ -106,6 +106,10 @@ impl Bundle {
         self.env(&format!("NVIDIA_VISIBLE_DEVICES={list}"))
     }
 
+    pub fn count(self, count: u32) -> Self {
+        self.env(&format!("RUNGPU_COUNT={count}"))
+    }
+
     pub fn capabilities(self, list: &str) -> Self {
         self.env(&format!("NVIDIA_DRIVER_CAPABILITIES={list}"))
     }
@@ -119,6 +123,13 @@ impl Bundle {
             &["mounts"],
             json!({"source": source, "destination": destination, "options": ["rbind"]}),
         )
+    }
+
+    /// Without a pid namespace of its own, its processes outlive its first.
+    pub fn sharing_pids(self) -> Self {
+        self.edit(|spec| {
+            spec["linux"]["namespaces"].as_array_mut().unwrap().retain(|ns| ns["type"] != "pid")
+        })
     }
 
     /// Maps `size` ids from `inside` to those from `outside`, which come to own the bundle.
@@ -286,6 +297,10 @@ impl Running {
     #[track_caller]
     pub fn exec(&self, script: &str) -> String {
         run(self.call("exec").args(["/bin/sh", "-ec", script])).success()
+    }
+
+    pub fn kill(&self) {
+        run(self.call("kill").arg("KILL")).success();
     }
 
     pub fn hook_by_hand(&self) -> Outcome {

@@ -31,7 +31,7 @@ pub use driver::{LIBDIR, Layout, stand_in_nvml};
 pub use fixture::Library;
 pub use hardware::{Gpu, NVSWITCH, majors};
 pub use image::Libc;
-pub use shell::{Outcome, as_user, command, link, run, sh, wait_until, write};
+pub use shell::{Outcome, as_user, command, finish, link, run, sh, spawn, wait_until, write};
 
 pub const VERSION: &str = "550.54.14";
 /// Says which of a test's calls of [`Host::run`] this process is in the sandbox for.
@@ -193,10 +193,33 @@ impl Sim {
         &self.host.gpus[index].uuid
     }
 
+    /// `rungpuctl status --json`.
+    pub fn status(&self) -> serde_json::Value {
+        serde_json::from_str(&sh("rungpuctl status --json")).unwrap()
+    }
+
+    /// The state of each GPU, with blanks between them.
+    pub fn states(&self) -> String {
+        self.column("gpus", "state")
+    }
+
+    /// One field of each item in a list of the status, with blanks between them.
+    pub fn column(&self, list: &str, field: &str) -> String {
+        let status = self.status();
+        let items = status[list].as_array().unwrap().iter();
+        items.map(|item| item[field].as_str().unwrap_or("-")).collect::<Vec<_>>().join(" ")
+    }
+
     /// How often NVML has been initialised.
     pub fn nvml_loads(&self) -> u64 {
         std::fs::metadata("/run/sim/nvml-loads").unwrap().len()
     }
+}
+
+/// The words that run a command as on a kernel that lacks these system calls.
+pub fn without_calls(calls: &[libc::c_long]) -> String {
+    let numbers: Vec<String> = calls.iter().map(|number| number.to_string()).collect();
+    format!("{} {} --", fixture::compile("cc", "deny.c", &[]).display(), numbers.join(" "))
 }
 
 /// Something that `make test` downloads into the target directory, such as an old glibc.

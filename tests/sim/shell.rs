@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::{Command, Output, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 #[derive(Debug)]
@@ -59,6 +59,15 @@ pub fn command(line: &str) -> Command {
 #[track_caller]
 pub fn run(command: &mut Command) -> Outcome {
     command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}")).into()
+}
+
+/// Starts a command whose outcome is asked for later, with [`finish`].
+pub fn spawn(command: &mut Command) -> Child {
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+pub fn finish(child: Child) -> Outcome {
+    child.wait_with_output().unwrap().into()
 }
 
 /// The output of a script that must succeed.

@@ -38,8 +38,15 @@ fn gpus(host: &Host) -> String {
     let mut table = Table::new(["GPU", "MODEL", "MEMORY", "ARCH", "DEVICE", "BUS ID", "UUID"]);
     for device in host.devices() {
         let (gpu, size) = (device.gpu, memory(device.memory()));
-        let model = device.mig.map_or(gpu.model.clone(), |mig| format!("MIG {}", mig.profile));
-        table.row([&device, &model, &size, &gpu.arch, &node(gpu), &gpu.bus_id, &device.uuid()]);
+        table.row([
+            &device,
+            &device.model(),
+            &size,
+            &gpu.arch,
+            &node(gpu),
+            &gpu.bus_id,
+            &device.uuid(),
+        ]);
     }
     let lost = host.lost.iter().map(|gpu| format!("GPU {} is lost: {}\n", gpu.index, gpu.reason));
     table.render() + &lost.collect::<String>()
@@ -85,10 +92,6 @@ fn as_json(host: &Host) -> Value {
             "mig_devices": migs.collect::<Value>(),
         })
     });
-    let lost = host
-        .lost
-        .iter()
-        .map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason}));
     let libraries = host.libraries.iter().map(|library| {
         let bits = if library.abi == Abi::I386 { 32 } else { 64 };
         json!({"path": library.path.to_string_lossy(), "soname": library.soname, "bits": bits})
@@ -98,10 +101,17 @@ fn as_json(host: &Host) -> Value {
         "driver_version": host.driver,
         "cuda_version": host.cuda,
         "gpus": gpus.collect::<Value>(),
-        "lost_gpus": lost.collect::<Value>(),
+        "lost_gpus": lost_as_json(host),
         "libraries": libraries.collect::<Value>(),
         "files": files.collect::<Value>(),
     })
+}
+
+pub fn lost_as_json(host: &Host) -> Value {
+    host.lost
+        .iter()
+        .map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason}))
+        .collect()
 }
 
 fn node(gpu: &Gpu) -> String {

@@ -4,6 +4,7 @@
 //! hangs on a broken one.
 
 mod raw;
+mod topology;
 
 use std::path::Path;
 use std::time::Duration;
@@ -52,7 +53,31 @@ pub fn ask(libraries: &[Library], limit: Duration, spent: Duration) -> Result<Re
                 }),
             }
         }
+        topology::add_links(nvml, &mut report.gpus);
         Ok(report)
+    })
+}
+
+/// For each device, the pids that are computing on it.
+pub fn processes(
+    libraries: &[Library],
+    limit: Duration,
+    devices: &[super::Device],
+) -> Result<Vec<Vec<u32>>> {
+    with_nvml(libraries, limit, Duration::ZERO, |nvml| {
+        let pids = |device: &super::Device| -> Result<Vec<u32>, NvmlError> {
+            let gpu = nvml.device_by_index(device.gpu.index)?;
+            let running = match device.mig {
+                Some(mig) => gpu.mig_device_by_index(mig.slot)?.running_compute_processes()?,
+                // Those of its MIG devices would be listed twice.
+                None if device.gpu.migs.is_some() => Vec::new(),
+                None => gpu
+                    .running_compute_processes()
+                    .or_else(|_| gpu.running_compute_processes_v2())?,
+            };
+            Ok(running.iter().map(|process| process.pid).collect())
+        };
+        Ok(devices.iter().map(|device| pids(device).unwrap_or_default()).collect())
     })
 }
 
@@ -100,6 +125,7 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Gpu> {
         brand: Brand(raw::brand(&device).unwrap_or(0)),
         arch: Version::new(arch.major, arch.minor),
         memory: memory(&device),
+        links: Vec::new(),
         migs: match device.mig_mode() {
             Ok(mode) if mode.current == 1 => Some(migs(&device)?),
             _ => None,

@@ -8,7 +8,10 @@ use std::path::Path;
 
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlMemory_t, nvmlReturn_t};
+use nvml_wrapper_sys::bindings::{
+    nvmlDevice_t, nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH, nvmlMemory_t,
+    nvmlReturn_t,
+};
 
 type Getter<T> = unsafe extern "C" fn(nvmlDevice_t, *mut T) -> nvmlReturn_t;
 
@@ -46,6 +49,17 @@ pub fn instance_ids(mig: &Device) -> Result<[u32; 2], NvmlError> {
         get(mig, nvml_sym(lib.nvmlDeviceGetGpuInstanceId.as_ref())?, 0)?,
         get(mig, nvml_sym(lib.nvmlDeviceGetComputeInstanceId.as_ref())?, 0)?,
     ])
+}
+
+/// nvml-wrapper's own call always answers that it does not know.
+pub fn link_ends_at_switch(device: &Device, link: u32) -> bool {
+    let Ok(call) = &device.nvml().lib().nvmlDeviceGetNvLinkRemoteDeviceType else {
+        return false;
+    };
+    let mut kind = 0;
+    // SAFETY: the handle belongs to a live `Nvml`, and the call writes one enum.
+    let answered = nvml_try(unsafe { call(device.handle(), link, &mut kind) }).is_ok();
+    answered && kind == nvmlIntNvLinkDeviceType_enum_NVML_NVLINK_DEVICE_TYPE_SWITCH
 }
 
 fn get<T>(device: &Device, call: &Getter<T>, mut value: T) -> Result<T, NvmlError> {

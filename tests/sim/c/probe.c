@@ -4,6 +4,7 @@
  *   probe gpus MAJOR      the minors that it can open through nodes of its own making
  *   probe load NAME...    for each, the identity of the library that is loaded
  *   probe where NAME...   for each, the path that the loader takes it from
+ *   probe hold MODE MS    locks /locks/<minor> for each GPU node, as a second holder would notice
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -13,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -60,6 +62,32 @@ static int gpus(unsigned major)
     return 0;
 }
 
+/* The kernel drops the locks exactly when this process and its child have ended. */
+static int hold(int mode, unsigned milliseconds)
+{
+    unsigned held = 0;
+    for (unsigned minor = 0; minor < 32; minor++) {
+        char path[32];
+        snprintf(path, sizeof path, "/dev/nvidia%u", minor);
+        if (strcmp(try_open(path), "allowed") != 0)
+            continue;
+        held++;
+        snprintf(path, sizeof path, "/locks/%u", minor);
+        if (mode && flock(open(path, O_RDWR | O_CREAT, 0600), mode | LOCK_NB) != 0) {
+            snprintf(path, sizeof path, "/locks/shared-%u", minor);
+            close(creat(path, 0600));
+        }
+    }
+    /* Where the container shares the host's pids, this child outlives it. */
+    if (fork() == 0) {
+        usleep(milliseconds * 2000);
+        return 0;
+    }
+    printf("%u\n", held);
+    usleep(milliseconds * 1000);
+    return 0;
+}
+
 static const char *load(const char *name, int want_path)
 {
     void *library = dlopen(name, RTLD_NOW);
@@ -80,6 +108,10 @@ int main(int argc, char **argv)
         return 2;
     if (strcmp(argv[1], "gpus") == 0)
         return gpus((unsigned)strtoul(argv[2], NULL, 10));
+    if (strcmp(argv[1], "hold") == 0 && argc == 4) {
+        int mode = strcmp(argv[2], "exclusive") == 0 ? LOCK_EX : strcmp(argv[2], "shared") == 0 ? LOCK_SH : 0;
+        return hold(mode, (unsigned)strtoul(argv[3], NULL, 10));
+    }
     for (int i = 2; i < argc; i++) {
         if (strcmp(argv[1], "open") == 0)
             puts(try_open(argv[i]));

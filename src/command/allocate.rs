@@ -1,0 +1,144 @@
+//! From a request to its devices and their lease. Every way in goes through here.
+
+use std::fs::File;
+use std::io::{IsTerminal, Write};
+
+use anyhow::{Result, ensure};
+
+use crate::config::Config;
+use crate::format::device_filter::DeviceNumber;
+use crate::format::text::OneLine;
+use crate::host::{Device, Gpu, Host, Refresh, nodes};
+use crate::lease::{self, Ask, Lease, Life, Patience};
+use crate::oci::bundle::Bundle;
+use crate::plan::{self, table};
+use crate::request::{DeviceList, Request};
+
+/// Who is asking.
+pub struct Holder<'a> {
+    pub way: Way,
+    pub label: String,
+    /// The container's id.
+    pub id: Option<&'a str>,
+    pub life: Life,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Way {
+    /// The shim, with a hash that identifies its bundle.
+    Create(u64),
+    Run(u64),
+    Hook,
+    /// `rungpuctl run`.
+    Command,
+}
+
+pub fn load_host(config: &Config, request: &Request) -> Result<Host> {
+    let refresh = match &request.devices {
+        named if named.names_mig() => Refresh::Always,
+        DeviceList::These(_) if !request.claim.assigns() => Refresh::Never,
+        _ => Refresh::IfMigIsOn,
+    };
+    Host::load(config, &table::wanted(), refresh)
+}
+
+/// [`allocate`], for a container.
+pub fn for_container<'a>(
+    request: &Request,
+    host: &'a Host,
+    config: &Config,
+    bundle: &Bundle,
+    (way, id, life): (Way, &'a str, Life),
+) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
+    if request.claim.count.is_some() {
+        let major = nodes::gpu_major()?;
+        let number = |gpu: &Gpu| Some(DeviceNumber { major: major?, minor: gpu.minor.0 });
+        let allowed = host.gpus.iter().filter_map(number).any(|number| bundle.allows(number));
+        ensure_count_holds(allowed || bundle.has_gpu_nodes())?;
+    }
+    allocate(request, host, config, Holder { way, label: bundle.label(id), id: Some(id), life })
+}
+
+/// Makes every check before it waits, so a request that can never be met fails at once.
+pub fn allocate<'a>(
+    request: &Request,
+    host: &'a Host,
+    config: &Config,
+    holder: Holder<'a>,
+) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
+    let (claim, settings, way) = (&request.claim, &config.allocator, holder.way);
+    let run = claim.lease.map(Lease::of_run).transpose()?;
+    let candidates = match (&run, claim.count) {
+        _ if request.devices.is_none() => Vec::new(),
+        (Some(run), _) => plan::within_lease(request, run.devices(), host)?,
+        (None, Some(count)) => plan::candidates(request, count, &settings.pool, host)?,
+        (None, None) => plan::select(&request.devices, request.origin, host)?,
+    };
+    plan::check(&request.requirements, host, &candidates)?;
+    for gpu in host.lost.iter().filter(|_| request.devices == DeviceList::All && !claim.assigns()) {
+        log::warn!("leaving out GPU {}, which is lost: {}", gpu.index, gpu.reason);
+    }
+    if candidates.is_empty() {
+        return Ok((candidates, None));
+    }
+
+    let has_choice = run.is_none() && claim.count.is_some_and(|count| count < candidates.len());
+    let ask = Ask {
+        hold: run.as_ref().map_or_else(|| settings.hold_for(request), |run| Ok(run.hold()))?,
+        count: claim.count,
+        busy: if has_choice && settings.avoid_busy { busy(host, config) } else { Vec::new() },
+        wants_all: request.devices == DeviceList::All && !claim.assigns(),
+        label: holder.label,
+        id: holder.id,
+        life: holder.life,
+        bundle: if let Way::Create(bundle) | Way::Run(bundle) = way { Some(bundle) } else { None },
+        candidates,
+    };
+    if let Some(run) = run {
+        let lease = run.join(&ask)?;
+        return Ok((ask.candidates, Some(lease)));
+    }
+    let notify = |text: &str| tell(way, text);
+    let patience = Patience {
+        wait: claim.wait,
+        cap: matches!(way, Way::Create(_) | Way::Hook).then_some(settings.max_wait),
+        serves_parent: way != Way::Command,
+        option: if way == Way::Command { "--wait" } else { "RUNGPU_WAIT" },
+        notify: &notify,
+    };
+    lease::acquire(&ask, &patience)
+}
+
+/// Fails for a count that could not be kept to, because the container can open GPUs anyway.
+pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
+    ensure!(
+        !reaches_gpus,
+        "RUNGPU_COUNT cannot be honoured: config.json already gives the container GPUs \
+         (--privileged, --device or CDI); drop one or the other"
+    );
+    Ok(())
+}
+
+/// Not knowing is no reason to refuse a start.
+fn busy<'a>(host: &'a Host, config: &Config) -> Vec<Device<'a>> {
+    let processes = host
+        .processes(config)
+        .inspect_err(|error| log::warn!("cannot tell which GPUs are busy: {error:#}"));
+    processes.unwrap_or_default().into_iter().map(|(device, _)| device).collect()
+}
+
+/// Tells a person what we are waiting for. A container's stderr is no place for that, and a
+/// hook's is a pipe to the runtime.
+fn tell(way: Way, text: &str) {
+    let line = format!("rungpu: {}\n", OneLine(text));
+    let _ = match way {
+        Way::Hook => File::options()
+            .write(true)
+            .open("/dev/tty")
+            .and_then(|mut tty| tty.write_all(line.as_bytes())),
+        _ if way == Way::Command || std::io::stderr().is_terminal() => {
+            std::io::stderr().write_all(line.as_bytes())
+        }
+        _ => Ok(()),
+    };
+}

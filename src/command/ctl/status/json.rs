@@ -1,0 +1,50 @@
+//! The status for scripts. These keys are a promise, so they are spelled out here.
+
+use serde_json::{Value, json};
+
+use super::{Status, holder_state, user};
+use crate::lease::Entry;
+
+pub fn render(status: &Status) -> Value {
+    let gpus = status.rows.iter().map(|row| {
+        json!({
+            "index": row.device.gpu.index,
+            "mig_slot": row.device.mig.map(|mig| mig.slot),
+            "uuid": row.device.uuid(),
+            "model": row.device.model(),
+            "memory_bytes": row.device.memory(),
+            "state": row.state(),
+            "holders": row.holders.iter().map(|entry| party(entry)).collect::<Value>(),
+            "outside_processes": row.outsiders.iter().map(|(pid, name)| json!({"pid": pid, "name": name})).collect::<Value>(),
+        })
+    });
+    let failures = status
+        .failures
+        .iter()
+        .map(|f| json!({"time": f.time, "container": f.container, "message": f.message}));
+    json!({
+        "gpus": gpus.collect::<Value>(),
+        "lost_gpus": crate::command::ctl::list::lost_as_json(status.host),
+        "leases": status.holders.iter().map(party).collect::<Value>(),
+        "queue": status.queue.iter().map(party).collect::<Value>(),
+        "failures": failures.collect::<Value>(),
+    })
+}
+
+/// What a damaged record cannot say is `null`.
+fn party(entry: &Entry) -> Value {
+    let record = entry.record.as_ref().ok();
+    json!({
+        "name": record.map(|record| &record.label),
+        "container_id": record.map(|record| &record.id),
+        "pid": record.map(|record| record.life.pid()),
+        "uid": entry.owner,
+        "user": user(entry),
+        "hold": entry.hold().name(),
+        "state": holder_state(entry),
+        "since": record.map(|record| record.since),
+        "count": record.map(|record| record.count),
+        "uuids": record.map(|record| &record.devices),
+        "record": entry.path(),
+    })
+}

@@ -1,0 +1,106 @@
+//! `rungpuctl status`: who holds which GPU, and who is waiting.
+
+mod json;
+mod prometheus;
+mod text;
+
+use anyhow::{Context, Result};
+
+use crate::config::{self, Config};
+use crate::failures::{self, Failure};
+use crate::host::{Device, Host, Refresh};
+use crate::lease::{self, Entry, Ledger, Phase, State};
+use crate::plan::table;
+use crate::request::Hold;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long, conflicts_with = "prometheus")]
+    json: bool,
+    /// Print metrics in Prometheus's text format, for node_exporter's textfile collector
+    #[arg(long)]
+    prometheus: bool,
+}
+
+struct Status<'a> {
+    host: &'a Host,
+    rows: Vec<Row<'a>>,
+    holders: &'a [Entry],
+    queue: &'a [Entry],
+    failures: Vec<Failure>,
+}
+
+/// A GPU or a MIG device.
+struct Row<'a> {
+    device: Device<'a>,
+    holders: Vec<&'a Entry>,
+    /// The pids and names of the processes that compute on it without a lease.
+    outsiders: Vec<(u32, String)>,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    if !config::is_rootless() {
+        // The group may have been created since the ledger was.
+        Ledger::set_up().context("cannot set up the ledger")?;
+    }
+    let host = Host::load(config, &table::wanted(), Refresh::IfMigIsOn)?;
+    let processes = host.processes(config).unwrap_or_else(|error| {
+        log::warn!("cannot tell which processes are computing: {error:#}");
+        Vec::new()
+    });
+    let entries = lease::everyone(&Ledger::open()?)?;
+    let (holders, queue) =
+        entries.split_at(entries.partition_point(|e| !matches!(e.phase(), Phase::Waiting { .. })));
+    let row = |device| {
+        let holders: Vec<&Entry> = holders.iter().filter(|entry| entry.overlaps(&device)).collect();
+        let leased = |pid| {
+            holders.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
+        };
+        let pids = processes.iter().filter(|(on, pid)| *on == device && !leased(*pid));
+        Row {
+            outsiders: pids.map(|&(_, pid)| (pid, lease::process_name(pid))).collect(),
+            device,
+            holders,
+        }
+    };
+    let rows = host.devices().map(row).collect();
+    let status = Status { host: &host, rows, holders, queue, failures: failures::recent() };
+    match (args.json, args.prometheus) {
+        (true, _) => super::print_json(&json::render(&status)),
+        (_, true) => super::print(&prometheus::render(&status)),
+        _ => super::print(&text::render(&status)),
+    }
+}
+
+impl Row<'_> {
+    /// What keeps a count from it, the most lasting reason first.
+    fn state(&self) -> &'static str {
+        let blockers = self.holders.iter().filter(|entry| entry.hold() != Hold::Monitor);
+        let states: Vec<&str> = blockers.map(|entry| holder_state(entry)).collect();
+        let has = |state: &&str| states.contains(state);
+        match ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has) {
+            Some("running" | "starting") => "held",
+            Some(state) => state,
+            None if self.outsiders.is_empty() => "free",
+            None => "busy",
+        }
+    }
+}
+
+fn holder_state(entry: &Entry) -> &'static str {
+    match (entry.state, entry.phase()) {
+        (State::Damaged, _) => "damaged",
+        (State::Stuck(_), _) => "stuck",
+        (State::Ending, _) => "ending",
+        (State::Stopped, Phase::Waiting { .. }) => "stopped",
+        (_, Phase::Waiting { .. }) => "waiting",
+        (_, Phase::Reserved { .. }) => "starting",
+        (_, Phase::Held { .. }) => "running",
+    }
+}
+
+fn user(entry: &Entry) -> String {
+    let user = nix::unistd::User::from_uid(entry.owner.into()).ok().flatten();
+    user.map_or_else(|| entry.owner.to_string(), |user| user.name)
+}

@@ -1,0 +1,51 @@
+//! The hook's last failures, for `rungpuctl status`: crun discards what a hook prints.
+//!
+//! They are a JSON array in `failures` in the user's run directory. The file is disposable.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::file;
+
+const NAME: &str = "failures";
+const KEPT: usize = 5;
+
+#[derive(Deserialize, Serialize)]
+pub struct Failure {
+    /// In seconds since 1970.
+    pub time: u64,
+    pub container: String,
+    pub message: String,
+}
+
+/// Two failures at once may lose one. The system's log has them all.
+pub fn record(container: &str, error: &anyhow::Error) {
+    let Some(dir) = file::run_dir() else { return };
+    let mut failures = read(&dir);
+    failures.push(Failure {
+        time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        container: container.chars().take(256).collect(),
+        message: format!("{error:#}").chars().take(2000).collect(),
+    });
+    failures.drain(..failures.len().saturating_sub(KEPT));
+    if let Ok(json) = serde_json::to_vec(&failures) {
+        let _ = file::replace(&dir.join(NAME), &json, None);
+    }
+}
+
+/// Root's and our own, the oldest first.
+pub fn recent() -> Vec<Failure> {
+    let ours = file::run_dir().filter(|dir| dir != Path::new(file::RUN_DIR));
+    let mut failures = read(Path::new(file::RUN_DIR));
+    failures.extend(ours.iter().flat_map(|dir| read(dir)));
+    failures.sort_by_key(|failure| failure.time);
+    failures
+}
+
+fn read(dir: &Path) -> Vec<Failure> {
+    let bytes = File::open(dir.join(NAME)).and_then(|file| file::read_limited(file, 256 << 10));
+    serde_json::from_slice(&bytes.unwrap_or_default()).unwrap_or_default()
+}

@@ -1,0 +1,257 @@
+//! The files of the allocator.
+//!
+//! ```text
+//! /run/rungpu/leases/            root:rungpu, sticky: nobody removes another's record
+//!     lock                       only those who may write records can open it
+//!     <name>                     a record in JSON; see `name.rs`
+//!     <token>.ending             empty; its time is when the holder was first seen to be ending
+//! ```
+//!
+//! Any member of the group can put anything here, so all of it is untrusted input.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, RawDir};
+use serde::{Deserialize, Serialize};
+
+use super::Ask;
+use super::decide::Unit;
+use super::life::Life;
+use super::name::Name;
+use crate::request::Token;
+use crate::tree::Node;
+use crate::{config, file};
+
+pub const DIR: &str = "/run/rungpu/leases";
+const GROUP: &str = "rungpu";
+/// The format of [`Record`]. A new field has a default; any other change needs a new version.
+const VERSION: u32 = 1;
+const MAX_RECORD: usize = 64 << 10;
+/// Room for the names of about 10,000 records.
+const MAX_LISTING: usize = 1 << 20;
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Record {
+    version: u32,
+    /// The holder as its user knows it. It is only ever shown.
+    pub label: String,
+    /// The container's id, which is no key either.
+    pub id: Option<String>,
+    /// When it was granted or began to wait, in seconds since 1970.
+    pub since: u64,
+    /// The UUIDs of what it holds, or could take.
+    pub devices: Vec<String>,
+    pub units: Vec<Unit>,
+    /// How many of them it wants.
+    pub count: usize,
+    /// Whether it asked for `all`.
+    pub wants_all: bool,
+    /// Whether it is a `rungpuctl run`.
+    pub is_run: bool,
+    pub life: Life,
+}
+
+impl Record {
+    pub(super) fn new(ask: &Ask, devices: Vec<String>, units: Vec<Unit>) -> Self {
+        Self {
+            version: VERSION,
+            label: ask.label.chars().take(128).collect(),
+            id: ask.id.map(|id| id.chars().take(256).collect()),
+            since: unix_time(),
+            count: ask.count.unwrap_or(devices.len()),
+            wants_all: ask.wants_all,
+            is_run: ask.id.is_none(),
+            life: ask.life.clone(),
+            devices,
+            units,
+        }
+    }
+
+    pub fn age(&self) -> Duration {
+        Duration::from_secs(unix_time().saturating_sub(self.since))
+    }
+}
+
+pub struct Ledger {
+    /// `None` if root has not made it yet. It has no records then.
+    dir: Option<File>,
+    writable: bool,
+}
+
+impl Ledger {
+    pub fn open() -> Result<Self> {
+        if !Path::new(DIR).exists() && !config::is_rootless() {
+            Self::set_up().with_context(|| format!("cannot create {DIR}"))?;
+        }
+        let dir = match File::open(DIR) {
+            Err(error) if error.kind() == ErrorKind::NotFound => None,
+            dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?),
+        };
+        let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
+        Ok(Self { dir, writable })
+    }
+
+    /// Makes the directory, and opens it to the group if that exists. It takes root.
+    pub fn set_up() -> io::Result<()> {
+        let group =
+            nix::unistd::Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
+        let lock = Path::new(DIR).join("lock");
+        file::create_dir(Path::new(file::RUN_DIR), 0o755)?;
+        file::create_dir(Path::new(DIR), 0o755)?;
+        // The lock must be root's before anyone else can create it.
+        let lock = open_lock(&lock, OFlags::CREATE)?;
+        for (file, private, shared) in [(lock, 0o600, 0o660), (File::open(DIR)?, 0o1755, 0o3775)] {
+            std::os::unix::fs::fchown(&file, Some(0), group)?;
+            file.set_permissions(fs::Permissions::from_mode(group.map_or(private, |_| shared)))?;
+        }
+        Ok(())
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
+    }
+
+    pub fn require_access(&self) -> Result<()> {
+        ensure!(
+            self.writable,
+            "holding GPUs takes write access to {DIR}: join the group `{GROUP}`, and have root run \
+             `rungpuctl status` once, which opens the directory to it"
+        );
+        Ok(())
+    }
+
+    /// The lock keeps requests from deciding at once and then having to try again. Safety does not
+    /// rest on it (see `acquire.rs`), so whoever sits on it only makes others wait this long.
+    pub(super) fn lock(&self) -> Option<File> {
+        let lock = open_lock(&Path::new(DIR).join("lock"), OFlags::empty()).ok()?;
+        file::lock_within(&lock, LOCK_PATIENCE).ok()?.then_some(lock)
+    }
+
+    /// The records' names at one instant: the kernel keeps a directory still during one call.
+    pub(super) fn list(&self) -> Result<Vec<Name>> {
+        let Some(mut dir) = self.dir.as_ref() else {
+            return Ok(Vec::new());
+        };
+        io::Seek::rewind(&mut dir)?;
+        let mut buffer = Vec::<u8>::with_capacity(MAX_LISTING);
+        let mut entries = RawDir::new(dir, buffer.spare_capacity_mut());
+        let (mut names, mut size) = (Vec::new(), 0);
+        while let Some(entry) = entries.next() {
+            let entry = entry.with_context(|| format!("cannot list {DIR}"))?;
+            let name = entry.file_name().to_str().unwrap_or_default();
+            size += entry.file_name().count_bytes() + 27;
+            ensure!(
+                size < MAX_LISTING,
+                "{DIR} has too many files; remove those that are no records"
+            );
+            names.extend(Name::parse(name));
+        }
+        Ok(names)
+    }
+
+    /// A record and its owner, or `None` if it has been removed meanwhile.
+    pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
+        let node = match Node::child_of(self.dir.as_ref()?, name.to_string()) {
+            Ok(node) => node?,
+            Err(error) => return Some((0, Err(error.into()))),
+        };
+        let record = node.read(MAX_RECORD).map_err(Into::into).and_then(|bytes| parse(&bytes));
+        Some((node.stat.st_uid, record))
+    }
+
+    /// The file gets its name only when it is whole, and leaves nothing behind if we are killed.
+    pub(super) fn write(&self, name: &Name, record: &Record) -> Result<()> {
+        let write = || -> io::Result<()> {
+            let dir = self.dir.as_ref().ok_or(ErrorKind::NotFound)?;
+            let flags = OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC;
+            let mut file = File::from(rustix::fs::openat(dir, ".", flags, Mode::empty())?);
+            file.write_all(&serde_json::to_vec(record)?)?;
+            file.set_permissions(fs::Permissions::from_mode(0o644))?;
+            let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
+            Ok(rustix::fs::linkat(CWD, unnamed, dir, name.to_string(), AtFlags::SYMLINK_FOLLOW)?)
+        };
+        match write() {
+            Err(error) if error.kind() == ErrorKind::StorageFull => {
+                bail!(
+                    "cannot record the lease in {DIR}: /run is full; make room there (`du -xsh /run/*`)"
+                )
+            }
+            written => written.with_context(|| format!("cannot record the lease in {DIR}")),
+        }
+    }
+
+    /// A record that stays, because it is another user's, is passed over by whoever reads it.
+    pub(super) fn remove(&self, name: &Name) {
+        for file in [name.to_string(), ending_mark(name.token)] {
+            let _ = self.dir.as_ref().map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
+        }
+    }
+
+    /// How long ago someone first saw that this holder is ending. That may be now.
+    pub(super) fn ending_for(&self, name: &Name) -> Duration { let mark = ending_mark(name.token);
+        let seen = self.dir.as_ref().and_then(|dir| {
+            let _ =
+                rustix::fs::mknodat(dir, &mark, rustix::fs::FileType::RegularFile, Mode::RUSR, 0);
+            rustix::fs::statat(dir, OsStr::new(&mark), AtFlags::SYMLINK_NOFOLLOW).ok()
+        });
+        // If the record went while we made the mark, nobody else would remove that.
+if self.read(name).is_none() { self.remove(name); }
+let seen = seen.and_then(|mark| u64::try_from(mark.st_mtime).ok());
+        Duration::from_secs(seen.map_or(0, |seen| unix_time().saturating_sub(seen)))
+    }
+}
+
+fn open_lock(path: &Path, create: OFlags) -> io::Result<File> {
+    let flags = create | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+fn parse(bytes: &[u8]) -> Result<Record> {
+    let record: Record = serde_json::from_slice(bytes)?;
+    ensure!(record.version == VERSION, "a newer rungpu wrote it (version {})", record.version);
+    Ok(record)
+}
+
+fn ending_mark(token: Token) -> String {
+    format!("{token}.ending")
+}
+
+fn unix_time() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    /// This is what the first release stored. It must open in every later one.
+    const VERSION_1: &str = r#"{"version":1,"label":"train","id":"train","since":1798000000,
+        "devices":["GPU-1","MIG-2"],"units":[{"minor":2,"mig":null},{"minor":0,"mig":[7,0]}],
+        "count":2,"wants_all":false,"is_run":false,
+        "life":{"boot":"b","pid_namespace":4026531836,"processes":[{"pid":7,"start":99}],
+                "cgroup":{"path":"system.slice/a.scope","inode":5}}}"#;
+
+    #[test]
+    fn a_record_of_version_1_opens_whole() {
+        let stored: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+        assert_eq!(serde_json::to_value(parse(VERSION_1.as_bytes()).unwrap()).unwrap(), stored);
+    }
+
+    proptest! {
+        #![proptest_config(crate::format::seeded())]
+
+        #[test]
+        fn a_truncated_record_is_damaged(length in 0..VERSION_1.len()) {
+            prop_assert!(parse(&VERSION_1.as_bytes()[..length]).is_err());
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Who holds which GPU.
+//!
+//! A lease belongs to a life, not to a cleanup step. It is a file that names some processes and
+//! perhaps a cgroup, and it has ended when those are gone, whether or not the file is. So
+//! nothing needs to run when a container stops, and nothing leaks when a start is killed.
+
+mod acquire;
+mod choice;
+mod decide;
+mod ledger;
+mod life;
+mod name;
+mod refusal;
+mod settings;
+mod survey;
+
+use anyhow::{Context, Result, ensure};
+
+pub use acquire::{Ask, Patience, acquire};
+pub use ledger::Ledger;
+pub use life::{Life, State, all_processes, process_name};
+pub use name::Phase;
+pub use refusal::short;
+pub use settings::Settings;
+pub use survey::{Entry, everyone};
+
+use crate::request::{Hold, Token};
+use ledger::Record;
+use name::Name;
+
+/// A lease that this process has taken or found. Dropping this does not end it.
+pub struct Lease {
+    ledger: Ledger,
+    name: Name,
+    record: Record,
+}
+
+impl Lease {
+    /// The living lease of this name.
+    fn find(token: Token) -> Result<Option<Self>> {
+        let ledger = Ledger::open()?;
+        let names =
+            ledger.list()?.into_iter().filter(|name| name.token == token && !name.is_waiting());
+        let living = names
+            .filter_map(|name| survey::examine(&ledger, name))
+            .find(|entry| entry.record.is_ok());
+        Ok(living
+            .and_then(|entry| Some(Self { name: entry.name, record: entry.record.ok()?, ledger })))
+    }
+
+    /// Moves the lease that the shim took to the container.
+    pub fn adopt(token: Token, life: Life) -> Result<()> {
+        let lease =
+            Self::find(token)?.filter(|lease| matches!(lease.name.phase, Phase::Reserved { .. }));
+        let mut lease = lease.context(
+            "the GPUs in config.json were granted to an earlier start; run this bundle through \
+             rungpu, which takes them out again",
+        )?;
+        lease.pass_to(life)
+    }
+
+    /// The lease of a `rungpuctl run`, for a container to join.
+    pub fn of_run(token: Token) -> Result<Self> {
+        Self::find(token)?.filter(|lease| lease.record.is_run).with_context(|| {
+            format!("RUNGPU_LEASE names {token}, but no `rungpuctl run` holds that (see `rungpuctl status`)")
+        })
+    }
+
+    /// Takes a lease of `ask`'s own on all of this one's GPUs, so that they stay held until both
+    /// have ended.
+    pub fn join(self, ask: &Ask) -> Result<Self> {
+        let name = Name::new(self.name.hold, ask.phase(), self.name.minors.clone())?;
+        let record = Record::new(ask, self.record.devices.clone(), self.record.units.clone());
+        self.ledger.require_access()?;
+        acquire::wait_for_bundle(&self.ledger, &name)?;
+        self.ledger.write(&name, &record)?;
+        // Whoever finds that lease ended from now on also finds ours.
+        ensure!(
+            Self::find(self.name.token)?.is_some(),
+            "the `rungpuctl run` of RUNGPU_LEASE has ended; keep it running until the container has started"
+        );
+        Ok(Self { name, record, ..self })
+    }
+
+    /// Binds the lease to another life. The old record goes only once the new one is there.
+    pub fn pass_to(&mut self, life: Life) -> Result<()> {
+        let old = self.name.clone();
+        self.name.phase = old.phase.next();
+        self.record.life = life;
+        self.ledger.write(&self.name, &self.record)?;
+        self.ledger.remove(&old);
+        Ok(())
+    }
+
+    /// For a container that lives on although it never got its GPUs.
+    pub fn release(self) {
+        self.ledger.remove(&self.name);
+    }
+
+    pub fn hold(&self) -> Hold {
+        self.name.hold
+    }
+
+    pub fn token(&self) -> Token {
+        self.name.token
+    }
+
+    /// The UUIDs of its GPUs.
+    pub fn devices(&self) -> &[String] {
+        &self.record.devices
+    }
+}

@@ -1,0 +1,119 @@
+//! The name of a record: `<token>.<phase>-<number>.<hold>.<minors>`.
+//!
+//! It says enough to tell that a record is no concern of ours without opening it, and which GPUs
+//! to keep back if it cannot be read. Every later release must keep this format.
+
+use std::fmt;
+use std::io;
+
+use crate::file;
+use crate::format::text;
+use crate::request::{Hold, Token};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Name {
+    pub token: Token,
+    pub phase: Phase,
+    pub hold: Hold,
+    /// The GPUs that it holds all or part of, or waits for. They are known by their device
+    /// minors, since those are what a cgroup allows.
+    pub minors: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    /// In the queue since this many nanoseconds after boot.
+    Waiting { arrival: u64 },
+    /// Granted to a shim. Until its hook has run, the bundle with this hash is reserved too.
+    Reserved { bundle: u64 },
+    /// Records never change. A lease that passes to another life gets the next generation.
+    Held { generation: u64 },
+}
+
+impl Phase {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Held { generation } => Self::Held { generation: generation.wrapping_add(1) },
+            _ => Self::Held { generation: 0 },
+        }
+    }
+}
+
+impl Name {
+    pub fn new(hold: Hold, phase: Phase, mut minors: Vec<u32>) -> io::Result<Self> {
+        minors.sort_unstable();
+        minors.dedup();
+        Ok(Self { token: Token(file::random()?), phase, hold, minors })
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split('.');
+        let token = parts.next()?.parse().ok()?;
+        let (phase, number) = parts.next()?.split_once('-')?;
+        let phase = match (phase, text::number(number)?) {
+            ("waiting", arrival) => Phase::Waiting { arrival },
+            ("reserved", bundle) => Phase::Reserved { bundle },
+            ("held", generation) => Phase::Held { generation },
+            _ => return None,
+        };
+        let hold = parts.next()?.parse().ok()?;
+        let mut minors = Vec::new();
+        for run in parts.next()?.split(',') {
+            let (first, last) = run.split_once('-').unwrap_or((run, run));
+            minors.extend((text::number::<u8>(first)?..=text::number(last)?).map(u32::from));
+        }
+        let sound = parts.next().is_none() && minors.is_sorted_by(|a, b| a < b);
+        sound.then_some(Self { token, phase, hold, minors })
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.phase, Phase::Waiting { .. })
+    }
+
+    /// Whether the two may stand in each other's way. Only their records can tell for MIG.
+    pub fn may_conflict(&self, other: &Self) -> bool {
+        self.hold.conflicts_with(other.hold)
+            && self.minors.iter().any(|minor| other.minors.contains(minor))
+    }
+
+    pub fn reserves_same_bundle(&self, other: &Self) -> bool {
+        matches!(self.phase, Phase::Reserved { .. })
+            && self.phase == other.phase
+            && self.token != other.token
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (phase, number) = match self.phase {
+            Phase::Waiting { arrival } => ("waiting", arrival),
+            Phase::Reserved { bundle } => ("reserved", bundle),
+            Phase::Held { generation } => ("held", generation),
+        };
+        let minors = text::ranges(self.minors.iter().copied());
+        write!(f, "{}.{phase}-{number}.{}.{minors}", self.token, self.hold)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::format::seeded())]
+
+        #[test]
+        fn a_name_is_read_as_it_was_written(
+            text in "[0-9a-f]{32}\\.(waiting|reserved|held)-[1-9][0-9]{0,18}\\.(exclusive|shared|monitor)\\.(0|1-3)(,5|,7-8)?(,10-254)?",
+        ) {
+            prop_assert_eq!(Name::parse(&text).unwrap().to_string(), text);
+        }
+
+        #[test]
+        fn no_name_lists_a_gpu_twice(minors in "[0-9,-]{0,12}") {
+            let name = Name::parse(&format!("{}.held-0.shared.{minors}", Token(1)));
+            prop_assert!(name.is_none_or(|name| name.minors.len() <= 256));
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Which GPUs a count gets. The unit tests compare the choice with the exhaustive best.
+
+use super::at_once;
+use crate::sim::{Host, NVSWITCH, Way, sh};
+
+#[test]
+fn gpus_that_nvlink_joins_come_together() {
+    let host = Host::with_gpus(4)
+        .gpu(0, |gpu| gpu.nvlinks = vec![3, 3])
+        .gpu(3, |gpu| gpu.nvlinks = vec![0, 0]);
+    host.run(|sim| {
+        assert_eq!(at_once(sim, 2).output(Way::Shim, "gpus"), "0,3");
+        assert_eq!(at_once(sim, 1).output(Way::Hook, "gpus"), "1", "the pair is left whole");
+    });
+    let on_switch = |gpu: &mut crate::sim::Gpu| gpu.nvlinks = vec![NVSWITCH; 6];
+    Host::with_gpus(4).gpu(1, on_switch).gpu(3, on_switch).run(|sim| {
+        assert_eq!(at_once(sim, 2).output(Way::Shim, "gpus"), "1,3");
+    });
+}
+
+#[test]
+fn without_nvlink_the_pcie_switch_and_the_socket_decide() {
+    let mut host = Host::with_gpus(8);
+    for (index, gpu) in (0..).zip(&mut host.gpus) {
+        (gpu.pcie_switch, gpu.socket) = (index / 2, index / 4);
+    }
+    host.run(|sim| {
+        let _holder = sim.bundle().gpus("1").sleeper(Way::Shim);
+        for (count, expected) in [(1, "0"), (2, "2,3"), (3, "0,2,3"), (4, "4,5,6,7")] {
+            assert_eq!(at_once(sim, count).output(Way::Shim, "gpus"), expected);
+        }
+    });
+}
+
+#[test]
+fn a_count_takes_only_gpus_that_match() {
+    let small =
+        |gpu: &mut crate::sim::Gpu| (gpu.model, gpu.gibibytes, gpu.arch) = ("Tesla T4", 15, "7.5");
+    Host::with_gpus(3).gpu(0, small).gpu(2, small).run(|sim| {
+        for (variable, count, expected) in [
+            ("RUNGPU_MATCH=memory>=40GiB, arch>=8.0", 1, "1"),
+            ("RUNGPU_MATCH=model=t4", 2, "0,2"),
+            ("NVIDIA_REQUIRE_ARCH=arch>=8", 1, "1"),
+        ] {
+            for way in Way::BOTH {
+                assert_eq!(
+                    at_once(sim, count).env(variable).output(way, "gpus"),
+                    expected,
+                    "{variable}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_shared_count_spreads_out() {
+    Host::with_gpus(2).run(|sim| {
+        let containers =
+            [0; 4].map(|_| at_once(sim, 1).env("RUNGPU_HOLD=shared").sleeper(Way::Shim));
+        assert_eq!(
+            containers.each_ref().map(|container| container.exec("gpus")),
+            ["0", "1", "0", "1"]
+        );
+    });
+}
+
+#[test]
+fn a_gpu_that_computes_without_a_lease_is_shown_and_can_be_taken_last() {
+    Host::with_gpus(2).run(|sim| {
+        sim.change(|host| host.gpus[0].process = Some(1));
+        assert!(sh("rungpuctl status | tr -s ' '").contains("busy sandbox[1] - no lease"));
+        let loads = sim.nvml_loads();
+        assert_eq!(
+            (at_once(sim, 1).output(Way::Shim, "gpus"), sim.nvml_loads()),
+            ("0".into(), loads)
+        );
+
+        sim.config("[allocator]\navoid-busy = true");
+        let holder = at_once(sim, 1).sleeper(Way::Hook);
+        assert_eq!(holder.exec("gpus"), "1");
+        let last = at_once(sim, 1).run(Way::Shim, "gpus");
+        assert!(last.stdout == "0" && last.stderr.contains("GPU 0 was busy"), "{last:#?}");
+
+        let inside = u32::try_from(holder.pid()).ok();
+        sim.change(|host| host.gpus[1].process = inside);
+        assert_eq!(sim.status()["gpus"][1]["outside_processes"], serde_json::json!([]));
+    });
+}

@@ -1,0 +1,78 @@
+//! `rungpuctl status`.
+
+use std::io::Write;
+use std::process::Stdio;
+
+use serde_json::json;
+
+use super::{at_once, enqueue};
+use crate::sim::{Host, Way, as_user, command, finish, sh};
+
+#[test]
+fn it_shows_every_gpu_and_the_queue_to_anyone() {
+    Host::with_gpus(4).gpu(2, |gpu| gpu.lost = true).run(|sim| {
+        let job = at_once(sim, 1).sleeper(Way::Shim);
+        let _sharer = sim.bundle().gpus("1").sleeper(Way::Hook);
+        let mut waiter = enqueue(sim, sim.bundle().count(2), Way::Shim, "true");
+        let expected = "\
+GPU  MODEL                  MEMORY     STATE  HOLDER  USER  HOLD       AGE
+0    NVIDIA A100-SXM4-80GB  81920 MiB  held   c0      root  exclusive  Ns
+1    NVIDIA A100-SXM4-80GB  81920 MiB  held   c1      root  shared     Ns
+2    -                      -          lost   -
+3    NVIDIA A100-SXM4-80GB  81920 MiB  free   -
+
+QUEUE  WAITER  USER  WANTS       HOLD       AGE  STATE
+1      c2      root  2 of 0-1,3  exclusive  Ns   waiting";
+        for user in [String::new(), as_user(1000, None)] {
+            assert_eq!(sh(&format!("{user} rungpuctl status | sed -E 's/ [0-9]s/ Ns/; s/ [0-9]{{2}}s ?/ Ns  /; s/ +$//'")), expected);
+        }
+        let mut holder = sim.status()["gpus"][0]["holders"][0].clone();
+        let since = holder["since"].take().as_u64().unwrap();
+        assert!(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(since) < 600);
+        let expected = json!({
+            "name": "c0", "container_id": "c0", "pid": job.pid(), "uid": 0, "user": "root", "hold": "exclusive",
+            "state": "running", "since": null, "count": 1, "uuids": [sim.uuid(0)], "record": holder["record"],
+        });
+        assert_eq!(holder, expected);
+        waiter.kill().and_then(|()| waiter.wait()).unwrap();
+    });
+}
+
+#[test]
+fn a_hostile_name_stays_text_and_promtool_accepts_the_metrics() {
+    Host::with_gpus(2).run(|sim| {
+        let named = || {
+            sim.bundle()
+                .gpus("1")
+                .edit(|spec| spec["annotations"] = json!({"nerdctl/name": "a\"}\\ 1\n\u{1b}[2J"}))
+        };
+        let _same_name = [named().sleeper(Way::Shim), named().sleeper(Way::Shim)];
+        assert!(sh("rungpuctl status").contains("a\"}\\ 1\\n\\u{1b}[2J"));
+
+        let metrics = sh("rungpuctl status --prometheus") + "\n";
+        assert!(metrics.contains(&format!(
+            "rungpu_gpu_state{{gpu=\"1\",uuid=\"{}\",state=\"held\"}} 1\n",
+            sim.uuid(1)
+        )));
+        assert_eq!(metrics.matches("\nrungpu_holder_age_seconds{").count(), 1);
+        let Some(promtool) = crate::sim::downloaded("promtool") else { return };
+        let mut check = command(&format!("{} check metrics", promtool.display()))
+            .stdin(Stdio::piped())
+            .spawn()
+            .unwrap();
+        check.stdin.take().unwrap().write_all(metrics.as_bytes()).unwrap();
+        finish(check).success();
+    });
+}
+
+#[test]
+fn it_shows_the_hooks_recent_failures_which_crun_discards() {
+    Host::with_gpus(1).cgroups(crate::sim::Cgroups::V1).run(|sim| {
+        assert!(!sim.bundle().gpus("5").runtime("crun").run(Way::Hook, "true").ok);
+        let status = sh("rungpuctl status | tail -2 | tr -s ' ' | sed -E 's/ [0-9]+s / /'");
+        assert!(
+            status.starts_with("FAILED AGO ERROR\nc0 NVIDIA_VISIBLE_DEVICES names GPU 5"),
+            "{status}"
+        );
+    });
+}
