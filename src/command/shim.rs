@@ -57,7 +57,12 @@ fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
     };
     let (devices, lease) =
         allocate::for_container(&request, &host, config, &bundle, (way, &call.id, Life::ours()?))?;
-    let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
+    let mut nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
+    // A rootless runtime can neither make nodes nor filter them, and some fail if they are asked
+    // to. The hook binds them.
+    if config::is_rootless() {
+        nodes = Nodes::default();
+    }
     nodes.link_for_systemd();
 
     let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();

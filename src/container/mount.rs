@@ -111,13 +111,8 @@ impl Mounter {
         // mount(2) takes a source only from our own namespace. Before pivot_root that still has
         // the host's files, and after it the path would lead into the image.
         let inside = Node::at(CWD, &source.path).ok().filter(|inside| source.is(inside));
-        let inside = inside.with_context(|| {
-            format!(
-                "the host's {} is out of reach; after `runc create` that takes root and Linux \
-                 5.2, so run rungpu-hook as a hook",
-                source.path.display()
-            )
-        })?;
+        let inside = inside
+            .with_context(|| format!("the host's {} is out of reach", source.path.display()))?;
         mount::mount_bind(path(&inside), path(point)).context("mount")?;
         // `point` is still the file beneath the mount.
         let mounted = dir.child(name)?.filter(|mounted| source.is(mounted));

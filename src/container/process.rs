@@ -2,12 +2,11 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsFd;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{CWD, Gid, Mode, OFlags, Uid};
-use rustix::thread::{self, LinkNameSpaceType};
+use rustix::fs::{CWD, Mode, OFlags};
 
 use crate::file;
 use crate::tree::{Node, Tree, identity};
@@ -52,27 +51,16 @@ impl Process {
         })
     }
 
-    /// Joins its namespaces and takes the ids of its root, so that what we create is its own.
-    /// A container whose root is not mapped has `user` instead.
-    pub fn enter(&self, user: [u32; 2]) -> Result<()> {
-        let join = |file: &File, kind| thread::move_into_link_name_space(file.as_fd(), Some(kind));
-        let mounts = self.open_file("ns/mnt")?;
-        let mapped = !self.shares("user")?;
-        if mapped {
-            join(&self.open_file("ns/user")?, LinkNameSpaceType::User)
-                .context("cannot join the container's user namespace")?;
-        }
-        join(&mounts, LinkNameSpaceType::Mount)
-            .context("cannot join the container's mount namespace")?;
-        if mapped {
-            let [uid, gid] = user;
-            let set_gid = |id| thread::set_thread_gid(Gid::from_raw_unchecked(id));
-            let set_uid = |id| thread::set_thread_uid(Uid::from_raw_unchecked(id));
-            set_gid(0).or_else(|_| set_gid(gid)).context("cannot take the container's group")?;
-            set_uid(0).or_else(|_| set_uid(uid)).context("cannot become the container's user")?;
-        }
-        rustix::process::umask(Mode::empty());
-        Ok(())
+    /// Whether it has the root that it will keep, and the host's files are gone from its sight.
+    pub fn has_pivoted(&self, root: &Tree) -> Result<bool> {
+        Ok(identity(&Node::at(&self.dir, "root")?.stat) == identity(&rustix::fs::fstat(root)?))
+    }
+
+    /// Its user namespace, unless that is ours, and its mount namespace. Once in the first, we may
+    /// no longer open the second.
+    pub fn namespaces(&self) -> Result<(Option<File>, File)> {
+        let users = (!self.shares("user")?).then(|| self.open_file("ns/user"));
+        Ok((users.transpose()?, self.open_file("ns/mnt")?))
     }
 
     /// Whether another process is in this container.

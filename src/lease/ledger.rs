@@ -196,15 +196,18 @@ impl Ledger {
     }
 
     /// How long ago someone first saw that this holder is ending. That may be now.
-    pub(super) fn ending_for(&self, name: &Name) -> Duration { let mark = ending_mark(name.token);
+    pub(super) fn ending_for(&self, name: &Name) -> Duration {
+        let mark = ending_mark(name.token);
         let seen = self.dir.as_ref().and_then(|dir| {
             let _ =
                 rustix::fs::mknodat(dir, &mark, rustix::fs::FileType::RegularFile, Mode::RUSR, 0);
             rustix::fs::statat(dir, OsStr::new(&mark), AtFlags::SYMLINK_NOFOLLOW).ok()
         });
         // If the record went while we made the mark, nobody else would remove that.
-if self.read(name).is_none() { self.remove(name); }
-let seen = seen.and_then(|mark| u64::try_from(mark.st_mtime).ok());
+        if self.read(name).is_none() {
+            self.remove(name);
+        }
+        let seen = seen.and_then(|mark| u64::try_from(mark.st_mtime).ok());
         Duration::from_secs(seen.map_or(0, |seen| unix_time().saturating_sub(seen)))
     }
 }

@@ -54,10 +54,16 @@ fn display_starts_without_modeset() {
 #[test]
 fn a_vendor_file_that_names_its_library_by_the_hosts_path_works() {
     Host::with_gpus(1).run(|sim| {
-        let paths = ["/usr/lib64/libGLX_nvidia.so.0".to_owned(), format!("{}/libEGL_nvidia.so.550.54.14", &LIBDIR[4..])];
-        write("/usr/share/vulkan/icd.d/nvidia_icd.json", json!({"a": paths[0], "b": paths[1]}).to_string());
+        let paths = [
+            "/usr/lib64/libGLX_nvidia.so.0".to_owned(),
+            format!("{}/libEGL_nvidia.so.550.54.14", &LIBDIR[4..]),
+        ];
+        write(
+            "/usr/share/vulkan/icd.d/nvidia_icd.json",
+            json!({"a": paths[0], "b": paths[1]}).to_string(),
+        );
         let bundle = sim.bundle().gpus("0").capabilities("graphics");
-        for way in Way::BOTH {
+        for way in [Way::Hook, Way::Shim] {
             assert_eq!(bundle.output(way, &loadable(&paths.join(" "))), "++");
         }
     });
@@ -66,9 +72,15 @@ fn a_vendor_file_that_names_its_library_by_the_hosts_path_works() {
 #[test]
 fn ngx_and_firmware() {
     Host::with_gpus(1).run(|sim| {
-        let script = format!("{}; cat /lib/firmware/nvidia/550.54.14/gsp_*; echo", loadable("libnvidia-ngx.so.1 libcuda.so.1"));
+        let script = format!(
+            "{}; cat /lib/firmware/nvidia/550.54.14/gsp_*; echo",
+            loadable("libnvidia-ngx.so.1 libcuda.so.1")
+        );
         for way in Way::BOTH {
-            assert_eq!(sim.bundle().gpus("0").capabilities("ngx").output(way, &script), "+-\nfirmware");
+            assert_eq!(
+                sim.bundle().gpus("0").capabilities("ngx").output(way, &script),
+                "+-\nfirmware"
+            );
         }
     });
 }
@@ -84,7 +96,10 @@ fn compat32_adds_the_32_bit_builds_where_the_image_keeps_its_own() {
             let bundle = sim.bundle().gpus("0").capabilities("compute,compat32");
             let libc = Library { is_32_bit: true, ..Library::new("libc.so.6", "") };
             libc.install(bundle.path(&format!("{libdir}/libc.so.6")));
-            let seen = bundle.output(way, &format!("{listed}; ldconfig; ldconfig -p | grep -c rungpu/32/libcuda.so.1"));
+            let seen = bundle.output(
+                way,
+                &format!("{listed}; ldconfig; ldconfig -p | grep -c rungpu/32/libcuda.so.1"),
+            );
             assert_eq!(seen, format!("{native}\nlibc6) => {libdir}/libcuda.so.1\n1"));
         }
     });
@@ -139,12 +154,17 @@ fn procfs_shows_only_the_chosen_gpus_and_keeps_libraries_from_making_nodes() {
 fn a_library_that_a_later_driver_adds_is_picked_up() {
     Host::with_gpus(1).run(|sim| {
         let needs = vec!["libnvidia-helper.so.3".into()];
-        Library { needs, ..Library::new("libnvidia-future.so.1", "libfuture") }.install(format!("{LIBDIR}/libnvidia-future.so.550.54.14"));
-        Library::new("libnvidia-helper.so.3", "libhelper").install(format!("{LIBDIR}/libnvidia-helper.so.3"));
+        Library { needs, ..Library::new("libnvidia-future.so.1", "libfuture") }
+            .install(format!("{LIBDIR}/libnvidia-future.so.550.54.14"));
+        Library::new("libnvidia-helper.so.3", "libhelper")
+            .install(format!("{LIBDIR}/libnvidia-helper.so.3"));
         Library::new("libGL.so.1", "libGL").install(format!("{LIBDIR}/libGL.so.550.54.14"));
         for (capabilities, expected) in [("compute", "+-"), ("graphics", "+-"), ("utility", "--")] {
             let bundle = sim.bundle().gpus("0").capabilities(capabilities);
-            assert_eq!(bundle.output(Way::Shim, &loadable("libnvidia-future.so.1 libGL.so.1")), expected);
+            assert_eq!(
+                bundle.output(Way::Shim, &loadable("libnvidia-future.so.1 libGL.so.1")),
+                expected
+            );
         }
     });
 }

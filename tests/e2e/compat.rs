@@ -10,11 +10,21 @@ fn image(sim: &Sim, version: &str, branches: Option<&str>) -> Bundle {
     let bundle = sim.bundle().gpus("0");
     bundle.link("/usr/local/cuda", "/etc/alternatives/cuda");
     bundle.link("/etc/alternatives/cuda", "/usr/local/cuda-12");
-    let note = |branches| format!(r#"{{"format":1,"CUDA version":"12.9","driver":[{branches}],"device":[1,2,7,8,9,10,11,12,13,14]}}"#);
+    let note = |branches| {
+        format!(
+            r#"{{"format":1,"CUDA version":"12.9","driver":[{branches}],"device":[1,2,7,8,9,10,11,12,13,14]}}"#
+        )
+    };
     for stem in ["libcuda", "libnvidia-ptxjitcompiler"] {
-        let library = Library { note: branches.map(note), ..Library::new(&format!("{stem}.so.1"), &format!("{stem} {version}")) };
+        let library = Library {
+            note: branches.map(note),
+            ..Library::new(&format!("{stem}.so.1"), &format!("{stem} {version}"))
+        };
         library.install(bundle.path(&format!("/usr/local/cuda-12/compat/{stem}.so.{version}")));
-        bundle.link(&format!("/usr/local/cuda-12/compat/{stem}.so.1"), format!("{stem}.so.{version}"));
+        bundle.link(
+            &format!("/usr/local/cuda-12/compat/{stem}.so.1"),
+            format!("{stem}.so.{version}"),
+        );
     }
     bundle
 }
@@ -40,9 +50,14 @@ fn the_images_libraries_are_used_only_if_they_are_newer_and_can_work() {
             ("550.54.14", Some("550"), false),
             ("550.40.07", Some("550"), false),
         ] {
-            let expected = if used { format!("{version} {version} 550.54.14") } else { HOSTS.into() };
+            let expected =
+                if used { format!("{version} {version} 550.54.14") } else { HOSTS.into() };
             for way in Way::BOTH {
-                assert_eq!(loaded(&image(sim, version, branches), way), expected, "{version} {branches:?}");
+                assert_eq!(
+                    loaded(&image(sim, version, branches), way),
+                    expected,
+                    "{version} {branches:?}"
+                );
             }
         }
     });
@@ -64,7 +79,8 @@ fn a_geforce_gets_the_hosts_libraries_even_if_the_image_prefers_its_own() {
 fn a_restart_on_a_newer_driver_stops_using_them() {
     Host::with_gpus(1).run(|sim| {
         let bundle = image(sim, "570.86.10", None);
-        Library::new("libnvidia-only.so.1", "x").install(bundle.path("/usr/local/cuda-12/compat/libnvidia-only.so.1"));
+        Library::new("libnvidia-only.so.1", "x")
+            .install(bundle.path("/usr/local/cuda-12/compat/libnvidia-only.so.1"));
         assert_eq!(loaded(&bundle, Way::Shim), "570.86.10 570.86.10 550.54.14");
         sim.replace_driver_files("580.65.06");
         sim.change(|host| host.version = Some("580.65.06"));

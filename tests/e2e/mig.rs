@@ -4,7 +4,8 @@ use crate::sim::{Bundle, Host, Sim, Way, majors, sh};
 
 /// GPU 0 is whole. GPU 1, with minor 0, has three MIG devices and an empty slot.
 fn host() -> Host {
-    Host::with_minors(&[1, 0]).gpu(1, |gpu| gpu.migs = Some(vec!["3g.40gb", "", "1g.10gb", "1g.10gb"]))
+    Host::with_minors(&[1, 0])
+        .gpu(1, |gpu| gpu.migs = Some(vec!["3g.40gb", "", "1g.10gb", "1g.10gb"]))
 }
 
 /// The GPUs, and then the capabilities whose nodes are there and open.
@@ -50,7 +51,8 @@ fn a_changed_layout_is_seen_although_it_leaves_no_trace() {
 #[test]
 fn mig_devices_are_leased_like_gpus_and_conflict_only_with_their_parent() {
     host().run(|sim| {
-        let small = || sim.bundle().count(1).env("RUNGPU_MATCH=profile=1g.10gb").env("RUNGPU_WAIT=0");
+        let small =
+            || sim.bundle().count(1).env("RUNGPU_MATCH=profile=1g.10gb").env("RUNGPU_WAIT=0");
         let holders = Way::BOTH.map(|way| small().sleeper(way));
         let held = holders.each_ref().map(|holder| holder.exec(OPEN));
         assert_eq!(held, [2, 3].map(|slot| format!("0\n{}", capabilities(sim, &[slot]))));
@@ -60,7 +62,11 @@ fn mig_devices_are_leased_like_gpus_and_conflict_only_with_their_parent() {
         let named = |name| sim.bundle().gpus(name).env("RUNGPU_WAIT=0");
         named("1:0").output(Way::Hook, "true");
         named("1").refused(Way::Hook, &["GPU 1 requested"]);
-        assert_eq!(sim.bundle().count(1).output(Way::Shim, OPEN), "1", "a plain count takes a whole GPU");
+        assert_eq!(
+            sim.bundle().count(1).output(Way::Shim, OPEN),
+            "1",
+            "a plain count takes a whole GPU"
+        );
         drop(holders);
         let _parent = named("1").sleeper(Way::Shim);
         small().refused(Way::Hook, &["1:2,1:3 are held by"]);
@@ -95,8 +101,15 @@ fn a_manager_of_eight_divided_gpus_fits_the_kernels_limits() {
     host.run(|sim| {
         for way in Way::BOTH {
             let bundle = sim.bundle().gpus("all").env("NVIDIA_MIG_CONFIG_DEVICES=all").privileged();
-            assert_eq!(bundle.output(way, &format!("({OPEN}) | wc -w")), (1 + 1 + 8 * 7 * 2).to_string());
+            assert_eq!(
+                bundle.output(way, &format!("({OPEN}) | wc -w")),
+                (1 + 1 + 8 * 7 * 2).to_string()
+            );
         }
-        assert_eq!(sim.bundle().count(7).output(Way::Shim, "gpus"), "0", "the parts of one GPU go together");
+        assert_eq!(
+            sim.bundle().count(7).output(Way::Shim, "gpus"),
+            "0",
+            "the parts of one GPU go together"
+        );
     });
 }

@@ -10,7 +10,8 @@ fn capabilities_can_be_limited() {
         for way in Way::BOTH {
             let asking = |capabilities| sim.bundle().gpus("0").capabilities(capabilities);
             assert_eq!(asking("all").output(way, &loadable("libcuda.so.1 libnvcuvid.so.1")), "+-");
-            asking("compute,video").refused(way, &["names video, but this host allows only compute,utility"]);
+            asking("compute,video")
+                .refused(way, &["names video, but this host allows only compute,utility"]);
         }
     });
 }
@@ -20,7 +21,11 @@ fn the_variables_can_be_kept_for_privileged_containers() {
     Host::with_gpus(2).run(|sim| {
         sim.config("[policy]\naccept-env-when-unprivileged = false");
         for way in Way::BOTH {
-            for (variable, minors) in [("NVIDIA_VISIBLE_DEVICES=all", "0,1"), ("RUNGPU_COUNT=1", "0"), ("CUDA_VERSION=9.0", "0,1")] {
+            for (variable, minors) in [
+                ("NVIDIA_VISIBLE_DEVICES=all", "0,1"),
+                ("RUNGPU_COUNT=1", "0"),
+                ("CUDA_VERSION=9.0", "0,1"),
+            ] {
                 assert_eq!(sim.bundle().env(variable).output(way, "gpus"), "none");
                 assert_eq!(sim.bundle().env(variable).privileged().output(way, "gpus"), minors);
             }
@@ -34,7 +39,9 @@ fn the_device_plugins_volume_mounts_name_the_gpus_where_they_are_accepted() {
         let listed = "/var/run/nvidia-container-devices";
         let pod = || -> Bundle {
             let bundle = sim.bundle().gpus(listed).env("NVIDIA_IMEX_CHANNELS=9");
-            let bundle = [sim.uuid(2), "0", "imex/5"].iter().fold(bundle, |b, id| b.bind("/dev/null", &format!("{listed}/{id}")));
+            let bundle = [sim.uuid(2), "0", "imex/5"]
+                .iter()
+                .fold(bundle, |b, id| b.bind("/dev/null", &format!("{listed}/{id}")));
             bundle.bind("/dev/zero", &format!("{listed}/1"))
         };
         pod().refused(Way::Shim, &["set accept-volume-mounts"]);

@@ -5,12 +5,20 @@ use crate::sim::{Host, Way};
 /// `NVIDIA_REQUIRE_CUDA` as the official images have it: the CUDA version, and then each brand
 /// on each older driver branch that forward compatibility supports.
 fn official(cuda: &str, brands: &str, branches: &[u32]) -> String {
-    let on = |branch: u32| brands.split(' ').map(move |brand| format!(" brand={brand},driver>={branch},driver<{}", branch + 1));
-    format!("NVIDIA_REQUIRE_CUDA=cuda>={cuda}{}", branches.iter().copied().flat_map(on).collect::<String>())
+    let on = |branch: u32| {
+        brands
+            .split(' ')
+            .map(move |brand| format!(" brand={brand},driver>={branch},driver<{}", branch + 1))
+    };
+    format!(
+        "NVIDIA_REQUIRE_CUDA=cuda>={cuda}{}",
+        branches.iter().copied().flat_map(on).collect::<String>()
+    )
 }
 
 fn cuda_12_8() -> String {
-    let brands = "unknown grid tesla nvidia quadro quadrortx nvidiartx vapps vpc vcs vws cloudgaming";
+    let brands =
+        "unknown grid tesla nvidia quadro quadrortx nvidiartx vapps vpc vcs vws cloudgaming";
     official("12.8", brands, &[470, 535, 550, 560, 565])
 }
 
@@ -48,9 +56,15 @@ fn each_kind_of_need_is_explained() {
             ("NVIDIA_REQUIRE_BRAND=brand=tesla", "brand Nvidia"),
             ("NVIDIA_REQUIRE_CUDA=cuda=>12", "the invalid term \"cuda=>12\""),
         ] {
-            sim.bundle().gpus("0").env(variable).refused(Way::Shim, &[explanation, "NVIDIA_DISABLE_REQUIRE"]);
+            sim.bundle()
+                .gpus("0")
+                .env(variable)
+                .refused(Way::Shim, &[explanation, "NVIDIA_DISABLE_REQUIRE"]);
         }
-        sim.bundle().gpus("0").env("NVIDIA_REQUIRE_JETPACK=csv-mounts=all").output(Way::Shim, "true");
+        sim.bundle()
+            .gpus("0")
+            .env("NVIDIA_REQUIRE_JETPACK=csv-mounts=all")
+            .output(Way::Shim, "true");
         sim.bundle().env("NVIDIA_REQUIRE_CUDA=cuda>=99").output(Way::Shim, "true");
     });
 }
@@ -59,9 +73,14 @@ fn each_kind_of_need_is_explained() {
 fn a_legacy_image_gets_every_gpu_and_capability() {
     Host::with_gpus(2).run(|sim| {
         for way in Way::BOTH {
-            let seen = sim.bundle().env("CUDA_VERSION=8.0.61").output(way, "gpus; probe load libGLX_nvidia.so.0");
+            let seen = sim
+                .bundle()
+                .env("CUDA_VERSION=8.0.61")
+                .output(way, "gpus; probe load libGLX_nvidia.so.0");
             assert_eq!(seen, "0,1\nlibGLX_nvidia 550.54.14");
-            sim.bundle().env("CUDA_VERSION=13.0.1").refused(way, &["CUDA_VERSION needs \"cuda>=13.0\""]);
+            sim.bundle()
+                .env("CUDA_VERSION=13.0.1")
+                .refused(way, &["CUDA_VERSION needs \"cuda>=13.0\""]);
         }
     });
 }

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use super::image::{self, Libc};
-use super::shell::{Outcome, command, link, run, wait_until, write};
+use super::shell::{Outcome, as_user, command, link, run, wait_until, write};
 
 const HOOK: &str = "/usr/local/bin/rungpu-hook";
 
@@ -144,7 +144,8 @@ impl Bundle {
 
     /// Has the ordinary user `uid` run the container, and be `inside` in it.
     pub fn rootless(self, uid: u32, inside: u32) -> Self {
-        let bundle = self.user_namespace(inside, uid, 1).wrapped(&super::shell::as_user(uid, None));
+        let user = as_user(uid, None);
+        let bundle = self.user_namespace(inside, uid, 1).wrapped(&user);
         bundle.edit(|spec| {
             spec["linux"].as_object_mut().unwrap().remove("resources");
             let mounts = spec["mounts"].as_array_mut().unwrap();
@@ -284,6 +285,10 @@ pub struct Running {
 impl Running {
     pub fn call(&self, arguments: &str) -> Command {
         self.bundle.call(self.way, arguments)
+    }
+
+    pub fn id(&self) -> &str {
+        &self.bundle.id
     }
 
     pub fn state(&self) -> Value {

@@ -42,8 +42,10 @@ impl Outcome {
             self.stderr.lines().filter(|line| !line.contains("unable to get oom kill count"));
         let alone = lines.count() == 1 && self.stderr.contains("rungpu: ");
         assert!(!self.ok && self.stdout.is_empty() && alone, "not a one-line refusal: {self:#?}");
+        // runc quotes what a hook says.
+        let said = self.stderr.replace("\\\"", "\"");
         for part in parts {
-            assert!(self.stderr.contains(part), "no {part:?} in: {}", self.stderr);
+            assert!(said.contains(part), "no {part:?} in: {}", self.stderr);
         }
     }
 }

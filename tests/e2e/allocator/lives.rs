@@ -238,7 +238,8 @@ fn a_lease_from_a_nested_pid_namespace_is_respected() {
     Host::with_gpus(1).run(|sim| {
         let script = "mount -t proc proc /run/proc; mount --bind /proc/driver /run/proc/driver
                       mount --rbind /run/proc /proc; exec rungpuctl run --count 1 sleep 600";
-        let mut nested = spawn(command("unshare --pid --fork --kill-child --mount sh -ec").arg(script));
+        let mut nested =
+            spawn(command("unshare --pid --fork --kill-child --mount sh -ec").arg(script));
         wait_until("it holds the GPU", || sim.states() == "held");
         at_once(sim, 1).refused(Way::Shim, &["held by sleep[1]"]);
         nested.kill().and_then(|()| nested.wait()).unwrap();
