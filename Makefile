@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-driver stress bench lint install uninstall
+.PHONY: build demo test test-driver stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -41,6 +41,9 @@ stress:
 bench:
 	@scripts/setup test
 	$(CARGO) bench --locked --bench start --bench allocator
+
+fuzz:
+	scripts/fuzz 600
 
 lint:
 	@scripts/setup lint

@@ -10,6 +10,8 @@ mod container;
 mod failures;
 mod file;
 mod format;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod host;
 mod lease;
 mod logging;

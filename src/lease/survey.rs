@@ -108,7 +108,7 @@ pub(super) struct Seeker<'a> {
 impl Seeker<'_> {
     /// Those among `names` that keep something from this request: holders, then earlier waiters.
     ///
-    /// Unless `all` are wanted, a record is not even opened if it could take nothing more away.
+    /// Unless `all` are wanted, a record is not even opened if it could not change the answer.
     /// So the cost of a decision follows the number of GPUs, not that of containers.
     pub fn obstacles(&self, ledger: &Ledger, names: &[Name], all: bool) -> Vec<Entry> {
         let is_ahead =
@@ -119,7 +119,9 @@ impl Seeker<'_> {
 
         let (mut open, mut obstacles) = (self.party.units.clone(), Vec::new());
         for name in names {
-            if (all || open.iter().any(|unit| name.minors.contains(&unit.minor)))
+            let matters = self.party.is_met_by(&open)
+                && open.iter().any(|unit| name.minors.contains(&unit.minor));
+            if (all || matters)
                 && let Some(entry) =
                     examine(ledger, name.clone()).filter(|entry| self.yields_to(entry))
             {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use libc::{SYS_fsopen, SYS_mount_setattr, SYS_move_mount, SYS_open_tree, SYS_openat2};
 
-use crate::sim::{Cgroups, Host, LIBDIR, Layout, Way, majors, sh, without_calls, write};
+use crate::sim::{Cgroups, Host, LIBDIR, Layout, Way, as_user, majors, sh, without_calls, write};
 
 const WORKS: &str = "probe open /dev/nvidia0; probe load libcuda.so.1; nvidia-smi | wc -l";
 const WORKED: &str = "allowed\nlibcuda 550.54.14\n2";
@@ -159,14 +159,28 @@ fn in_a_user_namespace_what_we_create_is_the_containers_own() {
 fn rootless_and_rootful_containers_work_with_one_config() {
     Host::with_gpus(1).run(|sim| {
         let _rootful = sim.bundle().gpus("0").sleeper(Way::Shim);
-        // runc insists that the container's root is mapped.
-        for (runtime, inside) in [("runc", 0), ("crun", 1000)] {
-            sim.config(&format!("runtimes = [{runtime:?}]"));
-            for way in Way::ALL {
-                let bundle = sim.bundle().gpus("0").rootless(1000, inside).runtime(runtime);
-                assert_eq!(bundle.output(way, WORKS), WORKED, "{runtime} {way:?}");
-            }
+        for way in Way::ALL {
+            assert_eq!(
+                sim.bundle().gpus("0").rootless(1000, 0).output(way, WORKS),
+                WORKED,
+                "{way:?}"
+            );
         }
+        // As with Podman's keep-id: the engine is root in a user namespace, and the container has
+        // the caller as 1000. Here it has no root at all, which only crun allows.
+        sim.config("runtimes = ['crun']");
+        let engine = format!("{} unshare --user --map-root-user --mount", as_user(1000, None));
+        for way in Way::BOTH {
+            let bundle =
+                sim.bundle().gpus("0").rootless(1000, 1000).runtime("crun").wrapped(&engine).edit(
+                    |spec| {
+                        spec["linux"]["uidMappings"][0]["hostID"] = 0.into();
+                        spec["linux"]["gidMappings"][0]["hostID"] = 0.into();
+                    },
+                );
+            assert_eq!(bundle.output(way, WORKS), WORKED, "{way:?}");
+        }
+        sim.config("");
         assert_eq!(sim.nvml_loads(), 2, "once for root and once for the user");
 
         write(
