@@ -64,6 +64,15 @@ fn entries_that_share_one_long_string_are_refused() {
     assert_eq!(Cache::parse(&file), None);
 }
 
+#[test]
+fn a_path_cannot_make_an_old_cache_look_combined() {
+    for (count, before) in [(2, ""), (1, "four")] {
+        let entry = Entry::new("a", [before.as_bytes(), NEW_MAGIC].concat(), 3);
+        let cache = Cache { layout: Layout::Old, entries: vec![entry; count], ..Cache::default() };
+        assert_eq!(Cache::parse(&cache.to_bytes()), Some(cache));
+    }
+}
+
 proptest! {
     #![proptest_config(crate::format::seeded())]
 

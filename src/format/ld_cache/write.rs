@@ -14,6 +14,10 @@ impl Cache<'_> {
             },
         };
         let start = strings.end;
+        if self.layout == Layout::Old {
+            // A path in the place of the combined layout's second header could pass for one.
+            strings.add(&[0; 7]);
+        }
         let placed: Vec<Placed> = self.entries.iter().map(|e| strings.place(e)).collect();
         let sections: Vec<Vec<u8>> = self.extensions.iter().map(|e| strings.section(e)).collect();
 

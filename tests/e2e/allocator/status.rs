@@ -55,7 +55,7 @@ fn a_hostile_name_stays_text_and_promtool_accepts_the_metrics() {
             sim.uuid(1)
         )));
         assert_eq!(metrics.matches("\nrungpu_holder_age_seconds{").count(), 1);
-        let Some(promtool) = crate::sim::downloaded("promtool") else { return };
+        let Some(promtool) = crate::sim::downloaded("validators/usr/bin/promtool") else { return };
         let mut check = command(&format!("{} check metrics", promtool.display()))
             .stdin(Stdio::piped())
             .spawn()
