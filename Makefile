@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-driver stress bench fuzz lint install uninstall
+.PHONY: build demo test test-driver test-kubelet stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -33,6 +33,10 @@ test-driver:
 	@scripts/setup test driver
 	@scripts/fetch-driver
 	$(CARGO) test --locked --test e2e -- --ignored real_driver
+
+test-kubelet:
+	@scripts/setup test kubelet
+	$(CARGO) test --locked --test e2e -- --ignored kubelet
 
 stress:
 	@scripts/setup test

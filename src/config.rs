@@ -70,7 +70,11 @@ impl Loaded {
         let must_exist = named.is_some();
         let paths = match named {
             Some(path) => vec![path],
-            None => user_path().into_iter().chain([SYSTEM_PATH.into()]).collect(),
+            None => user_dir()
+                .map(|dir| dir.join("rungpu/config.toml"))
+                .into_iter()
+                .chain([SYSTEM_PATH.into()])
+                .collect(),
         };
         for path in paths {
             match File::open(&path).and_then(|file| file::read_limited(file, MAX_SIZE)) {
@@ -116,10 +120,11 @@ pub fn is_rootless() -> bool {
         || !fs::read_to_string("/proc/self/uid_map").map_or(true, identity)
 }
 
-fn user_path() -> Option<PathBuf> {
+/// A rootless user's `~/.config`.
+pub fn user_dir() -> Option<PathBuf> {
     let directory = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
     let base = directory("XDG_CONFIG_HOME").or_else(|| Some(directory("HOME")?.join(".config")))?;
-    is_rootless().then(|| base.join("rungpu/config.toml"))
+    is_rootless().then_some(base)
 }
 
 fn parse(text: &str) -> Result<Config> {

@@ -42,6 +42,31 @@ pub fn temporary_name() -> io::Result<String> {
     Ok(format!(".rungpu-{:032x}", random()?))
 }
 
+/// Creates a file with its directories, or replaces it. A link to it, its owner and its mode stay.
+pub fn save(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut path = std::path::absolute(path)?;
+    // Unlike `canonicalize`, this also follows a link to a file that is yet to be made.
+    for _ in 0..40 {
+        let Ok(target) = fs::read_link(&path) else { break };
+        path.set_file_name(target);
+    }
+    match fs::metadata(&path) {
+        Ok(old) if !old.is_file() => fs::write(&path, contents),
+        Ok(old) => replace(&path, contents, Some(&old)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            fs::create_dir_all(path.parent().unwrap_or(&path))?;
+            replace(&path, contents, None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether two paths lead to one file.
+pub fn is_same(a: &Path, b: &Path) -> bool {
+    let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino())).ok();
+    identity(a).is_some_and(|a| Some(a) == identity(b))
+}
+
 /// Replaces the file at `path` by rename, so that a reader sees the old or the new one, whole.
 ///
 /// It takes the owner and mode of `like`, or else is ours and readable by all.

@@ -7,6 +7,7 @@
 mod command;
 mod config;
 mod container;
+mod engine;
 mod failures;
 mod file;
 mod format;

@@ -6,13 +6,13 @@ use std::io::{IsTerminal, Write};
 use anyhow::{Result, ensure};
 
 use crate::config::Config;
-use crate::format::device_filter::DeviceNumber;
+use crate::format::device_filter::{self, DeviceNumber};
 use crate::format::text::OneLine;
-use crate::host::{Device, Gpu, Host, Refresh, nodes};
+use crate::host::{Device, Gpu, Host, nodes};
 use crate::lease::{self, Ask, Lease, Life, Patience};
 use crate::oci::bundle::Bundle;
-use crate::plan::{self, table};
 use crate::request::{DeviceList, Request};
+use crate::{engine, plan};
 
 /// Who is asking.
 pub struct Holder<'a> {
@@ -33,15 +33,6 @@ pub enum Way {
     Command,
 }
 
-pub fn load_host(config: &Config, request: &Request) -> Result<Host> {
-    let refresh = match &request.devices {
-        named if named.names_mig() => Refresh::Always,
-        DeviceList::These(_) if !request.claim.assigns() => Refresh::Never,
-        _ => Refresh::IfMigIsOn,
-    };
-    Host::load(config, &table::wanted(), refresh)
-}
-
 /// [`allocate`], for a container.
 pub fn for_container<'a>(
     request: &Request,
@@ -51,12 +42,17 @@ pub fn for_container<'a>(
     (way, id, life): (Way, &'a str, Life),
 ) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
     if request.claim.count.is_some() {
-        let major = nodes::gpu_major()?;
+        let (major, rules) = (nodes::gpu_major()?, bundle.device_rules());
         let number = |gpu: &Gpu| Some(DeviceNumber { major: major?, minor: gpu.minor.0 });
-        let allowed = host.gpus.iter().filter_map(number).any(|number| bundle.allows(number));
+        let allowed =
+            host.gpus.iter().filter_map(number).any(|number| device_filter::allows(&rules, number));
         ensure_count_holds(allowed || bundle.has_gpu_nodes())?;
     }
-    allocate(request, host, config, Holder { way, label: bundle.label(id), id: Some(id), life })
+    // Engines show their ids cut to twelve digits.
+    let short_id = || id.chars().take(if id.len() == 64 { 12 } else { usize::MAX }).collect();
+    let label =
+        bundle.name().or_else(|| engine::container_name(bundle, id)).unwrap_or_else(short_id);
+    allocate(request, host, config, Holder { way, label, id: Some(id), life })
 }
 
 /// Makes every check before it waits, so a request that can never be met fails at once.
@@ -74,7 +70,10 @@ pub fn allocate<'a>(
         (None, Some(count)) => plan::candidates(request, count, &settings.pool, host)?,
         (None, None) => plan::select(&request.devices, request.origin, host)?,
     };
-    plan::check(&request.requirements, host, &candidates)?;
+    match plan::check(&request.requirements, host, &candidates) {
+        Err(unmet) if request.only_warn => log::warn!("{unmet}"),
+        checked => checked?,
+    }
     for gpu in host.lost.iter().filter(|_| request.devices == DeviceList::All && !claim.assigns()) {
         log::warn!("leaving out GPU {}, which is lost: {}", gpu.index, gpu.reason);
     }

@@ -7,15 +7,17 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 
 use super::allocate::{self, Way};
+use super::request;
 use crate::config::{Config, Loaded};
 use crate::container::{self, Cgroup, Process, Rootfs};
+use crate::format::device_filter;
 use crate::host::nodes::Nodes;
-use crate::host::{Device, Host, Refresh, kernel};
+use crate::host::{Device, Host, kernel};
 use crate::lease::{self, Lease, Ledger, Life};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::edit::{GRANT_FLAG, Grant};
+use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, Grant};
 use crate::oci::state::State;
-use crate::plan::{self, Inputs, Step, table};
+use crate::plan::{self, Inputs, Step};
 use crate::request::{Capabilities, Request};
 use crate::{failures, logging};
 
@@ -43,7 +45,8 @@ pub fn main() -> ExitCode {
     let log = grant.iter().flatten().next().map(|grant| grant.log.clone());
     logging::init(log.unwrap_or_default(), true);
     super::finish(grant.and_then(|grant| match args.as_slice() {
-        ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(grant),
+        ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(grant, false),
+        ["prestart", CDI_FLAG] => prestart(None, true),
         ["poststop"] => {
             poststop();
             Ok(())
@@ -65,11 +68,11 @@ fn read_state() -> Result<State> {
     State::read(io::stdin().lock())
 }
 
-fn prestart(grant: Option<Grant>) -> Result<()> {
+fn prestart(grant: Option<Grant>, by_cdi: bool) -> Result<()> {
     let state = read_state()?;
     let served = match grant {
         Some(grant) => finish_for_shim(&state, &grant),
-        None => serve_alone(&state),
+        None => serve_alone(&state, by_cdi),
     };
     served.inspect_err(|error| failures::record(&state.id, error))
 }
@@ -82,7 +85,7 @@ fn finish_for_shim(state: &State, grant: &Grant) -> Result<()> {
     if let Some(token) = &grant.lease {
         Lease::adopt(token.parse()?, life(&process, Cgroup::of(&process)?.as_ref())?)?;
     }
-    let Some((request, config)) = super::read_request(&bundle, &loaded)? else {
+    let Some((mut request, config)) = request::read(&bundle, &loaded, grant.by_cdi)? else {
         bail!(
             "config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out"
         );
@@ -92,16 +95,16 @@ fn finish_for_shim(state: &State, grant: &Grant) -> Result<()> {
     if container::is_served(&rootfs)? {
         return Ok(());
     }
-    let host = Host::load(config, &table::wanted(), Refresh::Never)?;
+    let host = request::load_host(config, &mut request, true)?;
     let devices = plan::by_uuids(&grant.devices, &host)?;
     let (_, steps) = make_plan(&request, &host, config, &devices, &rootfs)?;
     container::inject(&process, &bundle, &rootfs, steps)
 }
 
-fn serve_alone(state: &State) -> Result<()> {
+fn serve_alone(state: &State, by_cdi: bool) -> Result<()> {
     let bundle = Bundle::open(&state.bundle, Path::new(SPEC_NAME))?;
     let loaded = Loaded::read();
-    let Some((request, config)) = super::read_request(&bundle, &loaded)? else {
+    let Some((mut request, config)) = request::read(&bundle, &loaded, by_cdi)? else {
         return Ok(());
     };
     let process = Process::open(state.pid)?;
@@ -109,7 +112,7 @@ fn serve_alone(state: &State) -> Result<()> {
     if container::is_served(&rootfs)? {
         return Ok(());
     }
-    let host = allocate::load_host(config, &request)?;
+    let host = request::load_host(config, &mut request, false)?;
     let cgroup = Cgroup::of(&process)?;
     let holder = (Way::Hook, state.id.as_str(), life(&process, cgroup.as_ref())?);
     let (devices, lease) = allocate::for_container(&request, &host, config, &bundle, holder)?;
@@ -117,8 +120,11 @@ fn serve_alone(state: &State) -> Result<()> {
     // so the lease can still be given back.
     let planned = make_plan(&request, &host, config, &devices, &rootfs);
     let (nodes, steps) = planned.inspect_err(|_| lease.into_iter().for_each(Lease::release))?;
-    if let Some(cgroup) = cgroup {
-        cgroup.allow(&nodes.numbers())?;
+    let (mut numbers, rules) = (nodes.numbers(), bundle.device_rules());
+    numbers.retain(|&number| !device_filter::allows(&rules, number));
+    if let Some(cgroup) = cgroup.filter(|_| !numbers.is_empty()) {
+        nodes.link_for_systemd();
+        cgroup.allow(&numbers, &rules)?;
     }
     // This comes last, since it ends by marking the container as served.
     container::inject(&process, &bundle, &rootfs, steps)

@@ -3,15 +3,18 @@
 mod allocate;
 pub mod ctl;
 pub mod hook;
+mod request;
 pub mod shim;
 
+use std::env;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
-use crate::config::{Config, Loaded};
-use crate::oci::bundle::Bundle;
-use crate::request::{COUNT, Request};
+use crate::config::{self, Loaded};
+use crate::file::STANDARD_PATH;
+use crate::oci::edit::{HOOK_NAME, Hook};
 
 /// The one place where an error is reported.
 fn finish(result: Result<()>) -> ExitCode {
@@ -24,13 +27,21 @@ fn finish(result: Result<()>) -> ExitCode {
     }
 }
 
-/// What the container asks for, and the config, which needs to be sound only then.
-fn read_request<'a>(bundle: &Bundle, config: &'a Loaded) -> Result<Option<(Request, &'a Config)>> {
-    let asker = bundle.asker();
-    let request = Request::read(&asker, &config.lenient().policy)?;
-    // CDI gives its devices and then sets the list to `void`.
-    if request.is_none() && asker.env.filled(COUNT).is_some() {
-        allocate::ensure_count_holds(bundle.has_gpu_nodes())?;
-    }
-    request.map(|request| Ok((request, config.strict()?))).transpose()
+/// Another of our programs, which are installed together.
+fn sibling(name: &str) -> Result<PathBuf> {
+    let path = env::current_exe().context("cannot find this program")?.with_file_name(name);
+    ensure!(
+        path.is_file(),
+        "{} is missing; install rungpu's three programs together",
+        path.display()
+    );
+    Ok(path)
+}
+
+/// Our hook, set to find what this program found.
+fn hook_entry(config: &Loaded) -> Result<Hook> {
+    let mut env = vec![format!("PATH={STANDARD_PATH}")];
+    env.extend(config.path.iter().map(|path| format!("{}={}", config::VARIABLE, path.display())));
+    env.extend(env::var("XDG_RUNTIME_DIR").map(|dir| format!("XDG_RUNTIME_DIR={dir}")));
+    Ok(Hook { path: sibling(HOOK_NAME)?, env })
 }

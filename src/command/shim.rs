@@ -9,12 +9,13 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 
 use super::allocate::{self, Way};
+use super::request;
 use crate::config::{self, Loaded};
-use crate::file::STANDARD_PATH;
+
 use crate::host::nodes::Nodes;
 use crate::lease::Life;
 use crate::oci::bundle::Bundle;
-use crate::oci::edit::{Grant, HOOK_NAME, Hook};
+use crate::oci::edit::Grant;
 use crate::oci::runtime::{self, Action, Call};
 use crate::request::Request;
 use crate::{logging, plan};
@@ -28,7 +29,10 @@ pub fn main() -> ExitCode {
 
 fn run(call: &Call, args: &[OsString]) -> Result<Infallible> {
     let config = Loaded::read();
-    let runtime = runtime::find(&config.lenient().runtimes)?;
+    let runtime = match env::args_os().next().and_then(|program| runtime::named_by(&program)) {
+        Some(named) => runtime::find(&[named])?,
+        None => runtime::find(&config.lenient().runtimes)?,
+    };
     match call.action {
         Action::Create | Action::Run => prepare_bundle(call, &config)?,
         Action::Restore => refuse_gpus(call, &config)?,
@@ -42,12 +46,14 @@ fn run(call: &Call, args: &[OsString]) -> Result<Infallible> {
 fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     bundle.revoke()?;
-    let Some((request, config)) = super::read_request(&bundle, loaded)? else {
-        return bundle.save();
-    };
+    let by_cdi = bundle.has_orphaned_cdi_hooks();
+    // An engine that knows CDI has acted on the annotations already, and left them.
+    let is_served = !bundle.asker().cdi_annotations.is_empty() && bundle.has_gpu_nodes() && !by_cdi;
+    let request = if is_served { None } else { request::read(&bundle, loaded, by_cdi)? };
+    let Some((mut request, config)) = request else { return bundle.save() };
     bundle.rootfs()?;
-    let host = allocate::load_host(config, &request)?;
-    let hook = hook(loaded)?;
+    let host = request::load_host(config, &mut request, false)?;
+    let hook = super::hook_entry(loaded)?;
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
     let way = if call.action == Action::Create {
@@ -68,21 +74,12 @@ fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
     let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
     let token = lease.map(|lease| lease.token().to_string());
     let mut grant = Grant::new(uuids, token, bundle.spec_path.clone(), call.log.clone());
+    grant.by_cdi = by_cdi;
     if request.claim.assigns() && !devices.is_empty() {
         grant.announce();
     }
     bundle.grant(grant, &nodes, hook)?;
     bundle.save()
-}
-
-/// The hook that was installed with this program, set to find what this program found.
-fn hook(config: &Loaded) -> Result<Hook> {
-    let path = env::current_exe().context("cannot find this program")?.with_file_name(HOOK_NAME);
-    ensure!(path.is_file(), "{} is missing; install it beside rungpu", path.display());
-    let mut env = vec![format!("PATH={STANDARD_PATH}")];
-    env.extend(config.path.iter().map(|path| format!("{}={}", config::VARIABLE, path.display())));
-    env.extend(env::var("XDG_RUNTIME_DIR").map(|dir| format!("XDG_RUNTIME_DIR={dir}")));
-    Ok(Hook { path, env })
 }
 
 /// A checkpoint holds no GPU's state, and restoring it would go past every check.

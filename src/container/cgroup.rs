@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::Process;
+use super::{Process, systemd};
 use crate::config;
-use crate::format::device_filter::{self, DeviceNumber};
+use crate::format::device_filter::{self, DeviceNumber, Rule};
 use crate::format::{mountinfo, text};
 use crate::sys::bpf;
 
@@ -54,9 +54,22 @@ impl Cgroup {
         Ok(own.map(|(path, _)| Self { path, unified }))
     }
 
-    pub fn allow(&self, devices: &[DeviceNumber]) -> Result<()> {
+    /// `rules` are the spec's.
+    pub fn allow(&self, devices: &[DeviceNumber], rules: &[Rule]) -> Result<()> {
+        // Under systemd, crun puts the container one level beneath its scope.
+        let scope = self.path.parent().filter(|_| self.path.ends_with("container"));
+        let scope = scope.filter(|scope| scope.extension().is_some_and(|suffix| suffix == "scope"));
+        // First, because it may attach a new program of its own.
+        if let Err(error) = systemd::allow(scope.unwrap_or(&self.path), devices) {
+            log::warn!(
+                "the container will lose its GPUs at the next `systemctl daemon-reload`: {error:#}"
+            );
+        }
         let allowed =
-            if self.unified { self.replace_programs(devices) } else { self.add_rules(devices) };
+            scope.into_iter().chain([&*self.path]).try_for_each(|cgroup| match self.unified {
+                true => replace_programs(cgroup, devices, rules),
+                false => add_rules(cgroup, devices),
+            });
         match allowed {
             // Then the runtime could not restrict devices either.
             Err(error) if is_denied(&error) && config::is_rootless() => Ok(()),
@@ -65,33 +78,32 @@ impl Cgroup {
             }
         }
     }
+}
 
-    fn add_rules(&self, devices: &[DeviceNumber]) -> Result<()> {
-        let mut rules = File::options().write(true).open(self.path.join("devices.allow"))?;
-        // The kernel takes one rule from each write.
-        Ok(devices
-            .iter()
-            .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?)
-    }
+fn add_rules(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {
+    let mut rules = File::options().write(true).open(cgroup.join("devices.allow"))?;
+    // The kernel takes one rule from each write.
+    Ok(devices
+        .iter()
+        .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?)
+}
 
-    /// Every attached program must allow a device, so attaching one more could grant nothing.
-    fn replace_programs(&self, devices: &[DeviceNumber]) -> Result<()> {
-        let cgroup = File::open(&self.path)?;
-        let attached = bpf::query(cgroup.as_fd()).context("cannot list its device programs")?;
-        raise_memlock_limit();
-        for id in attached.ids {
-            let old = bpf::open(id).context("cannot open its device program")?;
-            let instructions = bpf::instructions(old.as_fd())?.context(
-                "this kernel does not let its device program be read (net.core.bpf_jit_harden); \
-                 use rungpu as the runtime instead of the hook alone",
-            )?;
-            let new = bpf::load(&device_filter::allowing(devices, &instructions));
-            let new = new.context("cannot load a device program")?;
-            swap(cgroup.as_fd(), old.as_fd(), new.as_fd(), attached.flags)
-                .context("cannot replace its device program")?;
-        }
-        Ok(())
+/// Every attached program must allow a device, so attaching one more could grant nothing.
+fn replace_programs(cgroup: &Path, devices: &[DeviceNumber], rules: &[Rule]) -> Result<()> {
+    let cgroup = File::open(cgroup)?;
+    let attached = bpf::query(cgroup.as_fd()).context("cannot list its device programs")?;
+    raise_memlock_limit();
+    for id in attached.ids {
+        let old = bpf::open(id).context("cannot open its device program")?;
+        // A hardened kernel does not let a program be read. The runtime made it from the spec.
+        let instructions =
+            bpf::instructions(old.as_fd())?.unwrap_or_else(|| device_filter::from_rules(rules));
+        let new = bpf::load(&device_filter::allowing(devices, &instructions));
+        let new = new.context("cannot load a device program")?;
+        swap(cgroup.as_fd(), old.as_fd(), new.as_fd(), attached.flags)
+            .context("cannot replace its device program")?;
     }
+    Ok(())
 }
 
 /// At no moment is the cgroup without a filter.

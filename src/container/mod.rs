@@ -13,6 +13,7 @@ mod overlay;
 mod prepare;
 mod process;
 mod rootfs;
+mod systemd;
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};

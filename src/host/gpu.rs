@@ -92,6 +92,10 @@ impl Brand {
 }
 
 impl Gpu {
+    pub fn node(&self) -> String {
+        format!("/dev/nvidia{}", self.minor.0)
+    }
+
     pub fn whole(&self) -> Device<'_> {
         Device { gpu: self, mig: None }
     }

@@ -36,6 +36,8 @@ pub enum Need {
     /// Access to every MIG device that this GPU has, or may get.
     EveryMig(Minor),
     ImexChannel(u32),
+    /// A node that a CDI spec lists, if the host has it.
+    Path(PathBuf),
     /// Whatever the host has in a directory under names with this prefix.
     Existing {
         dir: &'static str,
@@ -126,13 +128,21 @@ impl Finder<'_> {
             Need::Modeset => optional(self.modeset(&params)),
             Need::Drm(bus_id) => self.drm(*bus_id),
             Need::Capability(name) => {
-                let path = format!("{PROC}/capabilities/{name}");
-                let text =
-                    fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
-                let minor = text::field(&text, "DeviceFileMinor").and_then(text::number);
-                let minor = minor.with_context(|| format!("{path} names no device minor"))?;
-                let node = format!("{CAPS_DIR}/nvidia-cap{minor}");
-                self.provide(&node, &["nvidia-caps"], minor, &path, &format!("-f {path}"))
+                let (file, minor) =
+                    (format!("{PROC}/capabilities/{name}"), capability_minor(name)?);
+                self.provide(
+                    &capability_path(name)?,
+                    &["nvidia-caps"],
+                    minor,
+                    &file,
+                    &format!("-f {file}"),
+                )
+            }
+            Need::Path(path) => {
+                let is_new = !self.found.nodes.iter().any(|node| node.path == *path);
+                let node = path.to_str().filter(|_| is_new).and_then(|path| self.existing(path));
+                self.found.nodes.extend(node);
+                Ok(())
             }
             Need::EveryMig(gpu) => self.every_mig(*gpu),
             Need::ImexChannel(n) => {
@@ -275,6 +285,18 @@ fn optional(result: Result<()>) -> Result<()> {
         log::debug!("going on without an optional device: {error:#}");
     }
     Ok(())
+}
+
+/// The node for a file beneath `/proc/driver/nvidia/capabilities`.
+pub fn capability_path(name: &str) -> Result<String> {
+    Ok(format!("{CAPS_DIR}/nvidia-cap{}", capability_minor(name)?))
+}
+
+fn capability_minor(name: &str) -> Result<u32> {
+    let path = format!("{PROC}/capabilities/{name}");
+    let text = fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?;
+    let minor = text::field(&text, "DeviceFileMinor").and_then(text::number);
+    minor.with_context(|| format!("{path} names no device minor"))
 }
 
 pub fn gpu_major() -> Result<Option<u32>> {

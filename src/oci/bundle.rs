@@ -5,13 +5,14 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::file;
-use crate::format::device_filter::DeviceNumber;
+use crate::format::device_filter::{BLOCK, CHARACTER, MKNOD, READ, Rule, WRITE};
 use crate::format::text;
 use crate::request::{Asker, DEVICE_MOUNTS, Environment};
 
@@ -55,13 +56,9 @@ impl Bundle {
         if self.saved.as_ref().is_none_or(|saved| *saved == self.tree) {
             return Ok(());
         }
-        let save = || {
-            let path = fs::canonicalize(&self.spec_path)?;
-            let mut json = serde_json::to_vec_pretty(&self.tree)?;
-            json.push(b'\n');
-            file::replace(&path, &json, Some(&fs::metadata(&path)?))
-        };
-        save().with_context(|| format!("cannot update {}", self.spec_path.display()))
+        let json = serde_json::to_string_pretty(&self.tree)? + "\n";
+        file::save(&self.spec_path, json.as_bytes())
+            .with_context(|| format!("cannot update {}", self.spec_path.display()))
     }
 
     pub fn asker(&self) -> Asker<'_> {
@@ -75,6 +72,7 @@ impl Bundle {
                 .strings("/process/capabilities/bounding")
                 .any(|c| c == "CAP_SYS_ADMIN"),
             device_mounts: device_mounts.collect(),
+            cdi_annotations: self.cdi_annotations(),
             under_kubernetes: self.pod().is_some(),
             is_sandbox: self.annotation(&[
                 "io.kubernetes.cri.container-type",
@@ -83,15 +81,10 @@ impl Bundle {
         }
     }
 
-    /// The container as its user knows it, as far as the bundle tells.
-    pub fn label(&self, id: &str) -> String {
-        match (self.pod(), self.annotation(&["nerdctl/name"])) {
-            (Some((namespace, pod)), _) => format!("{namespace}/{pod}"),
-            (None, Some(name)) => name.to_owned(),
-            // Engines show their ids cut to this length.
-            (None, None) if id.len() == 64 => id.chars().take(12).collect(),
-            (None, None) => id.to_owned(),
-        }
+    /// The container as its user knows it, if the bundle tells.
+    pub fn name(&self) -> Option<String> {
+        let pod = self.pod().map(|(namespace, pod)| format!("{namespace}/{pod}"));
+        pod.or_else(|| self.annotation(&["nerdctl/name"]).map(str::to_owned))
     }
 
     /// A number that stands for the configuration's path, however that is spelled.
@@ -101,33 +94,46 @@ impl Bundle {
         sum.finish()
     }
 
-    /// Whether the runtime is told to put the node of a GPU into the container.
-    pub fn has_gpu_nodes(&self) -> bool {
-        let is_gpu = |path: &Path| {
-            path.to_str()
-                .and_then(|p| text::number::<u32>(p.strip_prefix("/dev/nvidia")?))
-                .is_some()
-        };
-        let mut listed =
+    /// The device nodes that the runtime is told to make. A rootless engine has it bind them.
+    pub fn node_paths(&self) -> Vec<PathBuf> {
+        let listed =
             self.items("/linux/devices").iter().filter_map(|device| device.get("path")?.as_str());
-        listed.any(|path| is_gpu(Path::new(path)))
-            || self.mounts().filter_map(|mount| mount.bound).any(|path| is_gpu(&path))
+        let is_node = |path: &PathBuf| {
+            path.starts_with("/dev")
+                && fs::metadata(path).is_ok_and(|file| file.file_type().is_char_device())
+        };
+        listed
+            .map(PathBuf::from)
+            .chain(self.mounts().filter_map(|mount| mount.bound).filter(is_node))
+            .collect()
     }
 
-    /// Whether the last cgroup rule about opening this device allows it.
-    pub fn allows(&self, number: DeviceNumber) -> bool {
-        let applies = |rule: &&Value| {
+    pub fn has_gpu_nodes(&self) -> bool {
+        let minor =
+            |path: &PathBuf| text::number::<u32>(path.to_str()?.strip_prefix("/dev/nvidia")?);
+        self.node_paths().iter().any(|path| minor(path).is_some())
+    }
+
+    pub fn device_rules(&self) -> Vec<Rule> {
+        let rule = |rule: &Value| {
             let text = |key| rule.get(key).and_then(Value::as_str).unwrap_or_default();
-            let fits = |key, ours: u32| {
-                rule.get(key).and_then(Value::as_u64).is_none_or(|n| n == u64::from(ours))
-            };
-            text("type") != "b"
-                && text("access") != "m"
-                && fits("major", number.major)
-                && fits("minor", number.minor)
+            let number = |key| u32::try_from(rule.get(key)?.as_u64()?).ok();
+            let letters = [('m', MKNOD), ('r', READ), ('w', WRITE)].into_iter();
+            let given = letters.filter(|(letter, _)| {
+                text("access").is_empty() || text("access").contains(*letter)
+            });
+            Rule {
+                allow: rule.get("allow") == Some(&Value::Bool(true)),
+                kind: [("b", BLOCK), ("c", CHARACTER)]
+                    .into_iter()
+                    .find(|kind| kind.0 == text("type"))
+                    .map(|kind| kind.1),
+                major: number("major"),
+                minor: number("minor"),
+                access: given.map(|(_, bit)| bit).sum(),
+            }
         };
-        let last = self.items("/linux/resources/devices").iter().rfind(applies);
-        last.is_some_and(|rule| rule.get("allow") == Some(&Value::Bool(true)))
+        self.items("/linux/resources/devices").iter().map(rule).collect()
     }
 
     /// The container's root on the host, without links.
@@ -178,6 +184,15 @@ impl Bundle {
 
     pub(super) fn items(&self, pointer: &str) -> &[Value] {
         self.tree.pointer(pointer).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    }
+
+    /// The CDI devices that annotations name.
+    fn cdi_annotations(&self) -> Vec<&str> {
+        let all = self.tree.get("annotations").and_then(Value::as_object).into_iter().flatten();
+        let lists = all
+            .filter(|(key, _)| key.starts_with("cdi.k8s.io/"))
+            .filter_map(|(_, list)| list.as_str());
+        lists.flat_map(|list| list.split(',')).map(str::trim).collect()
     }
 
     /// Its namespace and name, as containerd or CRI-O give them.

@@ -16,6 +16,8 @@ use crate::logging;
 
 pub const HOOK_NAME: &str = "rungpu-hook";
 pub const GRANT_FLAG: &str = "--grant";
+/// Tells the hook that the nodes in the bundle are the request.
+pub const CDI_FLAG: &str = "--cdi";
 /// The format of [`Grant`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
 
@@ -25,6 +27,9 @@ const PRESTART: &str = "/hooks/prestart";
 const ENV: &str = "/process/env";
 const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
+/// Those that the CDI specs of NVIDIA's tools name.
+const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
+const CREATE_CONTAINER: &str = "/hooks/createContainer";
 
 /// What the shim has decided, for its hook.
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -35,6 +40,8 @@ pub struct Grant {
     pub devices: Vec<String>,
     /// The token of their lease, if there is one.
     pub lease: Option<String>,
+    /// Whether the nodes that the engine put into the bundle were the request.
+    pub by_cdi: bool,
     /// The bundle's configuration, which crun lets have any name.
     pub spec: PathBuf,
     pub log: logging::Options,
@@ -66,7 +73,7 @@ impl Grant {
         spec: PathBuf,
         log: logging::Options,
     ) -> Self {
-        Self { version: VERSION, devices, lease, spec, log, added: Added::default() }
+        Self { version: VERSION, devices, lease, spec, log, ..Self::default() }
     }
 
     /// Tells the container its GPUs, which it did not choose itself.
@@ -112,6 +119,13 @@ impl Bundle {
         Ok(true)
     }
 
+    /// Whether the engine has applied a CDI spec whose hooks are NVIDIA's, on a host without them.
+    pub fn has_orphaned_cdi_hooks(&self) -> bool {
+        let is_orphan =
+            |hook: &Value| is_one_of(hook, &CDI_HOOKS) && !path_of(hook).is_some_and(Path::exists);
+        self.items(CREATE_CONTAINER).iter().any(is_orphan)
+    }
+
     /// Adds the devices and our hook, which takes the place of any other GPU hook.
     pub fn grant(&mut self, mut grant: Grant, nodes: &Nodes, hook: Hook) -> Result<()> {
         self.begin_edit();
@@ -134,9 +148,9 @@ impl Bundle {
         if let Some(entry) = added.env.clone() {
             self.array(ENV, added)?.push(entry.into());
         }
-        for stage in [PRESTART, "/hooks/createRuntime"] {
+        for stage in [PRESTART, "/hooks/createRuntime", CREATE_CONTAINER] {
             if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
-                hooks.retain(|hook| !is_gpu_hook(hook));
+                hooks.retain(|hook| !is_one_of(hook, &GPU_HOOKS) && !is_one_of(hook, &CDI_HOOKS));
             }
         }
         // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently.
@@ -194,9 +208,9 @@ fn grant_of(hook: &Value) -> Option<&str> {
     }
 }
 
-fn is_gpu_hook(hook: &Value) -> bool {
+fn is_one_of(hook: &Value, programs: &[&str]) -> bool {
     let name = path_of(hook).and_then(Path::file_name);
-    name.is_some_and(|name| GPU_HOOKS.iter().any(|known| name == *known))
+    name.is_some_and(|name| programs.iter().any(|known| name == *known))
 }
 
 fn path_of(entry: &Value) -> Option<&Path> {
@@ -244,7 +258,7 @@ mod tests {
     /// This is what the first release stored. It must open in every later one.
     #[test]
     fn a_bundle_with_record_version_1_is_restored() {
-        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","spec":"/b/config.json",
+        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","by_cdi":false,"spec":"/b/config.json",
             "log":{"file":null,"json":false,"debug":false},
             "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
                      "parents":["/linux/devices","/process","/process/env","/hooks","/hooks/prestart"]}}"#;

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::bundle::SPEC_NAME;
-use crate::file::STANDARD_PATH;
+use crate::file::{self, STANDARD_PATH};
 use crate::logging;
 
 /// The flags of runc and crun that take a value: the global ones, then those of `create`, `run`
@@ -106,19 +106,31 @@ fn log_file(value: &OsStr) -> Option<PathBuf> {
     std::path::absolute(OsStr::from_bytes(value.strip_prefix(b"file:").unwrap_or(value))).ok()
 }
 
+/// Beneath this, the path of a link to the shim is that of the runtime which it stands in for.
+const OVER: &str = "/rungpu/over";
+
+/// `/etc/rungpu/over/usr/bin/crun/rungpu`, for `/etc` and `/usr/bin/crun`.
+pub fn link_over(base: &Path, runtime: &Path) -> PathBuf {
+    format!("{}{OVER}{}/rungpu", base.display(), runtime.display()).into()
+}
+
+/// The runtime that we stand in for, if we were called through such a link.
+pub fn named_by(program: &OsStr) -> Option<String> {
+    let runtime = program.to_str()?.strip_suffix("/rungpu")?.split_once(OVER)?.1;
+    runtime.starts_with('/').then(|| runtime.to_owned())
+}
+
 /// The first of `names` that is installed. That is never this program, which may be installed
 /// under the name `runc`.
 pub fn find(names: &[String]) -> Result<PathBuf> {
-    let identity = |file: &fs::Metadata| (file.dev(), file.ino());
-    let ours = fs::metadata("/proc/self/exe").ok().as_ref().map(identity);
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(env::split_paths(STANDARD_PATH));
     // The working directory may be a bundle.
     let dirs: Vec<PathBuf> = dirs.filter(|dir| dir.is_absolute()).collect();
     let mut candidates = names.iter().flat_map(|name| dirs.iter().map(move |dir| dir.join(name)));
     let usable = |path: &PathBuf| {
-        fs::metadata(path)
-            .is_ok_and(|f| f.is_file() && f.mode() & 0o111 != 0 && Some(identity(&f)) != ours)
+        fs::metadata(path).is_ok_and(|file| file.is_file() && file.mode() & 0o111 != 0)
+            && !file::is_same(path, Path::new("/proc/self/exe"))
     };
     candidates.find(usable).with_context(|| {
         format!(

@@ -1,5 +1,7 @@
 //! What shows a container its GPUs and hides the others: nodes, procfs and the EGL profile.
 
+use std::path::{Path, PathBuf};
+
 use super::{Access, Action, Image, Inputs, Step, in_proc};
 use crate::host::nodes::{CAPS_DIR, Need};
 use crate::host::{Device, Gpu};
@@ -40,6 +42,12 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
     if manages_mig(request) {
         needs.extend(gpus(devices).map(|gpu| Need::EveryMig(gpu.minor)));
     }
+    // A spec may list more, such as those of InfiniBand. A GPU comes only with its lease.
+    let is_gpu = |path: &&PathBuf| {
+        path.to_string_lossy().trim_end_matches(|c: char| c.is_ascii_digit()) == "/dev/nvidia"
+    };
+    let listed = request.nodes.iter().filter(|path| !request.cdi_names.is_empty() && !is_gpu(path));
+    needs.extend(listed.cloned().map(Need::Path));
     needs
 }
 
@@ -48,7 +56,7 @@ pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
     for node in &inputs.nodes.nodes {
         steps.push(Step::bind(&node.source, &node.path, Access::Device));
         if let (Some(alias), Some(name)) = (&node.alias, node.path.file_name()) {
-            let sibling = std::path::Path::new("..").join(name);
+            let sibling = Path::new("..").join(name);
             steps.push(Step::link(alias, sibling, &node.source).optional());
         }
     }
@@ -102,7 +110,7 @@ fn gpus<'a>(devices: &[Device<'a>]) -> impl Iterator<Item = &'a Gpu> + use<'a> {
 }
 
 /// The capabilities of each MIG device: one for its GPU instance, one for its compute instance.
-fn mig_access_files(devices: &[Device]) -> std::collections::BTreeSet<String> {
+pub fn mig_access_files(devices: &[Device]) -> std::collections::BTreeSet<String> {
     let migs = devices.iter().filter_map(|device| Some((device.gpu.minor.0, device.mig?.ids)));
     let files = migs.flat_map(|(minor, [gi, ci])| {
         let instance = format!("gpu{minor}/mig/gi{gi}");

@@ -6,6 +6,7 @@ use crate::format::elf::Abi;
 use crate::format::ld_cache::{Cache, Entry};
 use crate::format::version::Version;
 
+#[derive(Default)]
 pub struct Image<'a> {
     /// Where the loader of each ABI looks by default, if we may put files there.
     pub libdirs: Vec<(Abi, PathBuf)>,

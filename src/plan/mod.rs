@@ -13,7 +13,7 @@ pub mod table;
 use std::path::{Path, PathBuf};
 
 pub use candidates::{candidates, within_lease};
-pub use devices::needs;
+pub use devices::{mig_access_files, needs};
 pub use image::{Compat, Glibc, Image};
 pub use loader::{CONF_FILE, musl_path_file};
 pub use requirements::check;

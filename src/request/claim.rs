@@ -14,7 +14,7 @@ use crate::format::text::{self, Quoted};
 pub const COUNT: &str = "RUNGPU_COUNT";
 pub const LEASE: &str = "RUNGPU_LEASE";
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Claim {
     pub count: Option<usize>,
     pub hold: Option<Hold>,

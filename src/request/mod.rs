@@ -9,6 +9,8 @@ pub mod requirement;
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
+
 use anyhow::{Result, bail, ensure};
 
 pub use capabilities::Capabilities;
@@ -23,6 +25,7 @@ use requirement::Requirement;
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
 const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
+const CDI_ANNOTATIONS: &str = "a cdi.k8s.io annotation";
 /// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
 pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
 
@@ -34,12 +37,14 @@ pub struct Asker<'a> {
     pub privileged: bool,
     /// The mounts of `/dev/null` beneath [`DEVICE_MOUNTS`], relative to it.
     pub device_mounts: Vec<&'a str>,
+    /// The names in its `cdi.k8s.io/` annotations.
+    pub cdi_annotations: Vec<&'a str>,
     pub under_kubernetes: bool,
     /// Whether it only holds a pod's namespaces open.
     pub is_sandbox: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Request {
     pub devices: DeviceList,
     /// Where `devices` came from, for messages.
@@ -49,6 +54,12 @@ pub struct Request {
     pub imex_channels: Vec<u32>,
     pub features: Vec<Feature>,
     pub claim: Claim,
+    /// CDI devices, each `<kind>=<name>`.
+    pub cdi_names: Vec<String>,
+    /// The device nodes that CDI gives. Those of GPUs are added to `devices` once the host is known.
+    pub nodes: Vec<PathBuf>,
+    /// Under CDI, images have never been refused for their requirements.
+    pub only_warn: bool,
     pub under_kubernetes: bool,
 }
 
@@ -72,7 +83,13 @@ impl Request {
         let (channel_mounts, device_mounts): (Vec<_>, Vec<_>) =
             mounts.filter(|_| policy.accept_volume_mounts).partition(|id| id.starts_with("imex/"));
 
+        // The kubelet writes these annotations. Elsewhere they may be the image's own.
+        let annotated =
+            asker.cdi_annotations.iter().copied().filter(|_| asker.under_kubernetes || env_counts);
+        let annotated: Vec<&str> = annotated.filter(|name| devices::is_cdi_name(name)).collect();
+
         let (origin, items) = match env.list(VISIBLE_DEVICES) {
+            _ if !annotated.is_empty() => (CDI_ANNOTATIONS, annotated),
             _ if !device_mounts.is_empty() => (DEVICE_MOUNTS, device_mounts),
             Some(items) => (VISIBLE_DEVICES, items),
             None if Claim::is_made(env) => (COUNT, vec!["all"]),
@@ -82,39 +99,51 @@ impl Request {
         if DeviceList::is_void(&items) || asker.is_sandbox {
             return Ok(None);
         }
-        if origin != DEVICE_MOUNTS && !env_counts {
+        if ![DEVICE_MOUNTS, CDI_ANNOTATIONS].contains(&origin) && !env_counts {
             log::warn!("ignoring {origin}: this host accepts it from privileged containers only");
             return Ok(None);
         }
-        let devices = DeviceList::parse(origin, &items)?;
         let channels = match env.list(IMEX_CHANNELS) {
             Some(items) if channel_mounts.is_empty() && env_counts => items,
             _ => channel_mounts,
         };
-        Ok(Some(Self {
-            capabilities: capabilities(env, policy)?,
-            requirements: requirement::of_image(env)?,
-            imex_channels: imex_channels(&channels)?,
-            features: features(asker, &devices)?,
-            claim: Claim::read(env)?,
-            under_kubernetes: asker.under_kubernetes,
-            devices,
-            origin,
-        }))
+        let (cdi_names, items) = devices::split_off_cdi(&items);
+        let mut request = Self::of(asker, origin, DeviceList::parse(origin, &items)?)?;
+        request.imex_channels = imex_channels(&channels)?;
+        request.only_warn = !cdi_names.is_empty();
+        request.capabilities = if cdi_names.is_empty() {
+            capabilities(env, policy)?
+        } else {
+            policy.allow_capabilities
+        };
+        Ok(Some(Self { cdi_names, ..request }))
+    }
+
+    /// The request of a container to which the engine has given `nodes` from a CDI spec.
+    pub fn for_cdi(asker: &Asker, policy: &Policy, nodes: Vec<PathBuf>) -> Result<Self> {
+        let request = Self::of(asker, "the CDI spec", DeviceList::These(Vec::new()))?;
+        Ok(Self { capabilities: policy.allow_capabilities, nodes, only_warn: true, ..request })
     }
 
     /// What `rungpuctl run` asks for: GPUs, and nothing to be put anywhere.
-    pub fn for_command(claim: Claim) -> Self {
-        Self {
-            devices: DeviceList::All,
-            origin: "--count",
+    pub fn for_command(claim: Claim) -> Result<Self> {
+        Ok(Self { claim, ..Self::of(&Asker::default(), "--count", DeviceList::All)? })
+    }
+
+    fn of(asker: &Asker, origin: &'static str, devices: DeviceList) -> Result<Self> {
+        Ok(Self {
             capabilities: Capabilities::NONE,
-            requirements: Vec::new(),
+            requirements: requirement::of_image(&asker.env)?,
             imex_channels: Vec::new(),
-            features: Vec::new(),
-            claim,
-            under_kubernetes: false,
-        }
+            features: features(asker, &devices)?,
+            claim: Claim::read(&asker.env)?,
+            cdi_names: Vec::new(),
+            nodes: Vec::new(),
+            only_warn: false,
+            under_kubernetes: asker.under_kubernetes,
+            devices,
+            origin,
+        })
     }
 }
 

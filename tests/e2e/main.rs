@@ -8,6 +8,7 @@ mod capabilities;
 mod compat;
 mod devices;
 mod discovery;
+mod engines;
 mod errors;
 mod files;
 mod hosts;

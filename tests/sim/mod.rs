@@ -14,7 +14,9 @@
 #![allow(dead_code, unused_imports, clippy::unwrap_used)]
 
 mod bundle;
+pub mod cri;
 mod driver;
+pub mod engines;
 mod fixture;
 mod hardware;
 mod image;
@@ -40,7 +42,9 @@ const INSIDE: &str = "RUNGPU_SIM_CALL";
 #[derive(Clone, Copy, Debug)]
 pub enum Cgroups {
     V1,
-    V2,
+V2,
+/// v2, with systemd as pid 1.
+Systemd,
 }
 
 /// The description of a machine.
@@ -220,6 +224,11 @@ impl Sim {
 pub fn without_calls(calls: &[libc::c_long]) -> String {
     let numbers: Vec<String> = calls.iter().map(|number| number.to_string()).collect();
     format!("{} {} --", fixture::compile("cc", "deny.c", &[]).display(), numbers.join(" "))
+}
+
+/// The words that run a command as on a kernel with `net.core.bpf_jit_harden=2`.
+pub fn with_hardened_bpf() -> String {
+    format!("env LD_PRELOAD={}", fixture::compile("cc -shared -fPIC", "hardened.c", &["-ldl".into()]).display())
 }
 
 /// Something that `make test` downloads into the target directory, such as an old glibc.

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::table::{Table, memory};
 use crate::config::Config;
 use crate::format::elf::Abi;
-use crate::host::{Gpu, Host, Refresh};
+use crate::host::{Host, Refresh};
 use crate::plan::table as driver_files;
 use crate::request::Capabilities;
 
@@ -43,7 +43,7 @@ fn gpus(host: &Host) -> String {
             &device.model(),
             &size,
             &gpu.arch,
-            &node(gpu),
+            &gpu.node(),
             &gpu.bus_id,
             &device.uuid(),
         ]);
@@ -82,7 +82,7 @@ fn as_json(host: &Host) -> Value {
             "index": gpu.index,
             "uuid": gpu.uuid,
             "minor": gpu.minor.0,
-            "device": node(gpu),
+            "device": gpu.node(),
             "bus_id": gpu.bus_id.to_string(),
             "model": gpu.model,
             "brand": gpu.brand.name(),
@@ -112,8 +112,4 @@ pub fn lost_as_json(host: &Host) -> Value {
         .iter()
         .map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason}))
         .collect()
-}
-
-fn node(gpu: &Gpu) -> String {
-    format!("/dev/nvidia{}", gpu.minor.0)
 }

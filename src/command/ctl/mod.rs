@@ -1,6 +1,8 @@
 //! `rungpuctl`: the command for people.
 
+mod cdi;
 mod list;
+mod register;
 mod run;
 mod status;
 mod table;
@@ -33,18 +35,38 @@ enum Command {
     /// The command gets their UUIDs in CUDA_VISIBLE_DEVICES. A container that it starts gets the
     /// same GPUs if it is passed RUNGPU_LEASE.
     Run(run::Args),
+    /// Add rungpu to an engine's runtimes
+    Register {
+        #[command(flatten)]
+        args: register::Args,
+        /// Also make it the engine's default
+        #[arg(long)]
+        default: bool,
+    },
+    /// Take rungpu out of an engine's config again
+    Unregister(register::Args),
+    /// Write a CDI spec for the devices nvidia.com/gpu=NAME
+    Cdi(cdi::Args),
 }
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     logging::init(logging::Options::default(), false);
-    let config = Loaded::read();
-    let done = config.strict().and_then(|config| match cli.command {
-        Command::List(args) => list::run(&args, config).map(|()| ExitCode::SUCCESS),
-        Command::Status(args) => status::run(&args, config).map(|()| ExitCode::SUCCESS),
-        Command::Run(args) => run::run(&args, config),
-    });
-    done.unwrap_or_else(|error| super::finish(Err(error)))
+    run(cli.command, &Loaded::read()).unwrap_or_else(|error| super::finish(Err(error)))
+}
+
+fn run(command: Command, config: &Loaded) -> Result<ExitCode> {
+    match command {
+        Command::List(args) => list::run(&args, config.strict()?)?,
+        Command::Status(args) => status::run(&args, config.strict()?)?,
+        Command::Run(args) => return run::run(&args, config.strict()?),
+        Command::Register { args, default } => {
+            register::register(&args, default, config.strict()?)?
+        }
+        Command::Unregister(args) => register::unregister(&args)?,
+        Command::Cdi(args) => cdi::run(&args, config)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// A reader such as `head` may stop early, which is no error.

@@ -8,6 +8,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 
 use crate::command::allocate::{self, Holder, Way};
+use crate::command::request::load_host;
 use crate::config::Config;
 use crate::file;
 use crate::lease::{self, Life};
@@ -34,13 +35,13 @@ pub struct Args {
 pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command was given")?;
     let matching = args.matching.as_ref().map(|text| Requirement::for_count("--match", text));
-    let request = Request::for_command(Claim {
+    let mut request = Request::for_command(Claim {
         count: Some(args.count),
         wait: args.wait,
         matching: matching.transpose()?,
         ..Claim::default()
-    });
-    let host = allocate::load_host(config, &request)?;
+    })?;
+    let host = load_host(config, &mut request, false)?;
     let name = Path::new(program).file_name().unwrap_or(program).display();
     let label = format!("{name}[{}]", std::process::id());
     let holder = Holder { way: Way::Command, label, id: None, life: Life::ours()? };

@@ -1,0 +1,121 @@
+//! `rungpuctl cdi`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+
+use crate::config::{Config, Loaded};
+use crate::file;
+use crate::format::elf::Abi;
+use crate::host::nodes::{self, Nodes};
+use crate::host::{Device, Host, Refresh};
+use crate::oci::cdi::{self, DeviceNode, Edits, Hook, Mount, Spec};
+use crate::oci::edit::{CDI_FLAG, HOOK_NAME};
+use crate::plan::{self, Access, Action, Image, Inputs, table};
+use crate::request::{Asker, Capabilities, DeviceList, Request};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Write it to this file, such as /etc/cdi/rungpu.json, instead of printing it
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// List the driver's files, for an engine that runs no hooks. Such a spec takes no leases,
+    /// and must be written again whenever the driver changes
+    #[arg(long = "static")]
+    self_contained: bool,
+}
+
+pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
+    let config = loaded.strict()?;
+    let host = Host::load(config, &table::wanted(), Refresh::Always)?;
+    let request = Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?;
+    let all = plan::select(&DeviceList::All, "the spec", &host)?;
+    let find = |devices: &[Device]| {
+        Ok::<_, anyhow::Error>(Nodes::find(&plan::needs(&request, devices), config)?.nodes)
+    };
+
+    // What no GPU needs alone goes with all. Looking for those of all first makes any that are missing.
+    find(&all)?;
+    let common = find(&[])?;
+    let mut devices = Vec::new();
+    let named = all.iter().flat_map(|device| {
+        [device.to_string(), device.uuid().into()].map(|name| (name, vec![*device]))
+    });
+    for (name, members) in named.chain([("all".into(), all.clone())]) {
+        let own = find(&members)?.into_iter().filter(|node| !common.contains(node));
+        devices.push(cdi::Device {
+            name,
+            container_edits: Edits { device_nodes: own.map(node).collect(), ..Edits::default() },
+        });
+    }
+
+    let mut edits = Edits {
+        // So that no hook or shim adds the GPUs that the image names.
+        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        device_nodes: common.into_iter().map(node).collect(),
+        ..Edits::default()
+    };
+    if args.self_contained {
+        edits.mounts = mounts(&request, &host, config);
+    } else {
+        let hook = crate::command::hook_entry(loaded)?;
+        let args = [HOOK_NAME, "prestart", CDI_FLAG];
+        edits.hooks.push(Hook { hook_name: "createRuntime", path: hook.path, args, env: hook.env });
+    }
+    let spec = Spec {
+        cdi_version: cdi::VERSION.into(),
+        kind: cdi::KIND.into(),
+        devices,
+        container_edits: edits,
+    };
+    let json = serde_json::to_string_pretty(&spec)? + "\n";
+    match &args.output {
+        Some(path) => file::save(path, json.as_bytes())
+            .with_context(|| format!("cannot write {}", path.display())),
+        None => super::print(&json),
+    }
+}
+
+fn node(node: nodes::DeviceNode) -> DeviceNode {
+    DeviceNode {
+        host_path: Some(node.source).filter(|source| *source != node.path),
+        path: node.path,
+    }
+}
+
+/// With no hook there is no link and no cache, and the image is unknown. So each library is
+/// mounted under each of its names, in both directories of which every loader searches one.
+fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
+    let request = Request {
+        capabilities: request.capabilities.without(Capabilities::COMPAT32),
+        ..request.clone()
+    };
+    let nodes = &Nodes::default();
+    let inputs = Inputs {
+        request: &request,
+        host,
+        files: &config.files,
+        devices: &[],
+        nodes,
+        module_files: &[],
+    };
+    let mut mounts = Vec::new();
+    for libdir in ["/usr/lib", "/usr/lib64"].map(PathBuf::from) {
+        let image = Image {
+            libdirs: vec![(Abi::NATIVE, libdir.clone())],
+            link_dir: libdir,
+            ..Image::default()
+        };
+        for step in plan::steps(&inputs, image) {
+            // A socket that is missing at a start would stop it.
+            if let Action::Bind { source, access: Access::ReadOnly } | Action::Link { source, .. } =
+                step.action
+            {
+                let options = ["ro", "nosuid", "nodev", "bind", "private"];
+                let mount = Mount { host_path: source, container_path: step.path, options };
+                mounts.extend(Some(mount).filter(|mount| !mounts.contains(mount)));
+            }
+        }
+    }
+    mounts
+}

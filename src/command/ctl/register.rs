@@ -1,0 +1,100 @@
+//! `rungpuctl register` and `unregister`.
+
+use std::cell::RefCell;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::config::{self, Config};
+use crate::engine::{self, Edited, Engine, Registration};
+use crate::file;
+use crate::oci::runtime;
+
+#[derive(clap::Args)]
+pub struct Args {
+    engine: Engine,
+    /// The engine's config file, if it is not in the usual place
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Show the change as a diff, and make none
+    #[arg(long)]
+    dry_run: bool,
+}
+
+pub fn register(args: &Args, as_default: bool, config: &Config) -> Result<()> {
+    let (path, old) = read(args)?;
+    let shim = crate::command::sibling("rungpu")?;
+    let usual = runtime::find(&config.runtimes).ok();
+    let link = RefCell::new(None);
+    // Engines give a runtime no settings of its own, so where the shim would pick another runtime
+    // than the engine's, the path by which it is called says which.
+    let shim_over = |program: &str| {
+        let theirs = runtime::find(&[program.to_owned()]).ok();
+        let theirs = theirs.or_else(|| program.starts_with('/').then(|| program.into()));
+        let differs =
+            |theirs: &PathBuf| usual.as_ref().is_none_or(|usual| !file::is_same(usual, theirs));
+        let base = config::user_dir().unwrap_or_else(|| "/etc".into());
+        *link.borrow_mut() =
+            theirs.filter(differs).map(|theirs| runtime::link_over(&base, &theirs));
+        link.borrow().as_ref().unwrap_or(&shim).display().to_string()
+    };
+    let edited =
+        args.engine.register(&path, &old, &Registration { as_default, shim_over: &shim_over })?;
+    if let Some(link) =
+        link.take().filter(|link| !args.dry_run && edited.text.contains(&*link.to_string_lossy()))
+    {
+        let make = || {
+            fs::create_dir_all(link.parent().unwrap_or(&link))?;
+            file::create_by_rename(&link, |temporary| std::os::unix::fs::symlink(&shim, temporary))
+        };
+        make().with_context(|| format!("cannot create {}", link.display()))?;
+    }
+    let trial = format!("Then try it:\n    {}\n", args.engine.trial_command());
+    finish(args, &path, &old, &edited, "rungpu is registered in", &trial)
+}
+
+pub fn unregister(args: &Args) -> Result<()> {
+    let (path, old) = read(args)?;
+    let edited = args.engine.unregister(&path, &old)?;
+    finish(args, &path, &old, &edited, "rungpu is not registered in", "")
+}
+
+fn read(args: &Args) -> Result<(PathBuf, String)> {
+    let path =
+        std::path::absolute(args.config.clone().unwrap_or_else(|| args.engine.config_path()))?;
+    engine::read(&path).map(|text| (path, text))
+}
+
+fn finish(
+    args: &Args,
+    path: &Path,
+    old: &str,
+    edited: &Edited,
+    outcome: &str,
+    trial: &str,
+) -> Result<()> {
+    let shown = path.display().to_string();
+    if args.dry_run {
+        let diff = similar::TextDiff::from_lines(old, edited.text.as_str());
+        return super::print(&diff.unified_diff().header(&shown, &shown).to_string());
+    }
+    let changed = edited.text != old;
+    if changed && edited.text.is_empty() && !path.is_symlink() {
+        fs::remove_file(path).with_context(|| format!("cannot remove {shown}"))?;
+    } else if changed {
+        file::save(path, edited.text.as_bytes())
+            .with_context(|| format!("cannot write {shown}"))?;
+    }
+    let notes: String = edited.notes.iter().map(|note| format!("{note}\n")).collect();
+    let reload = args
+        .engine
+        .reload_command(path)
+        .map(|command| format!("Have the engine read it:\n    {command}\n"));
+    let unchanged = if changed { "" } else { " Nothing was changed." };
+    let trial = if reload.is_none() { trial.replace("Then try", "Try") } else { trial.into() };
+    super::print(&format!(
+        "{outcome} {shown}.{unchanged}\n{notes}{}{trial}",
+        reload.unwrap_or_default()
+    ))
+}

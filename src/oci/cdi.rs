@@ -1,0 +1,149 @@
+//! Container Device Interface specs: the ones that we write, and the names in the host's.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::file;
+use crate::format::text::{self, Quoted};
+
+/// Of two specs with one device, the one in the later directory wins.
+const DIRS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
+const MAX_SIZE: usize = 4 << 20;
+pub const KIND: &str = "nvidia.com/gpu";
+/// The first version that allows a name to start with a digit. An engine rejects a whole spec
+/// for one field that it does not know, so no field here is newer.
+pub const VERSION: &str = "0.5.0";
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    pub cdi_version: String,
+    pub kind: String,
+    pub devices: Vec<Device>,
+    #[serde(default)]
+    pub container_edits: Edits,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Device {
+    pub name: String,
+    pub container_edits: Edits,
+}
+
+/// Of another's spec we take only the nodes. Its mounts and hooks are what rungpu does itself.
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Edits {
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
+    pub device_nodes: Vec<DeviceNode>,
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub mounts: Vec<Mount>,
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub hooks: Vec<Hook>,
+}
+
+/// Without numbers, so that the engine reads them from the host's node at each start.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct DeviceNode {
+    pub path: PathBuf,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_path: Option<PathBuf>,
+}
+
+#[derive(PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub container_path: PathBuf,
+    pub options: [&'static str; 5],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Hook {
+    pub hook_name: &'static str,
+    pub path: PathBuf,
+    pub args: [&'static str; 3],
+    pub env: Vec<String>,
+}
+
+/// The paths of the device nodes that these names, each `<kind>=<device>`, stand for.
+pub fn nodes_of(names: &[String]) -> Result<Vec<PathBuf>> {
+    let paths = DIRS
+        .iter()
+        .flat_map(|dir| file::names(dir).into_iter().map(move |name| Path::new(dir).join(name)));
+    let paths = paths.filter(|path| path.extension().is_some_and(|e| e == "json" || e == "yaml"));
+    let (mut specs, mut unreadable) = (Vec::new(), String::new());
+    for path in paths {
+        // Another vendor's broken file must not stop us.
+        match read(&path) {
+            Ok(spec) => specs.push(spec),
+            Err(error) => unreadable += &format!("; {} cannot be read: {error}", path.display()),
+        }
+    }
+    let mut nodes = Vec::new();
+    for name in names {
+        let (kind, wanted) = name.split_once('=').unwrap_or_default();
+        let mut of_kind = specs.iter().rev().filter(|spec| spec.kind.eq_ignore_ascii_case(kind));
+        let found = of_kind.find_map(|spec| {
+            Some((spec, spec.devices.iter().find(|d| d.name.eq_ignore_ascii_case(wanted))?))
+        });
+        let (spec, device) = found.with_context(|| {
+            format!(
+                "the CDI device {} is in no spec in {}; write one with `rungpuctl cdi --output \
+                 /etc/cdi/rungpu.json`{unreadable}",
+                Quoted(name),
+                DIRS.join(" or ")
+            )
+        })?;
+        let listed =
+            spec.container_edits.device_nodes.iter().chain(&device.container_edits.device_nodes);
+        nodes.extend(listed.map(|node| node.path.clone()));
+    }
+    Ok(nodes)
+}
+
+fn read(path: &Path) -> Result<Spec> {
+    let bytes = file::read_limited(File::open(path)?, MAX_SIZE)?;
+    parse(&text::decode(&bytes))
+}
+
+/// JSON is YAML too.
+fn parse(text: &str) -> Result<Spec> {
+    let first_line = |error: serde_saphyr::Error| {
+        anyhow::anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
+    };
+    serde_saphyr::from_str(text).map_err(first_line)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::format::seeded())]
+
+        #[test]
+        fn a_name_is_text_however_yaml_spells_it(name in "[0-7]|[0-7]:[0-6]|all|GPU-[0-9a-f]{8}", quote in "[\"']?", end in "\r?\n") {
+            let lines = [
+                "---".to_owned(),
+                "cdiVersion: 0.5.0 # comment".into(),
+                "kind: nvidia.com/gpu".into(),
+                "devices:".into(),
+                format!("- name: {quote}{name}{quote}"),
+                "  containerEdits: {deviceNodes: [{path: /dev/nvidia0, major: 195}], additionalGids: [44]}".into(),
+                "containerEdits: {hooks: [{hookName: createContainer}]}".into(),
+            ];
+            let spec = parse(&lines.join(&end)).unwrap();
+            prop_assert_eq!(&spec.devices[0].name, &name);
+            prop_assert_eq!(&spec.devices[0].container_edits.device_nodes[0].path, Path::new("/dev/nvidia0"));
+        }
+    }
+}
