@@ -71,18 +71,26 @@ impl Pod {
     pub fn start(name: &str, handler: &str) -> Self {
         let logs = format!("/run/sim/pod-{name}");
         let linux = new().part(2, &new().part(1, &new().number(1, 2)));
-        let config = new().part(1, &new().text(1, name).text(2, name).text(3, "lab")).text(3, &logs).part(8, &linux);
-        let id = call("RuntimeService/RunPodSandbox", &new().part(1, &config).text(2, handler)).unwrap();
+        let config = new()
+            .part(1, &new().text(1, name).text(2, name).text(3, "lab"))
+            .text(3, &logs)
+            .part(8, &linux);
+        let id =
+            call("RuntimeService/RunPodSandbox", &new().part(1, &config).text(2, handler)).unwrap();
         Self { id, config, logs }
     }
 
     /// Starts a container that stays, and returns the first line that `script` prints.
     pub fn run(&self, name: &str, script: &str, config: Message) -> Result<String, String> {
         let script = format!("echo $({script}); exec sleep 600");
-        let config = config.part(1, &new().text(1, name)).part(2, &new().text(1, IMAGE)).text(11, name);
+        let config =
+            config.part(1, &new().text(1, name)).part(2, &new().text(1, IMAGE)).text(11, name);
         let config = config.text(3, "sh").text(3, "-c").text(3, &script);
         let config = config.part(15, &new().part(2, &new().part(3, &new().number(1, 2))));
-        let id = call("RuntimeService/CreateContainer", &new().text(1, &self.id).part(2, &config).part(3, &self.config))?;
+        let id = call(
+            "RuntimeService/CreateContainer",
+            &new().text(1, &self.id).part(2, &config).part(3, &self.config),
+        )?;
         call("RuntimeService/StartContainer", &new().text(1, &id))?;
         Ok(first_line(&format!("{}/{name}", self.logs)))
     }
@@ -90,7 +98,16 @@ impl Pod {
 
 /// Waits for a container's first line of output in a log of CRI's format.
 pub fn first_line(log: &str) -> String {
-    let line = || Some(fs::read_to_string(log).ok()?.lines().find_map(|l| l.split_once(" stdout F "))?.1.to_owned());
+    let line = || {
+        Some(
+            fs::read_to_string(log)
+                .ok()?
+                .lines()
+                .find_map(|l| l.split_once(" stdout F "))?
+                .1
+                .to_owned(),
+        )
+    };
     wait_until("the container has printed a line", || line().is_some());
     line().unwrap()
 }
@@ -101,7 +118,10 @@ pub fn has_image() -> bool {
 
 /// The first field of the answer, which for these calls is an id, or else the error.
 fn call(method: &str, request: &Message) -> Result<String, String> {
-    write("/run/sim/request", [&[0], &u32::try_from(request.0.len()).unwrap().to_be_bytes()[..], &request.0].concat());
+    write(
+        "/run/sim/request",
+        [&[0], &u32::try_from(request.0.len()).unwrap().to_be_bytes()[..], &request.0].concat(),
+    );
     write("/run/sim/answer", "");
     let curl = "curl -sS --noproxy * --http2-prior-knowledge --unix-socket /run/containerd/containerd.sock -D - \
                 -H content-type:application/grpc --data-binary @/run/sim/request -o /run/sim/answer";

@@ -32,7 +32,10 @@ pub fn install(sim: &Sim) {
         for dir in containerd containers docker kubelet; do mkdir -p /var/lib/$dir; mount -t tmpfs data /var/lib/$dir; done");
 
     let rootfs = sim.bundle().rootfs;
-    let digest = sh(&format!("cd /run/sim; tar -C {} -cf layer.tar .; sha256sum layer.tar", rootfs.display()));
+    let digest = sh(&format!(
+        "cd /run/sim; tar -C {} -cf layer.tar .; sha256sum layer.tar",
+        rootfs.display()
+    ));
     let config = json!({
         "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
         "os": "linux",
@@ -40,7 +43,10 @@ pub fn install(sim: &Sim) {
         "config": {"Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sh", "-c", "exec sleep 600"]},
     });
     write("/run/sim/image.json", config.to_string());
-    write("/run/sim/manifest.json", json!([{"Config": "image.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]).to_string());
+    write(
+        "/run/sim/manifest.json",
+        json!([{"Config": "image.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]).to_string(),
+    );
     sh(&format!("tar -C /run/sim -cf {IMAGE_FILE} manifest.json image.json layer.tar"));
 }
 
@@ -64,7 +70,8 @@ pub struct Daemon {
 impl Daemon {
     /// Returns once the command `ready` succeeds.
     pub fn start(line: &str, ready: &str) -> Self {
-        let log = format!("/run/sim/{}.log", line.split(' ').next().unwrap().rsplit('/').next().unwrap());
+        let log =
+            format!("/run/sim/{}.log", line.split(' ').next().unwrap().rsplit('/').next().unwrap());
         let file = File::create(&log).unwrap();
         let child = command(line).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
         let mut daemon = Self { child, log };
@@ -92,15 +99,22 @@ impl Drop for Daemon {
 
 /// It reads `/etc/docker/daemon.json`.
 pub fn dockerd() -> Daemon {
-    let daemon = Daemon::start("dockerd --iptables=false --ip-forward=false --bridge=none --shutdown-timeout=1", "docker info");
+    let daemon = Daemon::start(
+        "dockerd --iptables=false --ip-forward=false --bridge=none --shutdown-timeout=1",
+        "docker info",
+    );
     sh(&format!("docker load -qi {IMAGE_FILE}"));
     daemon
 }
 
 /// What the tests need in `/etc/containerd/config.toml`, before `register` adds to it.
 pub fn configure_containerd() {
-    let settings = format!("sandbox_image = {IMAGE:?}\nrestrict_oom_score_adj = true\nenable_cdi = true\n");
-    write("/etc/containerd/config.toml", format!("version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\n{settings}"));
+    let settings =
+        format!("sandbox_image = {IMAGE:?}\nrestrict_oom_score_adj = true\nenable_cdi = true\n");
+    write(
+        "/etc/containerd/config.toml",
+        format!("version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\n{settings}"),
+    );
 }
 
 pub fn containerd() -> Daemon {

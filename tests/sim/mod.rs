@@ -42,9 +42,9 @@ const INSIDE: &str = "RUNGPU_SIM_CALL";
 #[derive(Clone, Copy, Debug)]
 pub enum Cgroups {
     V1,
-V2,
-/// v2, with systemd as pid 1.
-Systemd,
+    V2,
+    /// v2, with systemd as pid 1.
+    Systemd,
 }
 
 /// The description of a machine.
@@ -228,7 +228,10 @@ pub fn without_calls(calls: &[libc::c_long]) -> String {
 
 /// The words that run a command as on a kernel with `net.core.bpf_jit_harden=2`.
 pub fn with_hardened_bpf() -> String {
-    format!("env LD_PRELOAD={}", fixture::compile("cc -shared -fPIC", "hardened.c", &["-ldl".into()]).display())
+    format!(
+        "env LD_PRELOAD={}",
+        fixture::compile("cc -shared -fPIC", "hardened.c", &["-ldl".into()]).display()
+    )
 }
 
 /// Something that `make test` downloads into the target directory, such as an old glibc.

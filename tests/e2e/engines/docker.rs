@@ -11,19 +11,28 @@ fn a_container_keeps_its_gpus_through_its_whole_life() {
         sh("rungpuctl register docker");
         let daemon = engines::dockerd();
         assert_eq!(sh(&format!("{RUN} --rm {IMAGE} gpus")), "none");
-        fails_with(&format!("{RUN} --rm --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=9 {IMAGE}"), NO_SUCH_GPU);
+        fails_with(
+            &format!("{RUN} --rm --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=9 {IMAGE}"),
+            NO_SUCH_GPU,
+        );
 
-        sh(&format!("{RUN} -d --name train --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=1,2 {IMAGE}"));
+        sh(&format!(
+            "{RUN} -d --name train --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=1,2 {IMAGE}"
+        ));
         let has_its_gpus = || {
             assert_eq!(sh(&format!("docker exec train {SEE}")), format!("1,2 {CUDA}"));
-            assert_eq!((sim.states(), sim.column("leases", "name")), ("free held held free".into(), "train".into()));
+            assert_eq!(
+                (sim.states(), sim.column("leases", "name")),
+                ("free held held free".into(), "train".into())
+            );
         };
         for action in ["inspect", "update --cpu-quota 50000", "restart"] {
             sh(&format!("docker {action} train"));
             has_its_gpus();
         }
         sh("docker commit train committed");
-        let committed = sh(&format!("{RUN} --rm --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=3 committed {SEE}"));
+        let committed =
+            sh(&format!("{RUN} --rm --runtime rungpu -e NVIDIA_VISIBLE_DEVICES=3 committed {SEE}"));
         assert_eq!(committed, format!("3 {CUDA}"));
 
         drop(daemon);
@@ -45,18 +54,18 @@ fn as_the_default_runtime_it_shares_out_gpus() {
         sh(&format!("rungpuctl register docker --default; kill -HUP {}", daemon.pid()));
         wait_until("dockerd has reloaded", || sh("docker info --format {{.DefaultRuntime}}") == "rungpu");
 
-        let gpus = ["a", "b"].map(|name| sh(&format!("{RUN} -d --name {name} -e RUNGPU_COUNT=2 {IMAGE} >/dev/null; docker exec {name} gpus")));
+        let gpus = ["one", "two"].map(|name| sh(&format!("{RUN} -d --name {name} -e RUNGPU_COUNT=2 {IMAGE} >/dev/null; docker exec {name} gpus")));
         assert_eq!(gpus, ["0,1", "2,3"]);
         drop(daemon);
         let _daemon = engines::dockerd();
-        fails_with(&format!("{RUN} --rm -e RUNGPU_COUNT=1 -e RUNGPU_WAIT=0 {IMAGE}"), "0-1 are held by a, 2-3 by b");
+        fails_with(&format!("{RUN} --rm -e RUNGPU_COUNT=1 -e RUNGPU_WAIT=0 {IMAGE}"), "0-1 are held by one, 2-3 by two");
         fails_with(&format!("{RUN} --rm --privileged -e RUNGPU_COUNT=1 {IMAGE}"), "RUNGPU_COUNT cannot be honoured");
 
         let queued = spawn(&mut command(&format!("rungpuctl run --count 2 --wait forever -- {RUN} --rm -e RUNGPU_LEASE {IMAGE} gpus")));
         wait_until("it is in the queue", || sim.column("queue", "name").starts_with("docker["));
-        sh("docker rm -f b");
+        sh("docker rm -f two");
         assert_eq!(finish(queued).success(), "2,3");
-        sh("docker rm -f a");
+        sh("docker rm -f one");
     });
 }
 
@@ -67,7 +76,9 @@ fn under_systemd_a_reload_takes_nothing_away() {
         sh("rungpuctl register docker --default");
         let _daemon = engines::dockerd();
         assert_eq!(sh("docker info --format {{.CgroupDriver}}"), "systemd");
-        sh(&format!("{RUN} -d --name train -e NVIDIA_VISIBLE_DEVICES=2 {IMAGE}; systemctl daemon-reload"));
+        sh(&format!(
+            "{RUN} -d --name train -e NVIDIA_VISIBLE_DEVICES=2 {IMAGE}; systemctl daemon-reload"
+        ));
         assert_eq!(sh("docker exec train gpus"), "2");
     });
 }

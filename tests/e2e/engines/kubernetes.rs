@@ -26,7 +26,10 @@ fn on_containerd(with_cdi: bool, flags: &str, part: impl FnOnce(&mut Sim)) {
 fn ctr_runs_it_by_path() {
     on_containerd(false, "", |sim| {
         let run = "ctr -n k8s.io run --runc-binary /usr/local/bin/rungpu";
-        assert_eq!(sh(&format!("{run} --rm --env RUNGPU_COUNT=2 {IMAGE} one {SEE}")), format!("0,1 {CUDA}"));
+        assert_eq!(
+            sh(&format!("{run} --rm --env RUNGPU_COUNT=2 {IMAGE} one {SEE}")),
+            format!("0,1 {CUDA}")
+        );
         fails_with(&format!("{run} --rm --env NVIDIA_VISIBLE_DEVICES=9 {IMAGE} two"), NO_SUCH_GPU);
         sh(&format!("{run} -d --null-io {IMAGE} train"));
         assert_eq!(sim.column("leases", "name"), "train");
@@ -54,16 +57,25 @@ fn a_handler_gives_gpus_to_containers_but_not_to_the_sandbox() {
 fn each_strategy_of_the_device_plugin_works_and_time_slices_are_not_refused() {
     for with_cdi in [false, true] {
         on_containerd(with_cdi, "", |sim| {
-            sim.config("[policy]\naccept-volume-mounts = true\n[allocator]\ndefault-hold = 'exclusive'");
+            sim.config(
+                "[policy]\naccept-volume-mounts = true\n[allocator]\ndefault-hold = 'exclusive'",
+            );
             write_plugins_spec(sim);
-            let (pod, uuid, listed) = (Pod::start("train", "rungpu"), sim.uuid(1), "/var/run/nvidia-container-devices");
+            let (pod, uuid, listed) =
+                (Pod::start("train", "rungpu"), sim.uuid(1), "/var/run/nvidia-container-devices");
             let name = format!("k8s.device-plugin.nvidia.com/gpu={uuid}");
             let visible = |list| cri::new().env("NVIDIA_VISIBLE_DEVICES", list);
             let mut strategies = vec![
                 ("envvar", visible(uuid)),
-                ("envvar-by-index-with-nodes", visible("1").device("/dev/nvidia1").device("/dev/nvidiactl")),
+                (
+                    "envvar-by-index-with-nodes",
+                    visible("1").device("/dev/nvidia1").device("/dev/nvidiactl"),
+                ),
                 ("volume-mounts", visible(listed).mount(&format!("{listed}/{uuid}"), "/dev/null")),
-                ("cdi-annotations", cri::new().annotation("cdi.k8s.io/nvidia-device-plugin_1", &name)),
+                (
+                    "cdi-annotations",
+                    cri::new().annotation("cdi.k8s.io/nvidia-device-plugin_1", &name),
+                ),
             ];
             strategies.extend(with_cdi.then(|| ("cdi-cri", cri::new().cdi_device(&name))));
             // All of them run at once on one GPU.
@@ -99,9 +111,16 @@ fn a_static_pod_under_the_kubelet() {
             "failSwapOn": false, "failCgroupV1": false, "makeIPTablesUtilChains": false, "oomScoreAdj": 0,
         });
         write("/run/sim/kubelet.json", settings.to_string());
+        write("/dev/kmsg", "");
         let kubelet = downloaded("kubelet/bin/kubelet").expect("run `make test-kubelet`");
         let log = "ls /var/log/pods/*/c/0.log";
-        let _kubelet = Daemon::start(&format!("{} --hostname-override node --config /run/sim/kubelet.json", kubelet.display()), log);
+        let _kubelet = Daemon::start(
+            &format!(
+                "{} --hostname-override node --config /run/sim/kubelet.json",
+                kubelet.display()
+            ),
+            log,
+        );
         assert_eq!(cri::first_line(&sh(log)), format!("3 {CUDA}"));
         wait_until("it is the only holder", || sim.column("leases", "name") == "lab/train-node");
     });

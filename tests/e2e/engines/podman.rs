@@ -32,13 +32,20 @@ fn as_a_runtime_it_stands_in_for_crun() {
 #[test]
 fn the_shipped_hook_definition_works_alone_and_beside_the_shim() {
     on_podman(|sim| {
-        write("/usr/share/containers/oci/hooks.d/rungpu.json", include_str!("../../../hooks/rungpu.json"));
+        write(
+            "/usr/share/containers/oci/hooks.d/rungpu.json",
+            include_str!("../../../hooks/rungpu.json"),
+        );
         sh("rungpuctl register podman");
         for runtime in ["runc", "crun", "rungpu"] {
-            let seen = sh(&format!("podman --runtime {runtime} run --rm -e RUNGPU_COUNT=2 {IMAGE} {SEE}"));
+            let seen =
+                sh(&format!("podman --runtime {runtime} run --rm -e RUNGPU_COUNT=2 {IMAGE} {SEE}"));
             assert_eq!(seen, format!("2,3 {CUDA}"), "{runtime}");
         }
-        fails_with(&format!("podman --runtime runc run --rm -e NVIDIA_VISIBLE_DEVICES=9 {IMAGE}"), NO_SUCH_GPU);
+        fails_with(
+            &format!("podman --runtime runc run --rm -e NVIDIA_VISIBLE_DEVICES=9 {IMAGE}"),
+            NO_SUCH_GPU,
+        );
         sh(&format!("podman run -d --name train -e NVIDIA_VISIBLE_DEVICES=0 {IMAGE}"));
         assert_eq!(sim.column("leases", "name"), "train");
     });

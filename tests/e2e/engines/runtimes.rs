@@ -21,14 +21,20 @@ fn beneath_the_shim(part: impl Fn(&Sim, &str)) {
 #[test]
 fn features_descriptors_and_exit_codes() {
     beneath_the_shim(|sim, runtime| {
-        let [ours, theirs] = ["rungpu", runtime].map(|program| run(&mut command(&format!("{program} features"))));
+        let [ours, theirs] =
+            ["rungpu", runtime].map(|program| run(&mut command(&format!("{program} features"))));
         assert_eq!((ours.code, ours.stdout), (theirs.code, theirs.stdout));
 
         let bundle = sim.bundle().gpus("1");
         bundle.run_command(Way::Shim, "gpus; cat <&3; ls /proc/$$/fd | wc -l; exit 9");
         write("/run/handed", "handed down\n");
-        let outcome = run(command("sh -c").arg("rungpu run --preserve-fds 1 c 3</run/handed").current_dir(&bundle.dir));
-        assert!(outcome.stdout.starts_with("1\nhanded down\n") && outcome.code == Some(9), "{runtime}: {outcome:#?}");
+        let outcome = run(command("sh -c")
+            .arg("rungpu run --preserve-fds 1 c 3</run/handed")
+            .current_dir(&bundle.dir));
+        assert!(
+            outcome.stdout.starts_with("1\nhanded down\n") && outcome.code == Some(9),
+            "{runtime}: {outcome:#?}"
+        );
     });
 }
 
@@ -39,12 +45,24 @@ fn the_console_socket() {
         bundle.run_command(Way::Shim, "gpus; exec sleep 600");
         let socket = bundle.dir.join("console");
         let listener = UnixListener::bind(&socket).unwrap();
-        assert!(bundle.call(Way::Shim, &format!("run -d --console-socket {}", socket.display())).status().unwrap().success());
+        assert!(
+            bundle
+                .call(Way::Shim, &format!("run -d --console-socket {}", socket.display()))
+                .status()
+                .unwrap()
+                .success()
+        );
 
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut received = RecvAncillaryBuffer::new(&mut space);
         let connection = listener.accept().unwrap().0;
-        recvmsg(connection, &mut [IoSliceMut::new(&mut [0; 64])], &mut received, RecvFlags::empty()).unwrap();
+        recvmsg(
+            connection,
+            &mut [IoSliceMut::new(&mut [0; 64])],
+            &mut received,
+            RecvFlags::empty(),
+        )
+        .unwrap();
         let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = received.drain().next() else {
             panic!("{runtime} sent no terminal");
         };
@@ -63,7 +81,10 @@ fn cruns_config_flag_is_honoured() {
         bundle.run_command(Way::Shim, "gpus; probe load libcuda.so.1");
         let dir = bundle.dir.display();
         sh(&format!("cd {dir}; cp config.json /run/sim/other.json; mv config.json named.json"));
-        for call in [format!("cd {dir}; rungpu run --config named.json c"), format!("cd /run/sim; rungpu run -b {dir} -f other.json c")] {
+        for call in [
+            format!("cd {dir}; rungpu run --config named.json c"),
+            format!("cd /run/sim; rungpu run -b {dir} -f other.json c"),
+        ] {
             assert_eq!(sh(&call), "1\nlibcuda 550.54.14");
         }
     });

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::sim::{Bundle, Cgroups, Host, Running, Sim, Way, downloaded, majors, run, sh, with_hardened_bpf, write};
+use crate::sim::{
+    Bundle, Cgroups, Host, Running, Sim, Way, downloaded, majors, run, sh, with_hardened_bpf, write,
+};
 
 /// The first leaves one device program on the scope, and the newer one two.
 fn under_each_runc(part: impl Fn(&dyn Fn() -> Bundle)) {
@@ -53,7 +55,11 @@ fn the_shims_and_the_hooks_are_kept() {
                 assert_eq!(container.exec("gpus"), "1", "{way:?}");
                 disturb(&container);
             }
-            assert_eq!(container.exec("gpus; probe open /dev/nvidia-uvm /dev/null"), "1\nallowed\nopen", "{way:?}");
+            assert_eq!(
+                container.exec("gpus; probe open /dev/nvidia-uvm /dev/null"),
+                "1\nallowed\nopen",
+                "{way:?}"
+            );
         }
     });
 }
@@ -63,9 +69,18 @@ fn where_programs_cannot_be_read_back_what_was_denied_stays_denied() {
     let check = |bundle: Bundle| {
         let rule = |minor, access| json!({"allow": true, "type": "c", "major": majors::OTHER, "minor": minor, "access": access});
         let rules = ["linux", "resources", "devices"];
-        sh(&format!("rm -f /run/sim/program-was-hidden; mkdir -p /dev/char; touch /dev/char/{0}:3 /dev/char/{0}:4", majors::OTHER));
-        let bundle = bundle.push(&rules, rule(3, "r")).push(&rules, rule(4, "rw")).wrapped(&with_hardened_bpf());
-        let script = format!("gpus; probe gpus {}; probe open /dev/null /dev/urandom /dev/ptmx", majors::OTHER);
+        sh(&format!(
+            "rm -f /run/sim/program-was-hidden; mkdir -p /dev/char; touch /dev/char/{0}:3 /dev/char/{0}:4",
+            majors::OTHER
+        ));
+        let bundle = bundle
+            .push(&rules, rule(3, "r"))
+            .push(&rules, rule(4, "rw"))
+            .wrapped(&with_hardened_bpf());
+        let script = format!(
+            "gpus; probe gpus {}; probe open /dev/null /dev/urandom /dev/ptmx",
+            majors::OTHER
+        );
         assert_eq!(bundle.output(Way::Hook, &script), "1\n4\nopen\nopen\nopen");
         sh("test -e /run/sim/program-was-hidden");
     };
