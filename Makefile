@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-driver test-kubelet stress bench fuzz lint install uninstall
+.PHONY: build demo test test-driver test-kubelet packages test-packages stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -38,6 +38,15 @@ test-kubelet:
 	@scripts/setup test kubelet
 	$(CARGO) test --locked --test e2e -- --ignored kubelet
 
+packages:
+	@scripts/setup packages
+	scripts/package
+
+test-packages: packages
+	@scripts/setup test lintian
+	VERSION=999 DIST=$(CARGO_TARGET_DIR)/next-release scripts/package
+	$(CARGO) test --locked --test e2e -- --ignored packages
+
 stress:
 	@scripts/setup test
 	RUNGPU_STRESS_CONTAINERS=$(CONTAINERS) $(CARGO) test --locked --release --test e2e -- --nocapture stress
@@ -53,7 +62,7 @@ lint:
 	@scripts/setup lint
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	shellcheck .ci/run scripts/* tests/sim/sandbox
+	shellcheck .ci/run scripts/* tests/sim/sandbox packaging/deb/post*
 	cppcheck --quiet --error-exitcode=1 --enable=warning,style,portability \
 		-DIDENTITY='"x"' -DVERSION='"1"' tests/sim/c
 

@@ -1,4 +1,4 @@
-//! The hook's last failures, for `rungpuctl status`: crun discards what a hook prints.
+//! The last failed starts, for `rungpuctl status`: crun discards what a hook prints.
 //!
 //! They are a JSON array in `failures` in the user's run directory. The file is disposable.
 
@@ -19,15 +19,24 @@ pub struct Failure {
     pub time: u64,
     pub container: String,
     pub message: String,
+    /// Our own command line, which for the shim is the runtime's.
+    #[serde(default)]
+    pub command: Vec<String>,
 }
 
 /// Two failures at once may lose one. The system's log has them all.
 pub fn record(container: &str, error: &anyhow::Error) {
+    let command: Vec<String> = std::env::args_os()
+        .take(64)
+        .map(|arg| arg.to_string_lossy().chars().take(256).collect())
+        .collect();
+    log::debug!("failed as {command:?}");
     let Some(dir) = file::run_dir() else { return };
     let mut failures = read(&dir);
     failures.push(Failure {
         time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
         container: container.chars().take(256).collect(),
+        command,
         message: format!("{error:#}").chars().take(2000).collect(),
     });
     failures.drain(..failures.len().saturating_sub(KEPT));

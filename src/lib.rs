@@ -16,12 +16,11 @@ pub mod fuzz;
 mod host;
 mod lease;
 mod logging;
+mod nvidia;
 mod oci;
 mod plan;
 mod request;
 mod sys;
 mod tree;
 
-pub use command::ctl::main as ctl;
-pub use command::hook::main as hook;
-pub use command::shim::main as shim;
+pub use nvidia::{ctl, hook, shim};

@@ -3,8 +3,9 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::SystemTime;
 
@@ -39,6 +40,21 @@ pub fn init(options: Options, journal: bool) {
     });
     let file = OnceLock::new();
     let _ = log::set_logger(LOGGER.get_or_init(|| Logger { options, journal, file }));
+}
+
+static DEBUG_LOG: OnceLock<File> = OnceLock::new();
+
+/// From now on, appends every message to this file too.
+pub fn add_debug_log(path: Option<&Path>) {
+    let Some(path) = path else { return };
+    match File::options().append(true).create(true).mode(0o600).open(path) {
+        Ok(file) => {
+            DEBUG_LOG.get_or_init(|| file);
+            log::set_max_level(LevelFilter::Debug);
+        }
+        // Root's log is not for a rootless user, whose containers must start all the same.
+        Err(error) => log::debug!("cannot open {}: {error}", path.display()),
+    }
 }
 
 /// Opens the log while its path still means what the runtime meant.
@@ -80,6 +96,15 @@ impl log::Log for Logger {
         };
         let text = record.args().to_string();
         let message = format!("rungpu: {}", OneLine(&text));
+        if let Some(mut file) = DEBUG_LOG.get() {
+            let time = humantime::format_rfc3339_micros(SystemTime::now());
+            let _ = file.write_all(
+                format!("{time} {} {level}: {}\n", std::process::id(), OneLine(&text)).as_bytes(),
+            );
+            if record.level() > Level::Warn && !self.options.debug {
+                return;
+            }
+        }
         let logged = self.file().is_some_and(|mut file| {
             file.write_all(self.runtime_line(level, &message).as_bytes()).is_ok()
         });

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -11,7 +12,7 @@ use crate::format::text::OneLine;
 use crate::host::{Device, Gpu, Host, nodes};
 use crate::lease::{self, Ask, Lease, Life, Patience};
 use crate::oci::bundle::Bundle;
-use crate::request::{DeviceList, Request};
+use crate::request::{DeviceList, Request, Wait};
 use crate::{engine, plan};
 
 /// Who is asking.
@@ -31,6 +32,8 @@ pub enum Way {
     Hook,
     /// `rungpuctl run`.
     Command,
+    /// `rungpuctl explain`.
+    Preview,
 }
 
 /// [`allocate`], for a container.
@@ -90,22 +93,32 @@ pub fn allocate<'a>(
         label: holder.label,
         id: holder.id,
         life: holder.life,
+        is_preview: way == Way::Preview,
         bundle: if let Way::Create(bundle) | Way::Run(bundle) = way { Some(bundle) } else { None },
         candidates,
     };
     if let Some(run) = run {
-        let lease = run.join(&ask)?;
-        return Ok((ask.candidates, Some(lease)));
+        let lease = (!ask.is_preview).then(|| run.join(&ask)).transpose()?;
+        return Ok((ask.candidates, lease));
     }
     let notify = |text: &str| tell(way, text);
     let patience = Patience {
-        wait: claim.wait,
+        wait: if ask.is_preview { Some(Wait(Duration::ZERO)) } else { claim.wait },
         cap: matches!(way, Way::Create(_) | Way::Hook).then_some(settings.max_wait),
         serves_parent: way != Way::Command,
         option: if way == Way::Command { "--wait" } else { "RUNGPU_WAIT" },
         notify: &notify,
     };
-    lease::acquire(&ask, &patience)
+    log::debug!(
+        "{} asks for {} of GPUs {}, {}",
+        ask.label,
+        ask.count.unwrap_or(ask.candidates.len()),
+        Device::list(&ask.candidates),
+        ask.hold
+    );
+    let (devices, lease) = lease::acquire(&ask, &patience)?;
+    log::debug!("{} gets GPUs {}", ask.label, Device::list(&devices));
+    Ok((devices, lease))
 }
 
 /// Fails for a count that could not be kept to, because the container can open GPUs anyway.

@@ -15,7 +15,7 @@ use crate::host::nodes::Nodes;
 use crate::host::{Device, Host, kernel};
 use crate::lease::{self, Lease, Ledger, Life};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, Grant};
+use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, Grant, Mode};
 use crate::oci::state::State;
 use crate::plan::{self, Inputs, Step};
 use crate::request::{Capabilities, Request};
@@ -45,8 +45,8 @@ pub fn main() -> ExitCode {
     let log = grant.iter().flatten().next().map(|grant| grant.log.clone());
     logging::init(log.unwrap_or_default(), true);
     super::finish(grant.and_then(|grant| match args.as_slice() {
-        ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(grant, false),
-        ["prestart", CDI_FLAG] => prestart(None, true),
+        ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(&Loaded::read(), grant, Mode::Plain),
+        ["prestart", CDI_FLAG] => prestart(&Loaded::read(), None, Mode::Cdi),
         ["poststop"] => {
             poststop();
             Ok(())
@@ -68,24 +68,24 @@ fn read_state() -> Result<State> {
     State::read(io::stdin().lock())
 }
 
-fn prestart(grant: Option<Grant>, by_cdi: bool) -> Result<()> {
+pub fn prestart(loaded: &Loaded, grant: Option<Grant>, mode: Mode) -> Result<()> {
     let state = read_state()?;
     let served = match grant {
-        Some(grant) => finish_for_shim(&state, &grant),
-        None => serve_alone(&state, by_cdi),
+        Some(grant) => finish_for_shim(&state, loaded, &grant),
+        None => serve_alone(&state, loaded, mode),
     };
     served.inspect_err(|error| failures::record(&state.id, error))
 }
 
 /// The shim has chosen the devices and told the runtime about them.
-fn finish_for_shim(state: &State, grant: &Grant) -> Result<()> {
+fn finish_for_shim(state: &State, loaded: &Loaded, grant: &Grant) -> Result<()> {
     let bundle = Bundle::open(&state.bundle, &grant.spec)?;
-    let loaded = Loaded::read();
+
     let process = Process::open(state.pid)?;
     if let Some(token) = &grant.lease {
         Lease::adopt(token.parse()?, life(&process, Cgroup::of(&process)?.as_ref())?)?;
     }
-    let Some((mut request, config)) = request::read(&bundle, &loaded, grant.by_cdi)? else {
+    let Some((mut request, config)) = request::read(&bundle, loaded, grant.mode)? else {
         bail!(
             "config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out"
         );
@@ -101,33 +101,41 @@ fn finish_for_shim(state: &State, grant: &Grant) -> Result<()> {
     container::inject(&process, &bundle, &rootfs, steps)
 }
 
-fn serve_alone(state: &State, by_cdi: bool) -> Result<()> {
+fn serve_alone(state: &State, loaded: &Loaded, mode: Mode) -> Result<()> {
     let bundle = Bundle::open(&state.bundle, Path::new(SPEC_NAME))?;
-    let loaded = Loaded::read();
-    let Some((mut request, config)) = request::read(&bundle, &loaded, by_cdi)? else {
-        return Ok(());
-    };
+    let request = request::read(&bundle, loaded, mode)?;
+    request.map_or(Ok(()), |(request, config)| serve(state, &bundle, request, config, true))
+}
+
+/// Does all of the work on a live container.
+pub fn serve(
+    state: &State,
+    bundle: &Bundle,
+    mut request: Request,
+    config: &Config,
+    edit_cgroup: bool,
+) -> Result<()> {
     let process = Process::open(state.pid)?;
-    let rootfs = Rootfs::new(process.root(&bundle.rootfs()?)?, &bundle);
+    let rootfs = Rootfs::new(process.root(&bundle.rootfs()?)?, bundle);
     if container::is_served(&rootfs)? {
         return Ok(());
     }
     let host = request::load_host(config, &mut request, false)?;
     let cgroup = Cgroup::of(&process)?;
     let holder = (Way::Hook, state.id.as_str(), life(&process, cgroup.as_ref())?);
-    let (devices, lease) = allocate::for_container(&request, &host, config, &bundle, holder)?;
+    let (devices, lease) = allocate::for_container(&request, &host, config, bundle, holder)?;
     // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
     // so the lease can still be given back.
     let planned = make_plan(&request, &host, config, &devices, &rootfs);
     let (nodes, steps) = planned.inspect_err(|_| lease.into_iter().for_each(Lease::release))?;
     let (mut numbers, rules) = (nodes.numbers(), bundle.device_rules());
     numbers.retain(|&number| !device_filter::allows(&rules, number));
-    if let Some(cgroup) = cgroup.filter(|_| !numbers.is_empty()) {
+    if let Some(cgroup) = cgroup.filter(|_| edit_cgroup && !numbers.is_empty()) {
         nodes.link_for_systemd();
         cgroup.allow(&numbers, &rules)?;
     }
     // This comes last, since it ends by marking the container as served.
-    container::inject(&process, &bundle, &rootfs, steps)
+    container::inject(&process, bundle, &rootfs, steps)
 }
 
 fn life(process: &Process, cgroup: Option<&Cgroup>) -> Result<Life> {
@@ -146,8 +154,7 @@ fn make_plan(
     let compat32 = request.capabilities.has_any(Capabilities::COMPAT32);
     let image = container::read_image(rootfs, &cache_file, compat32)?;
     let module_files = &kernel::status_files();
-    let inputs =
-        Inputs { request, host, files: &config.files, devices, nodes: &nodes, module_files };
+    let inputs = Inputs { request, host, config, devices, nodes: &nodes, module_files };
     let steps = plan::steps(&inputs, image);
     Ok((nodes, steps))
 }

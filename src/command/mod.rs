@@ -17,7 +17,7 @@ use crate::file::STANDARD_PATH;
 use crate::oci::edit::{HOOK_NAME, Hook};
 
 /// The one place where an error is reported.
-fn finish(result: Result<()>) -> ExitCode {
+pub fn finish(result: Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -42,6 +42,12 @@ fn sibling(name: &str) -> Result<PathBuf> {
 fn hook_entry(config: &Loaded) -> Result<Hook> {
     let mut env = vec![format!("PATH={STANDARD_PATH}")];
     env.extend(config.path.iter().map(|path| format!("{}={}", config::VARIABLE, path.display())));
+    env.extend(
+        config
+            .nvidia_path
+            .iter()
+            .map(|path| format!("{}={}", config::nvidia::VARIABLE, path.display())),
+    );
     env.extend(env::var("XDG_RUNTIME_DIR").map(|dir| format!("XDG_RUNTIME_DIR={dir}")));
     Ok(Hook { path: sibling(HOOK_NAME)?, env })
 }

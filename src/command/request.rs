@@ -8,25 +8,34 @@ use crate::host::nodes::capability_path;
 use crate::host::{Device, Host, Refresh};
 use crate::oci::bundle::Bundle;
 use crate::oci::cdi;
+use crate::oci::edit::Mode;
 use crate::plan::{self, table};
-use crate::request::{COUNT, DeviceList, Request, Selector};
+use crate::request::{Asker, COUNT, DeviceList, Request, Selector};
 
 /// The request, and the config, which needs to be sound only if there is one.
-///
-/// `by_cdi` says that the engine has applied a CDI spec, so that the bundle's nodes are the request.
 pub fn read<'a>(
     bundle: &Bundle,
     loaded: &'a Loaded,
-    by_cdi: bool,
+    mode: Mode,
 ) -> Result<Option<(Request, &'a Config)>> {
-    let (asker, policy) = (bundle.asker(), &loaded.lenient().policy);
-    let request = match by_cdi && !asker.is_sandbox {
+    let asker = Asker { gets_everything: mode == Mode::Everything, ..bundle.asker() };
+    let policy = &loaded.lenient().policy;
+    let request = match mode == Mode::Cdi && !asker.is_sandbox {
         true => Some(Request::for_cdi(&asker, policy, bundle.node_paths())?),
         false => Request::read(&asker, policy)?,
     };
     // CDI gives its devices and then sets the list to `void`.
     if request.is_none() && asker.env.filled(COUNT).is_some() {
         ensure_count_holds(bundle.has_gpu_nodes())?;
+    }
+    match &request {
+        Some(request) => log::debug!(
+            "{} asks for {:?} with {}",
+            request.origin,
+            request.devices,
+            request.capabilities
+        ),
+        None => log::debug!("{} asks for no GPU", bundle.spec_path.display()),
     }
     request.map(|request| Ok((request, loaded.strict()?))).transpose()
 }

@@ -15,26 +15,27 @@ use crate::config::{self, Loaded};
 use crate::host::nodes::Nodes;
 use crate::lease::Life;
 use crate::oci::bundle::Bundle;
-use crate::oci::edit::Grant;
+use crate::oci::edit::{Grant, Mode};
 use crate::oci::runtime::{self, Action, Call};
 use crate::request::Request;
-use crate::{logging, plan};
+use crate::{failures, logging, plan};
 
-pub fn main() -> ExitCode {
+pub fn main(mode: Mode) -> ExitCode {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let call = Call::scan(&args);
     logging::init(call.log.clone(), false);
-    super::finish(run(&call, &args).map(drop))
+    super::finish(run(&call, &args, mode).map(drop))
 }
 
-fn run(call: &Call, args: &[OsString]) -> Result<Infallible> {
+fn run(call: &Call, args: &[OsString], mode: Mode) -> Result<Infallible> {
     let config = Loaded::read();
     let runtime = match env::args_os().next().and_then(|program| runtime::named_by(&program)) {
         Some(named) => runtime::find(&[named])?,
         None => runtime::find(&config.lenient().runtimes)?,
     };
     match call.action {
-        Action::Create | Action::Run => prepare_bundle(call, &config)?,
+        Action::Create | Action::Run => prepare_bundle(call, &config, mode)
+            .inspect_err(|error| failures::record(&call.id, error))?,
         Action::Restore => refuse_gpus(call, &config)?,
         Action::Other => {}
     }
@@ -43,13 +44,18 @@ fn run(call: &Call, args: &[OsString]) -> Result<Infallible> {
 }
 
 /// Makes every check that needs no live container, and only then changes `config.json`.
-fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
+fn prepare_bundle(call: &Call, loaded: &Loaded, mode: Mode) -> Result<()> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     bundle.revoke()?;
-    let by_cdi = bundle.has_orphaned_cdi_hooks();
+    let mode = match bundle.has_orphaned_cdi_hooks() {
+        true => Mode::Cdi,
+        false if loaded.nvidia.legacy_mode => Mode::Plain,
+        false => mode,
+    };
     // An engine that knows CDI has acted on the annotations already, and left them.
-    let is_served = !bundle.asker().cdi_annotations.is_empty() && bundle.has_gpu_nodes() && !by_cdi;
-    let request = if is_served { None } else { request::read(&bundle, loaded, by_cdi)? };
+    let is_served =
+        !bundle.asker().cdi_annotations.is_empty() && bundle.has_gpu_nodes() && mode != Mode::Cdi;
+    let request = if is_served { None } else { request::read(&bundle, loaded, mode)? };
     let Some((mut request, config)) = request else { return bundle.save() };
     bundle.rootfs()?;
     let host = request::load_host(config, &mut request, false)?;
@@ -74,7 +80,7 @@ fn prepare_bundle(call: &Call, loaded: &Loaded) -> Result<()> {
     let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
     let token = lease.map(|lease| lease.token().to_string());
     let mut grant = Grant::new(uuids, token, bundle.spec_path.clone(), call.log.clone());
-    grant.by_cdi = by_cdi;
+    grant.mode = mode;
     if request.claim.assigns() && !devices.is_empty() {
         grant.announce();
     }

@@ -27,6 +27,7 @@ pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<()> {
         temporary: file::temporary_name()?,
     };
     for Task { path, optional, job } in work.tasks {
+        log::debug!("providing {}", path.display());
         match site.run(&path, job).with_context(|| format!("cannot provide {}", path.display())) {
             Err(error) if optional => log::warn!("{error:#}"),
             done => done?,

@@ -122,7 +122,7 @@ fn usual_libdir(rootfs: &Rootfs, abi: Abi, has_musl: bool) -> Result<PathBuf> {
 
 /// Nothing can be created in procfs, so where the module's directory is missing from the
 /// container's, we cover its parent.
-fn proc_dir(rootfs: &Rootfs) -> Result<Option<PathBuf>> {
+pub fn proc_dir(rootfs: &Rootfs) -> Result<Option<PathBuf>> {
     for path in Path::new(PROC).ancestors().take(2) {
         if rootfs.in_procfs(path)?.is_some() {
             return Ok((!rootfs.has_bound_beneath(path)).then(|| path.to_owned()));

@@ -20,7 +20,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags, Uid, openat2};
 
 pub use cgroup::Cgroup;
-pub use image::{cache_file, is_served, read_image};
+pub use image::{cache_file, is_served, proc_dir, read_image};
 pub use process::Process;
 pub use rootfs::Rootfs;
 
@@ -65,6 +65,18 @@ pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<St
         rustix::process::umask(Mode::empty());
         apply::apply(rootfs, &mounter.start()?, work)
     })
+}
+
+/// The same for a process that the runtime has started in the container's namespaces.
+pub fn apply_from_inside(bundle: &Bundle, rootfs: &Rootfs, steps: Vec<Step>) -> Result<()> {
+    // On the host, nothing would be mounted on the root's /proc.
+    ensure!(
+        rootfs.in_procfs("/proc".as_ref())?.is_some(),
+        "this must run as a createContainer hook"
+    );
+    let work = prepare::prepare(rootfs, steps)?;
+    rustix::process::umask(Mode::empty());
+    apply::apply(rootfs, &mount::Mounter::new(bundle.mount_label())?.start()?, work)
 }
 
 /// So that what we create is the container's own. One whose root is not mapped has only its user.

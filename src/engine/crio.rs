@@ -6,12 +6,13 @@ use anyhow::{Result, ensure};
 use toml_edit::{Item, value};
 
 use super::toml_file::{TomlFile, copy, merged};
-use super::{Edited, NAME, Registration, is_like_runc};
+use super::{Edited, Registration, is_like_runc};
 use crate::file;
 
 const DEFAULT: &[&str] = &["crio", "runtime", "default_runtime"];
 
 pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<Edited> {
+    let ours = registration.name;
     let mut file = TomlFile::parse(text)?;
     let (before, after) = neighbours(path);
     let read = |paths: &[PathBuf]| {
@@ -27,7 +28,7 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
     }
 
     let all: Vec<&TomlFile> = earlier.iter().chain([&file]).chain(&later).collect();
-    let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT));
+    let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT, ours));
     // Where none is named, newer releases take crun, and come with a table for it.
     let mut tables = default.as_deref().into_iter().chain(["crun", "runc"]).filter_map(|name| {
         let table = merged(&all, &runtime(name)).and_then(Item::as_table_like).map(copy);
@@ -40,17 +41,17 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
     entry.insert("runtime_path", value((registration.shim_over)(&program)));
     entry.entry("runtime_type").or_insert(value("oci"));
 
-    file.add(&runtime(NAME), Item::Table(entry))?;
+    file.add(&runtime(ours), Item::Table(entry))?;
     if registration.as_default {
-        file.set_default(DEFAULT)?;
+        file.set_default(DEFAULT, ours)?;
     }
     Ok(Edited { text: file.text(), notes: Vec::new() })
 }
 
-pub fn unregister(text: &str) -> Result<String> {
+pub fn unregister(text: &str, ours: &str) -> Result<String> {
     let mut file = TomlFile::parse(text)?;
-    file.restore_default(DEFAULT);
-    file.remove(&runtime(NAME));
+    file.restore_default(DEFAULT, ours);
+    file.remove(&runtime(ours));
     Ok(file.text())
 }
 

@@ -5,17 +5,18 @@ use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
 use serde_json::Value;
 
-use super::{Edited, NAME, Registration, is_like_runc};
+use super::{Edited, Registration, is_like_runc};
 
 const DEFAULT: &str = "default-runtime";
 /// In our own entry. JSON has no comments, and dockerd ignores what it does not know there.
 const PREVIOUS: &str = "previous-default";
 
 pub fn register(text: &str, registration: &Registration) -> Result<Edited> {
+    let ours = registration.name;
     let (settings, file, root) = parse(text)?;
     let default = settings.get(DEFAULT).and_then(Value::as_str);
     let runtimes = root.object_value_or_set("runtimes");
-    if runtimes.get(NAME).is_none() {
+    if runtimes.get(ours).is_none() {
         let theirs = default.and_then(|name| settings.get("runtimes")?.get(name));
         let theirs = theirs.and_then(|entry| Some((entry.get("path")?.as_str()?, entry)));
         let theirs = theirs.filter(|(path, _)| is_like_runc(path));
@@ -27,32 +28,32 @@ pub fn register(text: &str, registration: &Registration) -> Result<Edited> {
             let arguments = arguments.iter().filter_map(Value::as_str).map(CstInputValue::from);
             entry.push(("runtimeArgs".into(), CstInputValue::Array(arguments.collect())));
         }
-        runtimes.append(NAME, CstInputValue::Object(entry));
+        runtimes.append(ours, CstInputValue::Object(entry));
     }
-    if registration.as_default && default != Some(NAME) {
+    if registration.as_default && default != Some(ours) {
         if let Some(previous) = default {
-            set(&runtimes.object_value_or_set(NAME), PREVIOUS, previous);
+            set(&runtimes.object_value_or_set(ours), PREVIOUS, previous);
         }
-        set(&root, DEFAULT, NAME);
+        set(&root, DEFAULT, ours);
     }
     Ok(Edited { text: file.to_string(), notes: Vec::new() })
 }
 
-pub fn unregister(text: &str) -> Result<String> {
+pub fn unregister(text: &str, ours: &str) -> Result<String> {
     let (settings, file, root) = parse(text)?;
-    let Some(ours) = settings.get("runtimes").and_then(|runtimes| runtimes.get(NAME)) else {
+    let Some(entry) = settings.get("runtimes").and_then(|runtimes| runtimes.get(ours)) else {
         return Ok(text.to_owned());
     };
     let remove =
         |object: &CstObject, key| object.get(key).into_iter().for_each(|entry| entry.remove());
-    if settings.get(DEFAULT).is_some_and(|default| default == NAME) {
-        match ours.get(PREVIOUS).and_then(Value::as_str) {
+    if settings.get(DEFAULT).is_some_and(|default| default == ours) {
+        match entry.get(PREVIOUS).and_then(Value::as_str) {
             Some(previous) => set(&root, DEFAULT, previous),
             None => remove(&root, DEFAULT),
         }
     }
     match root.object_value("runtimes") {
-        Some(runtimes) if runtimes.properties().len() > 1 => remove(&runtimes, NAME),
+        Some(runtimes) if runtimes.properties().len() > 1 => remove(&runtimes, ours),
         _ => remove(&root, "runtimes"),
     }
     Ok(file.to_string())

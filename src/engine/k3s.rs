@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use toml_edit::Value;
 
 use super::containerd::{CDI_ANNOTATIONS, PLUGINS, RUNC_V2};
-use super::{Edited, NAME, Registration};
+use super::{Edited, Registration};
 
 const DIR: &str = "/var/lib/rancher/k3s/agent/etc/containerd";
 const BASE: &str = "{{ template \"base\" . }}\n";
@@ -27,11 +27,12 @@ pub fn is_template(path: &Path) -> bool {
 }
 
 pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<Edited> {
+    let ours = registration.name;
     ensure!(
         !registration.as_default,
-        "k3s sets the default itself; register without --default, and start it with `--default-runtime {NAME}`"
+        "k3s sets the default itself; register without --default, and start it with `--default-runtime {ours}`"
     );
-    if text.contains(&format!("runtimes.{NAME}]")) {
+    if text.contains(&format!("runtimes.{ours}]")) {
         return Ok(Edited { text: text.to_owned(), notes: Vec::new() });
     }
     let [v1, v2, v3] = PLUGINS;
@@ -40,7 +41,7 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
         true => v1,
         false => v2,
     };
-    let table = format!("plugins.{plugin:?}.containerd.runtimes.{NAME}");
+    let table = format!("plugins.{plugin:?}.containerd.runtimes.{ours}");
     let shim = Value::from((registration.shim_over)("runc"));
     let start = if text.trim().is_empty() { BASE } else { text };
     let text = format!(

@@ -23,8 +23,6 @@ pub use names::container_name;
 
 use crate::{config, file};
 
-/// The runtime's name in every engine.
-const NAME: &str = "rungpu";
 const MAX_SIZE: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -36,6 +34,7 @@ pub enum Engine {
 }
 
 pub struct Registration<'a> {
+    pub name: &'a str,
     pub as_default: bool,
     /// The path at which the engine is to call the shim, so that it hands over to this runtime.
     pub shim_over: &'a dyn Fn(&str) -> String,
@@ -74,14 +73,14 @@ impl Engine {
         })
     }
 
-    pub fn unregister(self, path: &Path, old: &str) -> Result<Edited> {
+    pub fn unregister(self, path: &Path, old: &str, name: &str) -> Result<Edited> {
         edit_as_saved(path, old, |text| {
             let text = match self {
-                Self::Docker => docker::unregister(text)?,
+                Self::Docker => docker::unregister(text, name)?,
                 Self::Containerd if k3s::is_template(path) => k3s::unregister(text),
-                Self::Containerd => containerd::unregister(text)?,
-                Self::Crio => crio::unregister(text)?,
-                Self::Podman => podman::unregister(text)?,
+                Self::Containerd => containerd::unregister(text, name)?,
+                Self::Crio => crio::unregister(text, name)?,
+                Self::Podman => podman::unregister(text, name)?,
             };
             Ok(Edited { text, notes: Vec::new() })
         })
@@ -100,15 +99,42 @@ impl Engine {
         Some(format!("{systemctl} {action}"))
     }
 
-    pub fn trial_command(self) -> &'static str {
+    pub fn trial_command(self, name: &str) -> String {
         match self {
-            Self::Docker => "docker run --rm --runtime rungpu -e RUNGPU_COUNT=1 debian nvidia-smi",
-            Self::Podman => "podman --runtime rungpu run --rm -e RUNGPU_COUNT=1 debian nvidia-smi",
-            Self::Containerd | Self::Crio => {
-                "kubectl run gpu --rm -i --restart=Never --image=debian --env=RUNGPU_COUNT=1 \
-                 --overrides='{\"spec\":{\"runtimeClassName\":\"rungpu\"}}' -- nvidia-smi"
+            Self::Docker => {
+                format!("docker run --rm --runtime {name} -e RUNGPU_COUNT=1 debian nvidia-smi")
             }
+            Self::Podman => {
+                format!("podman --runtime {name} run --rm -e RUNGPU_COUNT=1 debian nvidia-smi")
+            }
+            Self::Containerd | Self::Crio => format!(
+                "kubectl run gpu --rm -i --restart=Never --image=debian --env=RUNGPU_COUNT=1 \
+                 --overrides='{{\"spec\":{{\"runtimeClassName\":\"{name}\"}}}}' -- nvidia-smi"
+            ),
         }
+    }
+
+    pub fn is_installed(self) -> bool {
+        let program = if self == Self::Docker {
+            "dockerd".into()
+        } else {
+            format!("{self:?}").to_lowercase()
+        };
+        crate::oci::runtime::find(&[program]).is_ok()
+    }
+
+    /// The paths of the shim in the file, under our name or NVIDIA's. It fails if that cannot be parsed.
+    pub fn registered_programs(self, path: &Path) -> Result<Vec<String>> {
+        let text = read(path)?;
+        self.unregister(path, &text, "rungpu")?;
+        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+        let is_shim =
+            |word: &&str| word.ends_with("/rungpu") || word.ends_with("nvidia-container-runtime");
+        Ok(lines
+            .flat_map(|line| line.split(['"', '\'']))
+            .filter(is_shim)
+            .map(str::to_owned)
+            .collect())
     }
 }
 

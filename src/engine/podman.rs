@@ -6,16 +6,16 @@ use anyhow::Result;
 use toml_edit::{Array, Item, value};
 
 use super::toml_file::{TomlFile, merged};
-use super::{Edited, NAME, Registration, is_like_runc};
+use super::{Edited, Registration, is_like_runc};
 use crate::oci::runtime;
 
 const DEFAULT: &[&str] = &["engine", "runtime"];
-const OURS: &[&str] = &["engine", "runtimes", NAME];
 /// Those that Podman reads before a user's own.
 const SYSTEM_FILES: [&str; 2] =
     ["/usr/share/containers/containers.conf", "/etc/containers/containers.conf"];
 
 pub fn register(text: &str, registration: &Registration) -> Result<Edited> {
+    let ours = registration.name;
     let mut file = TomlFile::parse(text)?;
     let system = SYSTEM_FILES
         .iter()
@@ -29,21 +29,21 @@ pub fn register(text: &str, registration: &Registration) -> Result<Edited> {
         let found = runtime::find(&Vec::from_iter(paths.chain([name]).map(str::to_owned))).ok()?;
         found.to_str().map(str::to_owned).filter(|path| is_like_runc(path))
     };
-    let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT));
+    let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT, ours));
     // Podman itself prefers crun.
     let program = default.as_deref().into_iter().chain(["crun"]).find_map(installed);
     let shim = (registration.shim_over)(program.as_deref().unwrap_or("runc"));
 
-    file.add(OURS, value(Array::from_iter([shim])))?;
+    file.add(&["engine", "runtimes", ours], value(Array::from_iter([shim])))?;
     if registration.as_default {
-        file.set_default(DEFAULT)?;
+        file.set_default(DEFAULT, ours)?;
     }
     Ok(Edited { text: file.text(), notes: Vec::new() })
 }
 
-pub fn unregister(text: &str) -> Result<String> {
+pub fn unregister(text: &str, ours: &str) -> Result<String> {
     let mut file = TomlFile::parse(text)?;
-    file.remove(OURS);
-    file.restore_default(DEFAULT);
+    file.remove(&["engine", "runtimes", ours]);
+    file.restore_default(DEFAULT, ours);
     Ok(file.text())
 }

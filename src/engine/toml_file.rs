@@ -5,8 +5,6 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml_edit::{Decor, DocumentMut, Item, Table, TableLike, Value};
 
-use super::NAME;
-
 /// After a header or a value that is there only for our sake.
 const ADDED: &str = " # added by rungpuctl register";
 /// After a value that we replaced, and before all that stood there.
@@ -62,11 +60,11 @@ impl TomlFile {
     }
 
     /// Makes us the runtime that this key names.
-    pub fn set_default(&mut self, keys: &[&str]) -> Result<()> {
+    pub fn set_default(&mut self, keys: &[&str], ours: &str) -> Result<()> {
         let (_, parents) = keys.split_last().context("a key is needed")?;
         let inline = self.get(parents).is_some_and(Item::is_inline_table);
         match self.get_mut(keys).and_then(Item::as_value_mut) {
-            Some(value) if value.as_str() == Some(NAME) => {}
+            Some(value) if value.as_str() == Some(ours) => {}
             Some(_) if inline => {
                 let key = keys.join(".");
                 anyhow::bail!(
@@ -76,23 +74,23 @@ impl TomlFile {
             Some(value) => {
                 let old = value.to_string();
                 let blanks = old.strip_suffix(old.trim_start()).unwrap_or_default();
-                *value = Value::from(NAME).decorated(blanks, format!("{WAS}{}", old.trim_start()));
+                *value = Value::from(ours).decorated(blanks, format!("{WAS}{}", old.trim_start()));
             }
-            None => self.add(keys, toml_edit::value(NAME))?,
+            None => self.add(keys, toml_edit::value(ours))?,
         }
         Ok(())
     }
 
     /// What this key named before it named us, or else what it names.
-    pub fn default_before_us(&self, keys: &[&str]) -> Option<String> {
+    pub fn default_before_us(&self, keys: &[&str], ours: &str) -> Option<String> {
         let value = self.get(keys)?.as_value()?;
-        let name = if value.as_str() == Some(NAME) { earlier(value)? } else { value.clone() };
+        let name = if value.as_str() == Some(ours) { earlier(value)? } else { value.clone() };
         name.as_str().map(str::to_owned)
     }
 
-    pub fn restore_default(&mut self, keys: &[&str]) {
-        let ours = self.get_mut(keys).and_then(Item::as_value_mut);
-        let Some(value) = ours.filter(|value| value.as_str() == Some(NAME)) else { return };
+    pub fn restore_default(&mut self, keys: &[&str], ours: &str) {
+        let current = self.get_mut(keys).and_then(Item::as_value_mut);
+        let Some(value) = current.filter(|value| value.as_str() == Some(ours)) else { return };
         match earlier(value) {
             Some(mut old) => {
                 old.decor_mut().set_prefix(value.decor().prefix().cloned().unwrap_or_default());

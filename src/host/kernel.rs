@@ -18,7 +18,7 @@ pub const PROC: &str = "/proc/driver/nvidia";
 pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
 /// The version of the `nvidia` module, which is loaded if need be.
-pub(super) fn module_version(config: &Config) -> Result<Version> {
+pub fn module_version(config: &Config) -> Result<Version> {
     let path = format!("{PROC}/version");
     let text = match fs::read_to_string(&path) {
         Err(error) if error.kind() == ErrorKind::NotFound => {
@@ -44,7 +44,7 @@ fn parse_version(text: &str) -> Option<Version> {
 }
 
 /// These have a driver of another shape, and would otherwise seem to have none.
-pub(super) fn refuse_other_platforms() -> Result<()> {
+pub fn refuse_other_platforms() -> Result<()> {
     let advice = "which rungpu does not support; use NVIDIA's container toolkit here";
     ensure!(!Path::new("/dev/dxg").exists(), "this host is WSL2 (it has /dev/dxg), {advice}");
     let family = fs::read_to_string("/sys/devices/soc0/family").unwrap_or_default();
@@ -92,6 +92,14 @@ pub(super) fn gpus() -> Vec<(BusId, Option<String>)> {
         Some((BusId::parse(name).filter(|_| !excluded)?, uuid.map(str::to_owned)))
     };
     file::names(format!("{PROC}/gpus")).iter().filter_map(describe).collect()
+}
+
+pub fn models() -> Vec<String> {
+    let model = |name: &String| {
+        let text = fs::read_to_string(format!("{PROC}/gpus/{name}/information")).ok()?;
+        text::field(&text, "Model").map(str::to_owned)
+    };
+    file::names(format!("{PROC}/gpus")).iter().filter_map(model).collect()
 }
 
 /// The module's files that a container gets copies of, by name.

@@ -13,6 +13,7 @@ use crate::format::elf::{Abi, Object};
 use crate::format::ld_cache::{self, Cache};
 use crate::format::ld_conf;
 use crate::format::version::Version;
+use crate::tree::Node;
 
 pub const NVML: &str = "libnvidia-ml";
 pub const CUDA: &str = "libcuda";
@@ -31,6 +32,16 @@ pub struct Library {
     pub added: bool,
 }
 
+/// The libraries are not those of the loaded module.
+#[derive(Debug)]
+pub struct Mismatch(String);
+
+impl std::fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 impl Library {
     /// The name without `.so` and the version: `libcuda`.
     pub fn stem(&self) -> &str {
@@ -44,8 +55,17 @@ impl Library {
         vendor || prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
     }
 
+    /// The library at a path on the host.
+    pub fn at(path: &Path) -> Option<Self> {
+        let node = Node::at(rustix::fs::CWD, path).ok()?;
+        Self::of(&node, node.host_path().ok()?).filter(|library| library.name.contains(".so"))
+    }
+
     pub(super) fn read(search: &Search, path: &Path) -> Option<Self> {
-        let (node, path) = search.file(path)?;
+        search.file(path).and_then(|(node, path)| Self::of(&node, path))
+    }
+
+    fn of(node: &Node, path: PathBuf) -> Option<Self> {
         let file = node.open().ok()??;
         let object = Object::open(&file)?;
         let mut names = object.names()?;
@@ -85,10 +105,10 @@ pub fn find(search: &Search, driver: &Version, by_soname: &[&str]) -> Result<Vec
         let present = found.iter().any(|l| l.stem() == stem && l.abi == Abi::NATIVE);
         match (present, others(stem)) {
             (true, _) => {}
-            (false, Some(others)) => bail!(
+            (false, Some(others)) => bail!(Mismatch(format!(
                 "the loaded NVIDIA module is version {driver}, but {stem} is {others}: the driver \
                  was changed while it ran; reboot, or reload the module"
-            ),
+            ))),
             (false, None) if stem == NVML => bail!(
                 "the NVIDIA module {driver} is loaded, but {NVML}{suffix} is not installed in \
                  {}; install the driver's libraries, or set driver-root in rungpu's config",

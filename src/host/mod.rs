@@ -19,7 +19,7 @@ pub use files::{DriverFile, Kind};
 #[cfg(test)]
 pub use gpu::Link;
 pub use gpu::{Device, Gpu, LostGpu, Minor};
-pub use libraries::Library;
+pub use libraries::{Library, Mismatch};
 
 use crate::config::Config;
 use crate::format::version::Version;

@@ -64,14 +64,26 @@ pub struct Nodes {
     pub later: Vec<DeviceNumber>,
     /// The host's [`CAPS_DIR`], if the container is to see all of it.
     pub caps_dir: Option<PathBuf>,
+    /// In a preview, the nodes that would have been made.
+    pub missing: Vec<String>,
 }
 
 impl Nodes {
     pub fn find(needs: &[Need], config: &Config) -> Result<Self> {
+        Self::look_up(needs, config, true)
+    }
+
+    /// The same, but nothing is loaded or made.
+    pub fn preview(needs: &[Need], config: &Config) -> Result<Self> {
+        Self::look_up(needs, &config.without_loading(), false)
+    }
+
+    fn look_up(needs: &[Need], config: &Config, may_make: bool) -> Result<Self> {
         // A driver container has its own /dev. A driver that is merely installed elsewhere has not.
         let own_dev = config.driver_root.join("dev/nvidiactl").exists();
         let mut finder = Finder {
             config,
+            may_make,
             root: if own_dev { &config.driver_root } else { Path::new("/") },
             majors: majors()?,
             found: Self::default(),
@@ -110,6 +122,7 @@ impl Nodes {
 
 struct Finder<'a> {
     config: &'a Config,
+    may_make: bool,
     root: &'a Path,
     majors: Vec<(u32, String)>,
     found: Nodes,
@@ -237,6 +250,19 @@ impl Finder<'_> {
             // A node that outlived its module must not lead to whoever has that major now.
             None => self.majors.iter().all(|other| other.0 != node.number.major),
         };
+        if let Some(number) = number
+            .filter(|_| !self.may_make && !self.existing(path).is_some_and(|node| is_right(&node)))
+        {
+            self.found.missing.push(path.into());
+            self.found.nodes.push(DeviceNode {
+                path: path.into(),
+                source: self.on_host(path),
+                number,
+                mode: 0o666,
+                alias: None,
+            });
+            return Ok(());
+        }
         let node = self.existing(path).filter(is_right).map_or_else(
             || {
                 let number = number.context("its module is not loaded")?;

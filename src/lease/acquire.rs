@@ -44,6 +44,8 @@ pub struct Ask<'a> {
     pub life: Life,
     /// For the shim, a hash that identifies the bundle.
     pub bundle: Option<u64>,
+    /// Whether it only wants to know what it would get.
+    pub is_preview: bool,
 }
 
 pub struct Patience<'a> {
@@ -72,8 +74,8 @@ impl Ask<'_> {
 /// The devices, and their lease unless we may not write one and can do without.
 pub fn acquire<'a>(ask: &Ask<'a>, patience: &Patience) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
     let (began, parent) = (Instant::now(), getppid());
-    let ledger = Ledger::open()?;
-    if ask.hold == Hold::Exclusive || ask.count.is_some() {
+    let ledger = if ask.is_preview { Ledger::open_to_read() } else { Ledger::open() }?;
+    if !ask.is_preview && (ask.hold == Hold::Exclusive || ask.count.is_some()) {
         ledger.require_access()?;
     }
     let arrival = u64::try_from(since_boot().as_nanos())?;

@@ -91,12 +91,17 @@ impl Ledger {
         if !Path::new(DIR).exists() && !config::is_rootless() {
             Self::set_up().with_context(|| format!("cannot create {DIR}"))?;
         }
+        let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
+        Ok(Self { writable, ..Self::open_to_read()? })
+    }
+
+    /// Through this nothing is created, and not even a dead record is removed.
+    pub fn open_to_read() -> Result<Self> {
         let dir = match File::open(DIR) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?),
         };
-        let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
-        Ok(Self { dir, writable })
+        Ok(Self { dir, writable: false })
     }
 
     /// Makes the directory, and opens it to the group if that exists. It takes root.
@@ -191,7 +196,11 @@ impl Ledger {
     /// A record that stays, because it is another user's, is passed over by whoever reads it.
     pub(super) fn remove(&self, name: &Name) {
         for file in [name.to_string(), ending_mark(name.token)] {
-            let _ = self.dir.as_ref().map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
+            let _ = self
+                .dir
+                .as_ref()
+                .filter(|_| self.writable)
+                .map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
         }
     }
 
@@ -199,8 +208,15 @@ impl Ledger {
     pub(super) fn ending_for(&self, name: &Name) -> Duration {
         let mark = ending_mark(name.token);
         let seen = self.dir.as_ref().and_then(|dir| {
-            let _ =
-                rustix::fs::mknodat(dir, &mark, rustix::fs::FileType::RegularFile, Mode::RUSR, 0);
+            if self.writable {
+                let _ = rustix::fs::mknodat(
+                    dir,
+                    &mark,
+                    rustix::fs::FileType::RegularFile,
+                    Mode::RUSR,
+                    0,
+                );
+            }
             rustix::fs::statat(dir, OsStr::new(&mark), AtFlags::SYMLINK_NOFOLLOW).ok()
         });
         // If the record went while we made the mark, nobody else would remove that.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::request::{DeviceList, Hold, Request};
 
-#[derive(Debug, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Settings {
     /// The GPUs that a count may take.

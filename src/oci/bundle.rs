@@ -50,6 +50,17 @@ impl Bundle {
         Ok(Self { dir, spec_path, tree, saved: None })
     }
 
+    /// For a caller that has only a root. Its `/dev` is its own unless it is the host's.
+    pub fn bare(rootfs: &Path) -> Self {
+        let hosts =
+            serde_json::json!({"destination": "/host/dev", "type": "bind", "source": "/dev"});
+        let tree = serde_json::json!({
+            "root": {"path": rootfs.to_string_lossy()},
+            "mounts": [{"destination": "/dev", "type": "tmpfs"}, hosts],
+        });
+        Self { dir: rootfs.to_owned(), spec_path: PathBuf::new(), tree, saved: None }
+    }
+
     /// If the tree has changed, replaces the file or the one that it links to. That keeps its
     /// owner and mode.
     pub fn save(&self) -> Result<()> {
@@ -73,6 +84,7 @@ impl Bundle {
                 .any(|c| c == "CAP_SYS_ADMIN"),
             device_mounts: device_mounts.collect(),
             cdi_annotations: self.cdi_annotations(),
+            gets_everything: false,
             under_kubernetes: self.pod().is_some(),
             is_sandbox: self.annotation(&[
                 "io.kubernetes.cri.container-type",
@@ -108,10 +120,22 @@ impl Bundle {
             .collect()
     }
 
+    pub fn gpu_minors(&self) -> Vec<u32> {
+        let minor = |path: &PathBuf| text::number(path.to_str()?.strip_prefix("/dev/nvidia")?);
+        self.node_paths().iter().filter_map(minor).collect()
+    }
+
     pub fn has_gpu_nodes(&self) -> bool {
-        let minor =
-            |path: &PathBuf| text::number::<u32>(path.to_str()?.strip_prefix("/dev/nvidia")?);
-        self.node_paths().iter().any(|path| minor(path).is_some())
+        !self.gpu_minors().is_empty()
+    }
+
+    /// The arguments of all the hooks that run in the container.
+    pub fn hook_arguments(&self) -> impl Iterator<Item = &str> {
+        let lists = self
+            .items("/hooks/createContainer")
+            .iter()
+            .filter_map(|hook| hook.get("args")?.as_array());
+        lists.flatten().filter_map(Value::as_str)
     }
 
     pub fn device_rules(&self) -> Vec<Rule> {

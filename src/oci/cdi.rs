@@ -34,16 +34,15 @@ pub struct Device {
     pub container_edits: Edits,
 }
 
-/// Of another's spec we take only the nodes. Its mounts and hooks are what rungpu does itself.
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Edits {
-    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub env: Vec<String>,
     pub device_nodes: Vec<DeviceNode>,
-    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mounts: Vec<Mount>,
-    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hooks: Vec<Hook>,
 }
 
@@ -56,33 +55,67 @@ pub struct DeviceNode {
     pub host_path: Option<PathBuf>,
 }
 
-#[derive(PartialEq, Serialize)]
+#[derive(Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
     pub host_path: PathBuf,
     pub container_path: PathBuf,
-    pub options: [&'static str; 5],
+    #[serde(default)]
+    pub options: Vec<String>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Hook {
-    pub hook_name: &'static str,
+    pub hook_name: String,
     pub path: PathBuf,
-    pub args: [&'static str; 3],
+    pub args: Vec<String>,
     pub env: Vec<String>,
 }
 
-/// The paths of the device nodes that these names, each `<kind>=<device>`, stand for.
-pub fn nodes_of(names: &[String]) -> Result<Vec<PathBuf>> {
+impl Spec {
+    pub fn calls_our_hook(&self) -> bool {
+        self.container_edits.hooks.iter().any(|hook| hook.path.ends_with(super::edit::HOOK_NAME))
+    }
+
+    /// All that must exist on the host for its devices to work.
+    pub fn host_paths(&self) -> impl Iterator<Item = &Path> {
+        let all = self
+            .devices
+            .iter()
+            .map(|device| &device.container_edits)
+            .chain([&self.container_edits]);
+        all.flat_map(|edits| {
+            let nodes =
+                edits.device_nodes.iter().map(|node| node.host_path.as_ref().unwrap_or(&node.path));
+            let mounts = edits.mounts.iter().map(|mount| &mount.host_path);
+            nodes
+                .chain(mounts)
+                .chain(edits.hooks.iter().map(|hook| &hook.path))
+                .map(PathBuf::as_path)
+        })
+    }
+}
+
+pub fn is_spec_name(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "json" || extension == "yaml")
+}
+
+/// The host's specs, in rising precedence.
+pub fn installed() -> Vec<(PathBuf, Result<Spec>)> {
     let paths = DIRS
         .iter()
         .flat_map(|dir| file::names(dir).into_iter().map(move |name| Path::new(dir).join(name)));
-    let paths = paths.filter(|path| path.extension().is_some_and(|e| e == "json" || e == "yaml"));
+    paths.filter(|path| is_spec_name(path)).map(|path| (path.clone(), read(&path))).collect()
+}
+
+/// The paths of the device nodes that these names, each `<kind>=<device>`, stand for. A spec's
+/// mounts and hooks are what rungpu does itself.
+pub fn nodes_of(names: &[String]) -> Result<Vec<PathBuf>> {
     let (mut specs, mut unreadable) = (Vec::new(), String::new());
-    for path in paths {
+    for (path, spec) in installed() {
         // Another vendor's broken file must not stop us.
-        match read(&path) {
+        match spec {
             Ok(spec) => specs.push(spec),
             Err(error) => unreadable += &format!("; {} cannot be read: {error}", path.display()),
         }

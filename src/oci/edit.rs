@@ -31,6 +31,18 @@ const GPU_HOOKS: [&str; 3] =
 const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
 const CREATE_CONTAINER: &str = "/hooks/createContainer";
 
+/// How a bundle's request is read.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Plain,
+    /// As `nvidia-container-runtime` does: every capability, and no refusal for a requirement.
+    Everything,
+    /// The engine has applied a CDI spec, so the bundle's nodes are the request.
+    Cdi,
+}
+
 /// What the shim has decided, for its hook.
 #[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
@@ -40,8 +52,7 @@ pub struct Grant {
     pub devices: Vec<String>,
     /// The token of their lease, if there is one.
     pub lease: Option<String>,
-    /// Whether the nodes that the engine put into the bundle were the request.
-    pub by_cdi: bool,
+    pub mode: Mode,
     /// The bundle's configuration, which crun lets have any name.
     pub spec: PathBuf,
     pub log: logging::Options,
@@ -124,6 +135,13 @@ impl Bundle {
         let is_orphan =
             |hook: &Value| is_one_of(hook, &CDI_HOOKS) && !path_of(hook).is_some_and(Path::exists);
         self.items(CREATE_CONTAINER).iter().any(is_orphan)
+    }
+
+    /// For `explain`, which never saves.
+    pub fn add_variables(&mut self, entries: &[String]) -> Result<()> {
+        let env = self.array(ENV, &mut Added::default())?;
+        env.extend(entries.iter().map(|entry| entry.as_str().into()));
+        Ok(())
     }
 
     /// Adds the devices and our hook, which takes the place of any other GPU hook.
@@ -258,7 +276,7 @@ mod tests {
     /// This is what the first release stored. It must open in every later one.
     #[test]
     fn a_bundle_with_record_version_1_is_restored() {
-        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","by_cdi":false,"spec":"/b/config.json",
+        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","mode":"plain","spec":"/b/config.json",
             "log":{"file":null,"json":false,"debug":false},
             "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
                      "parents":["/linux/devices","/process","/process/env","/hooks","/hooks/prestart"]}}"#;

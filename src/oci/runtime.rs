@@ -110,13 +110,13 @@ fn log_file(value: &OsStr) -> Option<PathBuf> {
 const OVER: &str = "/rungpu/over";
 
 /// `/etc/rungpu/over/usr/bin/crun/rungpu`, for `/etc` and `/usr/bin/crun`.
-pub fn link_over(base: &Path, runtime: &Path) -> PathBuf {
-    format!("{}{OVER}{}/rungpu", base.display(), runtime.display()).into()
+pub fn link_over(base: &Path, runtime: &Path, program: &str) -> PathBuf {
+    format!("{}{OVER}{}/{program}", base.display(), runtime.display()).into()
 }
 
 /// The runtime that we stand in for, if we were called through such a link.
 pub fn named_by(program: &OsStr) -> Option<String> {
-    let runtime = program.to_str()?.strip_suffix("/rungpu")?.split_once(OVER)?.1;
+    let runtime = program.to_str()?.rsplit_once('/')?.0.split_once(OVER)?.1;
     runtime.starts_with('/').then(|| runtime.to_owned())
 }
 

@@ -3,6 +3,8 @@
 use serde::Deserialize;
 
 use super::{Compat, Inputs};
+use crate::format::version::Version;
+use crate::host::Device;
 use crate::request::Capabilities;
 
 /// What a compat libcuda says of itself.
@@ -19,7 +21,7 @@ struct Note {
 
 pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Compat> {
     let compat = compat.filter(|_| inputs.wants(Capabilities::CUDA))?;
-    let obstacle = obstacle(inputs, compat);
+    let obstacle = obstacle_for(inputs, compat);
     let (version, dir) = (&compat.version, compat.dir.display());
     match &obstacle {
         Some(why) => log::debug!("not using libcuda {version} in {dir}: {why}"),
@@ -28,19 +30,23 @@ pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Com
     obstacle.is_none().then_some(compat)
 }
 
-fn obstacle(inputs: &Inputs, compat: &Compat) -> Option<String> {
-    let driver = &inputs.host.driver;
+pub fn obstacle_for(inputs: &Inputs, compat: &Compat) -> Option<String> {
+    let off = (!inputs.config.cuda_compat).then(|| "cuda-compat is off in the config".into());
+    off.or_else(|| obstacle(compat, &inputs.host.driver, inputs.devices))
+}
+
+/// Why it cannot be used, unless it can.
+pub fn obstacle(compat: &Compat, driver: &Version, devices: &[Device]) -> Option<String> {
     let note = compat.note.as_ref().and_then(|json| serde_json::from_slice::<Note>(json).ok());
     let note = note.unwrap_or_default();
     let branch_fits = match note.driver.as_slice() {
         [] => compat.version.major() > driver.major(),
         branches => branches.contains(&driver.major()),
     };
-    let unfit =
-        inputs.devices.iter().map(|device| device.gpu).find(|gpu| match note.device.as_slice() {
-            [] => gpu.brand.is_consumer(),
-            brands => !brands.contains(&gpu.brand.0),
-        });
+    let unfit = devices.iter().map(|device| device.gpu).find(|gpu| match note.device.as_slice() {
+        [] => gpu.brand.is_consumer(),
+        brands => !brands.contains(&gpu.brand.0),
+    });
     if compat.version <= *driver {
         Some(format!("the host's driver {driver} is not older"))
     } else if !branch_fits {

@@ -62,24 +62,35 @@ pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
     }
     steps.extend(inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::Device)));
     if let Some(dir) = &image.proc_dir {
-        steps.push(Step::new(dir, Action::Tmpfs).optional());
-        steps.extend(proc_view(inputs).into_iter().map(Step::optional));
+        steps.extend(proc_view(dir, inputs.module_files, shown_in_proc(inputs)));
     }
     if inputs.wants(Capabilities::DRAWING) {
-        let profile = Action::Write(profile(inputs.devices).into());
-        steps.push(Step::new(PROFILE_DIR, Action::Tmpfs).optional());
-        steps.push(Step::new(format!("{PROFILE_DIR}/10-container.conf"), profile).optional());
+        steps.extend(profile(gpus(inputs.devices).map(|gpu| gpu.minor.0)));
     }
     steps
 }
 
-/// What stays visible of `/proc/driver/nvidia`.
-fn proc_view(inputs: &Inputs) -> Vec<Step> {
+/// Covers `dir`, and puts back copies of the module's files and what is to be `shown`.
+pub fn proc_view(
+    dir: &Path,
+    module_files: &[(&str, String)],
+    shown: impl IntoIterator<Item = Step>,
+) -> Vec<Step> {
     let copy = |(name, text): &(&str, String)| {
         // Otherwise the driver's libraries make nodes for every GPU that they hear of.
         let text = text.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0");
         Step::new(in_proc(name), Action::Write(text.into()))
     };
+    let cover = Step::new(dir, Action::Tmpfs);
+    [cover]
+        .into_iter()
+        .chain(module_files.iter().map(copy))
+        .chain(shown)
+        .map(Step::optional)
+        .collect()
+}
+
+fn shown_in_proc(inputs: &Inputs) -> Vec<Step> {
     let mut shown: Vec<String> =
         gpus(inputs.devices).map(|gpu| format!("gpus/{}", gpu.bus_id)).collect();
     match manages_mig(inputs.request) {
@@ -87,18 +98,19 @@ fn proc_view(inputs: &Inputs) -> Vec<Step> {
         false => shown
             .extend(mig_access_files(inputs.devices).iter().map(|f| format!("capabilities/{f}"))),
     }
-    let show = |name| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly);
-    inputs.module_files.iter().map(copy).chain(shown.iter().map(show)).collect()
+    shown.iter().map(|name| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly)).collect()
 }
 
 /// Limits the GPUs that EGL and Vulkan list. The mask is in hex, so this is not quite JSON.
-fn profile(devices: &[Device]) -> String {
-    let mask =
-        gpus(devices).fold(0u64, |mask, gpu| mask | 1u64.checked_shl(gpu.minor.0).unwrap_or(0));
-    format!(
-        "{{\"profiles\": [{{\"name\": \"_container_\", \"settings\": [\"EGLVisibleDGPUDevices\", {mask:#x}]}}],\n \
+pub fn profile(minors: impl Iterator<Item = u32>) -> Vec<Step> {
+    let mask = minors.fold(0u64, |mask, minor| mask | 1u64.checked_shl(minor).unwrap_or(0));
+    let text = format!(
+        "{{\"profiles\": [{{\"name\": \"_container_\", \
+         \"settings\": [\"EGLVisibleDGPUDevices\", {mask:#x}]}}],\n \
          \"rules\": [{{\"pattern\": [], \"profile\": \"_container_\"}}]}}\n"
-    )
+    );
+    let file = Step::new(format!("{PROFILE_DIR}/10-container.conf"), Action::Write(text.into()));
+    vec![Step::new(PROFILE_DIR, Action::Tmpfs).optional(), file.optional()]
 }
 
 /// Each GPU once, though several of the devices may be parts of it.

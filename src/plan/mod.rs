@@ -6,6 +6,7 @@ mod devices;
 mod image;
 mod libraries;
 mod loader;
+pub mod mounted;
 mod requirements;
 mod select;
 pub mod table;
@@ -13,19 +14,19 @@ pub mod table;
 use std::path::{Path, PathBuf};
 
 pub use candidates::{candidates, within_lease};
+pub use compat::obstacle_for as compat_obstacle;
 pub use devices::{mig_access_files, needs};
 pub use image::{Compat, Glibc, Image};
 pub use loader::{CONF_FILE, musl_path_file};
-pub use requirements::check;
+pub use requirements::{check, holds_by};
 pub use select::{by_uuids, select};
 
-use crate::config::Files;
+use crate::config::Config;
 use crate::format::elf::Abi;
 use crate::host::kernel::PROC;
 use crate::host::nodes::Nodes;
 use crate::host::{Device, DriverFile, Host, Kind, Library};
 use crate::request::{Capabilities, Feature, Request};
-use table::What;
 
 /// The last thing that is put into the link directory: with it, a container has been served.
 pub const SERVED: &str = ".served";
@@ -68,7 +69,7 @@ pub enum Access {
 pub struct Inputs<'a> {
     pub request: &'a Request,
     pub host: &'a Host,
-    pub files: &'a Files,
+    pub config: &'a Config,
     pub devices: &'a [Device<'a>],
     pub nodes: &'a Nodes,
     /// The text of the kernel module's `params` and its like, by name.
@@ -118,10 +119,8 @@ fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &I
 /// What is shared with services on the host. Those come and go, so they are not discovered.
 fn shared_steps(inputs: &Inputs) -> Vec<Step> {
     let mut steps = Vec::new();
-    for row in table::rows_for(inputs.request.capabilities) {
-        if let What::Channel { on_host, inside } = row.what
-            && !inputs.excludes(Path::new(on_host))
-        {
+    for (on_host, inside) in table::channels(inputs.request.capabilities) {
+        if !inputs.excludes(Path::new(on_host)) {
             steps.push(Step::bind(inputs.host.root.join(on_host), inside, Access::Channel));
         }
     }
@@ -142,7 +141,7 @@ impl Inputs<'_> {
     /// excluded by the name of its directory.
     fn excludes(&self, path: &Path) -> bool {
         let mut names = path.iter().filter_map(|name| name.to_str());
-        names.any(|name| self.files.exclude.iter().any(|pattern| pattern.matches(name)))
+        names.any(|name| self.config.files.exclude.iter().any(|pattern| pattern.matches(name)))
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use crate::format::text::Quoted;
 use crate::host::{Device, Host};
-use crate::request::requirement::{Facts, GpuFacts, Requirement, Value};
+use crate::request::requirement::{Facts, GpuFacts, Requirement, Term, Value};
 
 /// Every requirement must hold for every device.
 pub fn check(requirements: &[Requirement], host: &Host, devices: &[Device]) -> Result<()> {
@@ -20,6 +20,21 @@ pub fn check(requirements: &[Requirement], host: &Host, devices: &[Device]) -> R
         }
     }
     Ok(())
+}
+
+/// The alternative by which a requirement holds.
+pub fn holds_by<'a>(
+    requirement: &'a Requirement,
+    host: &Host,
+    device: Option<Device>,
+) -> Option<&'a str> {
+    let facts = facts(host, device);
+    let holds = |terms: &Vec<Term>| terms.iter().all(|term| term.holds(&facts));
+    requirement
+        .alternatives
+        .iter()
+        .find(|a| a.terms.as_ref().is_ok_and(holds))
+        .map(|a| a.text.as_str())
 }
 
 pub fn facts<'a>(host: &'a Host, device: Option<Device<'a>>) -> Facts<'a> {

@@ -6,13 +6,13 @@
 use crate::host::{DriverFile, Kind, Library, Wanted};
 use crate::request::Capabilities;
 
-pub struct Row {
-    pub given_to: Capabilities,
-    pub what: What,
+struct Row {
+    given_to: Capabilities,
+    what: What,
 }
 
 #[derive(Clone, Copy)]
-pub enum What {
+enum What {
     /// Libraries named `<stem>.so.<driver version>`, by stem.
     Libraries(&'static str),
     /// Libraries with versions of their own, by SONAME.
@@ -100,8 +100,14 @@ pub fn wanted() -> Wanted {
     Wanted { libraries, files }
 }
 
-pub fn rows_for(capabilities: Capabilities) -> impl Iterator<Item = &'static Row> {
-    TABLE.iter().filter(move |row| capabilities.has_any(row.given_to))
+/// The sockets for these capabilities: their paths in the driver root, and in the container.
+pub fn channels(capabilities: Capabilities) -> impl Iterator<Item = (&'static str, &'static str)> {
+    TABLE.iter().filter_map(move |row| match row.what {
+        What::Channel { on_host, inside } if capabilities.has_any(row.given_to) => {
+            Some((on_host, inside))
+        }
+        _ => None,
+    })
 }
 
 /// The capabilities that get a library.

@@ -42,6 +42,9 @@ pub struct Asker<'a> {
     pub under_kubernetes: bool,
     /// Whether it only holds a pod's namespaces open.
     pub is_sandbox: bool,
+    /// Whether it is started as NVIDIA's runtime would start it: with every capability, and with
+    /// a warning at most for an unmet requirement.
+    pub gets_everything: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -88,9 +91,12 @@ impl Request {
             asker.cdi_annotations.iter().copied().filter(|_| asker.under_kubernetes || env_counts);
         let annotated: Vec<&str> = annotated.filter(|name| devices::is_cdi_name(name)).collect();
 
+        let others: Vec<_> =
+            policy.device_variables.iter().filter_map(|name| env.list(name)).collect();
         let (origin, items) = match env.list(VISIBLE_DEVICES) {
             _ if !annotated.is_empty() => (CDI_ANNOTATIONS, annotated),
             _ if !device_mounts.is_empty() => (DEVICE_MOUNTS, device_mounts),
+            _ if !others.is_empty() => ("a variable of device-variables", others.concat()),
             Some(items) => (VISIBLE_DEVICES, items),
             None if Claim::is_made(env) => (COUNT, vec!["all"]),
             None if env.legacy_cuda().is_some() => ("CUDA_VERSION", vec!["all"]),
@@ -104,18 +110,17 @@ impl Request {
             return Ok(None);
         }
         let channels = match env.list(IMEX_CHANNELS) {
+            _ if !policy.accept_imex_channels => Vec::new(),
             Some(items) if channel_mounts.is_empty() && env_counts => items,
             _ => channel_mounts,
         };
         let (cdi_names, items) = devices::split_off_cdi(&items);
         let mut request = Self::of(asker, origin, DeviceList::parse(origin, &items)?)?;
         request.imex_channels = imex_channels(&channels)?;
-        request.only_warn = !cdi_names.is_empty();
-        request.capabilities = if cdi_names.is_empty() {
-            capabilities(env, policy)?
-        } else {
-            policy.allow_capabilities
-        };
+        request.only_warn = asker.gets_everything || !cdi_names.is_empty();
+        request.requirements.retain(|_| policy.check_requirements);
+        request.capabilities =
+            if request.only_warn { policy.allow_capabilities } else { capabilities(env, policy)? };
         Ok(Some(Self { cdi_names, ..request }))
     }
 

@@ -258,6 +258,6 @@ fn profile_dir() -> PathBuf {
     env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 }
 
-fn target_dir() -> PathBuf {
+pub fn target_dir() -> PathBuf {
     profile_dir().parent().unwrap().to_owned()
 }

@@ -18,11 +18,11 @@ use crate::request::{Asker, Capabilities, DeviceList, Request};
 pub struct Args {
     /// Write it to this file, such as /etc/cdi/rungpu.json, instead of printing it
     #[arg(long, value_name = "FILE")]
-    output: Option<PathBuf>,
+    pub output: Option<PathBuf>,
     /// List the driver's files, for an engine that runs no hooks. Such a spec takes no leases,
     /// and must be written again whenever the driver changes
     #[arg(long = "static")]
-    self_contained: bool,
+    pub self_contained: bool,
 }
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
@@ -59,8 +59,13 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
         edits.mounts = mounts(&request, &host, config);
     } else {
         let hook = crate::command::hook_entry(loaded)?;
-        let args = [HOOK_NAME, "prestart", CDI_FLAG];
-        edits.hooks.push(Hook { hook_name: "createRuntime", path: hook.path, args, env: hook.env });
+        let args = [HOOK_NAME, "prestart", CDI_FLAG].map(String::from).into();
+        edits.hooks.push(Hook {
+            hook_name: "createRuntime".into(),
+            path: hook.path,
+            args,
+            env: hook.env,
+        });
     }
     let spec = Spec {
         cdi_version: cdi::VERSION.into(),
@@ -91,14 +96,7 @@ fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
         ..request.clone()
     };
     let nodes = &Nodes::default();
-    let inputs = Inputs {
-        request: &request,
-        host,
-        files: &config.files,
-        devices: &[],
-        nodes,
-        module_files: &[],
-    };
+    let inputs = Inputs { request: &request, host, config, devices: &[], nodes, module_files: &[] };
     let mut mounts = Vec::new();
     for libdir in ["/usr/lib", "/usr/lib64"].map(PathBuf::from) {
         let image = Image {
@@ -111,7 +109,7 @@ fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
             if let Action::Bind { source, access: Access::ReadOnly } | Action::Link { source, .. } =
                 step.action
             {
-                let options = ["ro", "nosuid", "nodev", "bind", "private"];
+                let options = ["ro", "nosuid", "nodev", "bind", "private"].map(String::from).into();
                 let mount = Mount { host_path: source, container_path: step.path, options };
                 mounts.extend(Some(mount).filter(|mount| !mounts.contains(mount)));
             }

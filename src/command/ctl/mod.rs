@@ -1,17 +1,20 @@
 //! `rungpuctl`: the command for people.
 
-mod cdi;
+pub mod cdi;
+mod doctor;
+mod explain;
 mod list;
-mod register;
+pub mod register;
 mod run;
 mod status;
 mod table;
+pub mod warm;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::config::Loaded;
 use crate::logging;
@@ -47,6 +50,19 @@ enum Command {
     Unregister(register::Args),
     /// Write a CDI spec for the devices nvidia.com/gpu=NAME
     Cdi(cdi::Args),
+    /// Show what a container would get and why, without changing anything
+    Explain(explain::Args),
+    /// Find what keeps containers from their GPUs, and say how to mend it
+    ///
+    /// The exit status is 1 if there is an error, and 0 if there are only warnings.
+    Doctor(doctor::Args),
+    /// Fill the cache, make the device nodes, and bring our CDI specs up to date
+    Warm,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a directory
+    #[command(hide = true)]
+    Manual { dir: std::path::PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -61,16 +77,25 @@ fn run(command: Command, config: &Loaded) -> Result<ExitCode> {
         Command::Status(args) => status::run(&args, config.strict()?)?,
         Command::Run(args) => return run::run(&args, config.strict()?),
         Command::Register { args, default } => {
-            register::register(&args, default, config.strict()?)?
+            register::register(&args, "rungpu", default, config.strict()?)?
         }
         Command::Unregister(args) => register::unregister(&args)?,
         Command::Cdi(args) => cdi::run(&args, config)?,
+        Command::Explain(args) => explain::run(&args, config)?,
+        Command::Doctor(args) => return doctor::run(&args, config),
+        Command::Warm => warm::run(config)?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rungpuctl", &mut script);
+            print(&String::from_utf8(script)?)?;
+        }
+        Command::Manual { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// A reader such as `head` may stop early, which is no error.
-fn print(text: &str) -> Result<()> {
+pub fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),

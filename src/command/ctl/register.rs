@@ -13,34 +13,41 @@ use crate::oci::runtime;
 
 #[derive(clap::Args)]
 pub struct Args {
-    engine: Engine,
+    pub engine: Engine,
     /// The engine's config file, if it is not in the usual place
     #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    pub config: Option<PathBuf>,
     /// Show the change as a diff, and make none
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
+    /// The runtime's name in the engine
+    #[arg(long, default_value = "rungpu")]
+    pub name: String,
 }
 
-pub fn register(args: &Args, as_default: bool, config: &Config) -> Result<()> {
+/// `program` is the name under which the engine is to call the shim.
+pub fn register(args: &Args, program: &str, as_default: bool, config: &Config) -> Result<()> {
     let (path, old) = read(args)?;
-    let shim = crate::command::sibling("rungpu")?;
+    let shim = crate::command::sibling(program)?;
     let usual = runtime::find(&config.runtimes).ok();
     let link = RefCell::new(None);
     // Engines give a runtime no settings of its own, so where the shim would pick another runtime
     // than the engine's, the path by which it is called says which.
-    let shim_over = |program: &str| {
-        let theirs = runtime::find(&[program.to_owned()]).ok();
-        let theirs = theirs.or_else(|| program.starts_with('/').then(|| program.into()));
+    let shim_over = |name: &str| {
+        let theirs = runtime::find(&[name.to_owned()]).ok();
+        let theirs = theirs.or_else(|| name.starts_with('/').then(|| name.into()));
         let differs =
             |theirs: &PathBuf| usual.as_ref().is_none_or(|usual| !file::is_same(usual, theirs));
         let base = config::user_dir().unwrap_or_else(|| "/etc".into());
         *link.borrow_mut() =
-            theirs.filter(differs).map(|theirs| runtime::link_over(&base, &theirs));
+            theirs.filter(differs).map(|theirs| runtime::link_over(&base, &theirs, program));
         link.borrow().as_ref().unwrap_or(&shim).display().to_string()
     };
-    let edited =
-        args.engine.register(&path, &old, &Registration { as_default, shim_over: &shim_over })?;
+    let edited = args.engine.register(
+        &path,
+        &old,
+        &Registration { name: &args.name, as_default, shim_over: &shim_over },
+    )?;
     if let Some(link) =
         link.take().filter(|link| !args.dry_run && edited.text.contains(&*link.to_string_lossy()))
     {
@@ -50,17 +57,20 @@ pub fn register(args: &Args, as_default: bool, config: &Config) -> Result<()> {
         };
         make().with_context(|| format!("cannot create {}", link.display()))?;
     }
-    let trial = format!("Then try it:\n    {}\n", args.engine.trial_command());
-    finish(args, &path, &old, &edited, "rungpu is registered in", &trial)
+    let trial = format!("Then try it:\n    {}\n", args.engine.trial_command(&args.name));
+    finish(args, &path, &old, &edited, "is registered in", &trial)
 }
 
 pub fn unregister(args: &Args) -> Result<()> {
     let (path, old) = read(args)?;
-    let edited = args.engine.unregister(&path, &old)?;
-    finish(args, &path, &old, &edited, "rungpu is not registered in", "")
+    let edited = args.engine.unregister(&path, &old, &args.name)?;
+    finish(args, &path, &old, &edited, "is not registered in", "")
 }
 
 fn read(args: &Args) -> Result<(PathBuf, String)> {
+    let is_plain = !args.name.is_empty()
+        && args.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    anyhow::ensure!(is_plain, "a runtime's name is made of letters, digits, `-` and `_`");
     let path =
         std::path::absolute(args.config.clone().unwrap_or_else(|| args.engine.config_path()))?;
     engine::read(&path).map(|text| (path, text))
@@ -94,7 +104,8 @@ fn finish(
     let unchanged = if changed { "" } else { " Nothing was changed." };
     let trial = if reload.is_none() { trial.replace("Then try", "Try") } else { trial.into() };
     super::print(&format!(
-        "{outcome} {shown}.{unchanged}\n{notes}{}{trial}",
+        "The runtime {} {outcome} {shown}.{unchanged}\n{notes}{}{trial}",
+        args.name,
         reload.unwrap_or_default()
     ))
 }

@@ -21,7 +21,7 @@ pub fn render(status: &Status) -> Value {
     let failures = status
         .failures
         .iter()
-        .map(|f| json!({"time": f.time, "container": f.container, "message": f.message}));
+        .map(|f| json!({"time": f.time, "container": f.container, "message": f.message, "command": f.command}));
     json!({
         "gpus": gpus.collect::<Value>(),
         "lost_gpus": crate::command::ctl::list::lost_as_json(status.host),
@@ -32,7 +32,7 @@ pub fn render(status: &Status) -> Value {
 }
 
 /// What a damaged record cannot say is `null`.
-fn party(entry: &Entry) -> Value {
+pub fn party(entry: &Entry) -> Value {
     let record = entry.record.as_ref().ok();
     json!({
         "name": record.map(|record| &record.label),

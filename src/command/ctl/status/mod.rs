@@ -1,5 +1,6 @@
 //! `rungpuctl status`: who holds which GPU, and who is waiting.
 
+mod container;
 mod json;
 mod prometheus;
 mod text;
@@ -15,6 +16,9 @@ use crate::request::Hold;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Show only what this container was given, by its name or the start of its id
+    #[arg(conflicts_with = "prometheus")]
+    container: Option<String>,
     /// Print JSON
     #[arg(long, conflicts_with = "prometheus")]
     json: bool,
@@ -66,6 +70,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     };
     let rows = host.devices().map(row).collect();
     let status = Status { host: &host, rows, holders, queue, failures: failures::recent() };
+    if let Some(name) = &args.container {
+        return container::show(&status, name, args.json);
+    }
     match (args.json, args.prometheus) {
         (true, _) => super::print_json(&json::render(&status)),
         (_, true) => super::print(&prometheus::render(&status)),

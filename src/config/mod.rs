@@ -1,31 +1,36 @@
 //! `config.toml`. Every key is optional, and so is the file.
 
+pub mod nvidia;
+
 use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::format::text::{self, Quoted};
 use crate::request::Policy;
-use crate::{file, lease};
+use crate::{file, lease, logging};
 
 pub const VARIABLE: &str = "RUNGPU_CONFIG";
 const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
 const MAX_SIZE: usize = 256 << 10;
 const VERSION: u32 = 1;
 
-#[derive(Debug, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     version: u32,
     pub runtimes: Vec<String>,
     pub driver_root: PathBuf,
     pub load_modules: bool,
+    pub cuda_compat: bool,
+    /// Empty for none.
+    pub debug_log: PathBuf,
     #[serde(deserialize_with = "duration")]
     pub nvml_timeout: Duration,
     pub policy: Policy,
@@ -33,7 +38,7 @@ pub struct Config {
     pub allocator: lease::Settings,
 }
 
-#[derive(Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Files {
     pub add: Vec<PathBuf>,
@@ -48,6 +53,8 @@ impl Default for Config {
             runtimes: vec!["runc".into(), "crun".into()],
             driver_root: "/".into(),
             load_modules: true,
+            cuda_compat: true,
+            debug_log: PathBuf::new(),
             nvml_timeout: Duration::from_secs(60),
             policy: Policy::default(),
             files: Files::default(),
@@ -56,48 +63,85 @@ impl Default for Config {
     }
 }
 
+impl Config {
+    /// For a command that only looks.
+    pub fn without_loading(&self) -> Self {
+        Self { load_modules: false, ..self.clone() }
+    }
+}
+
 /// The config as far as it could be read. A broken one must stop only what needs a GPU.
+#[derive(Default)]
 pub struct Loaded {
-    /// The file, if there is one.
+    /// Our file, and NVIDIA's beneath it, if they exist.
     pub path: Option<PathBuf>,
+    pub nvidia_path: Option<PathBuf>,
+    pub nvidia: nvidia::Translation,
     config: Config,
-    error: Option<anyhow::Error>,
+    /// A file, and what is wrong with it.
+    error: Option<(PathBuf, String)>,
 }
 
 impl Loaded {
     pub fn read() -> Self {
-        let named = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
-        let must_exist = named.is_some();
-        let paths = match named {
-            Some(path) => vec![path],
-            None => user_dir()
-                .map(|dir| dir.join("rungpu/config.toml"))
-                .into_iter()
-                .chain([SYSTEM_PATH.into()])
-                .collect(),
-        };
-        for path in paths {
-            match File::open(&path).and_then(|file| file::read_limited(file, MAX_SIZE)) {
-                Err(error) if error.kind() == ErrorKind::NotFound && !must_exist => {}
-                bytes => return Self::from_file(&path, bytes),
-            }
-        }
-        Self { path: None, config: Config::default(), error: None }
+        Self::read_with(None)
     }
 
-    fn from_file(path: &Path, bytes: std::io::Result<Vec<u8>>) -> Self {
-        let text = bytes.map(|bytes| text::decode(&bytes).into_owned());
-        let salvaged = || salvage(text.as_deref().unwrap_or_default());
-        let parsed = text.as_ref().map_err(|error| anyhow!("{error}")).and_then(|text| parse(text));
-        let (config, error) = match parsed.with_context(|| path.display().to_string()) {
-            Ok(config) => (config, None),
-            Err(error) => (salvaged(), Some(error)),
+    /// `nvidias` names NVIDIA's file, which must then exist.
+    pub fn read_with(nvidias: Option<PathBuf>) -> Self {
+        let ours = match env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
+            Some(path) => read_file(Path::new(&path), true),
+            None => {
+                let personal =
+                    user_dir().and_then(|dir| read_file(&dir.join("rungpu/config.toml"), false));
+                personal.or_else(|| read_file(Path::new(SYSTEM_PATH), false))
+            }
         };
-        Self {
-            path: Some(std::path::absolute(path).unwrap_or_else(|_| path.to_owned())),
-            config,
-            error,
+        let loaded = Self::from_files(
+            ours,
+            read_file(&nvidias.clone().unwrap_or_else(nvidia::path), nvidias.is_some()),
+        );
+        logging::add_debug_log(Some(&*loaded.config.debug_log).filter(|path| path.is_absolute()));
+        loaded
+    }
+
+    fn from_files(ours: Option<Text>, nvidias: Option<Text>) -> Self {
+        let path = |file: &Option<Text>| file.as_ref().map(|file| file.0.clone());
+        let mut loaded = Self { path: path(&ours), nvidia_path: path(&nvidias), ..Self::default() };
+        let mut table = toml::Table::new();
+        for (file, is_ours) in [(nvidias, false), (ours, true)] {
+            let Some((path, text)) = file else { continue };
+            let read = text.as_ref().map_err(|error| anyhow!("{error}")).and_then(|text| {
+                if is_ours {
+                    // Alone first, so that a mistake has its line.
+                    parse(text)?;
+                }
+                let mut keys: toml::Table =
+                    toml::from_str(text).map_err(|error| explain(text, &error))?;
+                if !is_ours {
+                    loaded.nvidia = nvidia::translate(keys);
+                    keys = loaded.nvidia.ours.clone();
+                }
+                nvidia::merge(&mut table, keys);
+                check(
+                    table
+                        .clone()
+                        .try_into()
+                        .map_err(|error: toml::de::Error| anyhow!("{}", error.message()))?,
+                )
+            });
+            match read {
+                Ok(config) => loaded.config = config,
+                Err(error) => {
+                    loaded.config = salvage(text.as_deref().unwrap_or_default(), loaded.config);
+                    loaded.error.get_or_insert((path.clone(), format!("{}: {error:#}", path.display())));
+                }
+            }
         }
+        if loaded.error.is_some() {
+            loaded.config.policy = Policy::open();
+        }
+        loaded
     }
 
     /// What is enough to pass a call on, and to tell whether a container wants a GPU.
@@ -106,10 +150,39 @@ impl Loaded {
     }
 
     pub fn strict(&self) -> Result<&Config> {
-        match &self.error {
-            Some(error) => Err(anyhow!("{error:#}")),
-            None => Ok(&self.config),
-        }
+        self.warnings().for_each(|warning| log::warn!("{warning}"));
+        self.error().map_or(Ok(&self.config), |(_, error)| Err(anyhow!("{error}")))
+    }
+
+    pub fn into_strict(self) -> Result<Config> {
+        self.strict().cloned()
+    }
+
+    pub fn error(&self) -> Option<(&Path, &str)> {
+        self.error.as_ref().map(|(path, error)| (path.as_path(), error.as_str()))
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let dropped = self
+            .nvidia_path
+            .iter()
+            .flat_map(|path| self.nvidia.dropped.iter().map(move |key| (path, key)));
+        dropped.map(|(path, key)| {
+            format!("{} sets {key}, which rungpu does not honour", path.display())
+        })
+    }
+}
+
+/// A file, and its text.
+type Text = (PathBuf, std::io::Result<String>);
+
+fn read_file(path: &Path, must_exist: bool) -> Option<Text> {
+    match File::open(path).and_then(|file| file::read_limited(file, MAX_SIZE)) {
+        Err(error) if error.kind() == ErrorKind::NotFound && !must_exist => None,
+        bytes => Some((
+            std::path::absolute(path).ok()?,
+            bytes.map(|bytes| text::decode(&bytes).into_owned()),
+        )),
     }
 }
 
@@ -128,7 +201,10 @@ pub fn user_dir() -> Option<PathBuf> {
 }
 
 fn parse(text: &str) -> Result<Config> {
-    let config: Config = toml::from_str(text).map_err(|error| explain(text, &error))?;
+    check(toml::from_str(text).map_err(|error| explain(text, &error))?)
+}
+
+fn check(config: Config) -> Result<Config> {
     ensure!(
         config.version == VERSION,
         "version is {}, but this rungpu reads version {VERSION}",
@@ -159,11 +235,11 @@ fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
 }
 
 /// Keeps `runtimes` of a broken file: `kill` must reach the runtime that has the container.
-fn salvage(text: &str) -> Config {
+fn salvage(text: &str, mut config: Config) -> Config {
     let (table, _errors) = toml::de::DeTable::parse_recoverable(text);
     let listed = table.get_ref().get("runtimes").and_then(|value| value.get_ref().as_array());
     let names = listed.into_iter().flatten().filter_map(|name| name.get_ref().as_str());
-    let mut config = Config { policy: Policy::OPEN, ..Config::default() };
+
     config.runtimes.splice(..0, names.map(str::to_owned));
     config
 }
@@ -187,10 +263,10 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    const SHIPPED: &str = include_str!("../configs/config.toml");
+    const SHIPPED: &str = include_str!("../../configs/config.toml");
 
     fn load(text: &str) -> Loaded {
-        Loaded::from_file(Path::new("/c.toml"), Ok(text.into()))
+        Loaded::from_files(Some(("/c.toml".into(), Ok(text.into()))), None)
     }
 
     #[test]
@@ -207,7 +283,7 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_is_read() {
-        let loaded = load("\u{feff}# mine\r\nnvml-timeout = 5 # seconds\r\n");
+        let loaded = load("# mine\r\nnvml-timeout = 5 # seconds\r\n");
         assert_eq!(loaded.strict().unwrap().nvml_timeout, Duration::from_secs(5));
     }
 

@@ -1,0 +1,66 @@
+//! `rungpuctl status CONTAINER`: what one holder was given.
+
+use anyhow::{Result, bail};
+use serde_json::Value;
+
+use super::{Status, holder_state};
+use crate::command::ctl::{print, print_json};
+use crate::format::mountinfo;
+use crate::format::text::{OneLine, Quoted};
+use crate::lease::Entry;
+
+pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
+    let has_id = |entry: &&Entry| {
+        entry.record.iter().flat_map(|record| &record.id).any(|id| id.starts_with(name))
+    };
+    let mut found: Vec<&Entry> =
+        status.holders.iter().filter(|entry| entry.label() == name).collect();
+    if found.is_empty() {
+        found.extend(status.holders.iter().filter(has_id));
+    }
+    let [entry] = found.as_slice() else {
+        bail!(
+            "{} holders of GPUs have the name or id {} (see `rungpuctl status --json`)",
+            found.len(),
+            Quoted(name)
+        );
+    };
+    let files = files(status, entry);
+    if as_json {
+        let mut party = super::json::party(entry);
+        party.as_object_mut().map(|party| party.insert("files".into(), Value::from(files)));
+        return print_json(&party);
+    }
+    let mut text = format!(
+        "{} is {}, with the hold {}\n",
+        OneLine(entry.label()),
+        holder_state(entry),
+        entry.hold()
+    );
+    let gpus = status.host.devices().filter(|device| entry.names(device));
+    text.extend(gpus.map(|device| format!("GPU {device}: {} {}\n", device.model(), device.uuid())));
+    text.extend(files.iter().map(|path| format!("{}\n", OneLine(path))));
+    print(&text)
+}
+
+/// The driver's files that are mounted in it now. The driver may have been upgraded since.
+fn files(status: &Status, entry: &Entry) -> Vec<String> {
+    let pid = entry
+        .record
+        .as_ref()
+        .ok()
+        .filter(|record| !record.is_run)
+        .and_then(|record| record.life.pid());
+    let table = pid
+        .and_then(|pid| std::fs::read(format!("/proc/{pid}/mountinfo")).ok())
+        .unwrap_or_default();
+    let is_drivers = |mount: &mountinfo::Mount| {
+        let name = mount.root.file_name().unwrap_or_default();
+        crate::host::Library::looks_like_one(name.as_encoded_bytes())
+            || status.host.files.iter().any(|file| file.path.file_name() == Some(name))
+    };
+    mountinfo::parse(&table)
+        .filter(is_drivers)
+        .map(|mount| mount.point.to_string_lossy().into_owned())
+        .collect()
+}

@@ -1,0 +1,47 @@
+//! `rungpuctl warm`: what the first container after a boot would otherwise wait for.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+use super::cdi;
+use crate::config::{self, Config, Loaded};
+use crate::host::nodes::Nodes;
+use crate::host::{Host, Refresh};
+use crate::lease::Ledger;
+use crate::plan::{self, table};
+use crate::request::{Asker, DeviceList, Request};
+use crate::{file, oci};
+
+/// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
+const NVIDIAS_SPEC: &str = "/var/run/cdi/nvidia.yaml";
+
+pub fn run(loaded: &Loaded) -> Result<()> {
+    prepare_devices(loaded.strict()?)?;
+    if config::is_rootless() {
+        return Ok(());
+    }
+    Ledger::set_up().context("cannot set up the ledger")?;
+    let ours = oci::cdi::installed()
+        .into_iter()
+        .filter(|(_, spec)| spec.as_ref().is_ok_and(oci::cdi::Spec::calls_our_hook));
+    let mut paths: Vec<_> = ours.map(|(path, _)| path).collect();
+    let replaces_toolkit = file::is_same(
+        &std::env::current_exe()?.with_file_name("nvidia-ctk"),
+        Path::new("/proc/self/exe"),
+    );
+    if replaces_toolkit && !paths.iter().any(|path| path.starts_with("/var/run/cdi")) {
+        paths.push(NVIDIAS_SPEC.into());
+    }
+    paths.into_iter().try_for_each(|path| {
+        cdi::run(&cdi::Args { output: Some(path), self_contained: false }, loaded)
+    })
+}
+
+/// Fills the cache, and makes every node with its link.
+pub fn prepare_devices(config: &Config) -> Result<()> {
+    let host = Host::load(config, &table::wanted(), Refresh::Always)?;
+    let everything = Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?;
+    let devices = plan::select(&DeviceList::All, "the warm-up", &host)?;
+    Nodes::find(&plan::needs(&everything, &devices), config).map(|nodes| nodes.link_for_systemd())
+}

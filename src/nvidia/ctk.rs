@@ -1,0 +1,166 @@
+//! `nvidia-ctk`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use super::{cdi_hook, ctk_config};
+use crate::command::ctl::{cdi, print, register, warm};
+use crate::config::Loaded;
+use crate::engine::Engine;
+use crate::host::nodes::{Need, Nodes};
+use crate::oci;
+
+/// NVIDIA's container toolkit command, as rungpu provides it.
+#[derive(Parser)]
+#[command(name = "nvidia-ctk", arg_required_else_help = true)]
+struct Cli {
+    #[arg(short, long)]
+    debug: bool,
+    #[arg(long)]
+    quiet: bool,
+    #[arg(short, long)]
+    version: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Set up an engine
+    #[command(subcommand)]
+    Runtime(Runtime),
+    /// Write and list CDI specs
+    #[command(subcommand)]
+    Cdi(Cdi),
+    /// Show or change NVIDIA's config.toml
+    Config(ctk_config::Args),
+    /// Make device nodes and their links
+    #[command(subcommand)]
+    System(System),
+    /// Run a hook that a CDI spec names
+    Hook {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+}
+
+#[derive(Subcommand)]
+enum Runtime {
+    /// Add the runtime to an engine's config
+    Configure {
+        #[arg(long, default_value = "docker")]
+        runtime: Engine,
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        #[arg(long, default_value = "nvidia", value_name = "NAME")]
+        nvidia_runtime_name: String,
+        #[arg(long, alias = "nvidia-set-as-default", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        set_as_default: Option<bool>,
+        #[arg(long)]
+        dry_run: bool,
+    },
+}
+
+#[derive(Subcommand)]
+enum Cdi {
+    /// Write a spec. It is JSON, which is also YAML
+    Generate {
+        #[arg(long, value_name = "FILE", env = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH")]
+        output: Option<PathBuf>,
+        #[arg(long, value_parser = ["yaml", "json"], default_value = "yaml")]
+        format: String,
+        #[arg(long, alias = "discovery-mode", value_parser = ["auto", "nvml"])]
+        mode: Option<String>,
+        /// Both are always used
+        #[arg(long, value_parser = ["index", "uuid"])]
+        device_name_strategy: Vec<String>,
+    },
+    /// List NVIDIA's devices in the host's specs
+    List,
+}
+
+#[derive(Subcommand)]
+enum System {
+    /// Link /dev/char to the driver's nodes
+    CreateDevCharSymlinks {
+        /// Missing nodes are always made
+        #[arg(long)]
+        create_all: bool,
+    },
+    /// Make the nodes that belong to no single GPU
+    CreateDeviceNodes {
+        #[arg(long, required = true)]
+        control_devices: bool,
+        #[arg(long)]
+        load_kernel_modules: bool,
+    },
+}
+
+pub fn run() -> Result<()> {
+    let cli: Cli = super::parse()?;
+    if cli.version {
+        return print(&format!("NVIDIA Container Toolkit CLI version {}\n", super::version()));
+    }
+    if cli.debug || cli.quiet {
+        log::set_max_level(if cli.debug {
+            log::LevelFilter::Debug
+        } else {
+            log::LevelFilter::Error
+        });
+    }
+    match cli.command.context("no command was given; see --help")? {
+        Command::Runtime(Runtime::Configure {
+            runtime,
+            config,
+            nvidia_runtime_name,
+            set_as_default,
+            dry_run,
+        }) => {
+            let args =
+                register::Args { engine: runtime, config, dry_run, name: nvidia_runtime_name };
+            register::register(
+                &args,
+                super::RUNTIME,
+                set_as_default == Some(true),
+                Loaded::read().strict()?,
+            )
+        }
+        Command::Cdi(Cdi::Generate { output, format, .. }) => {
+            let named = |path: PathBuf| {
+                if oci::cdi::is_spec_name(&path) {
+                    path
+                } else {
+                    format!("{}.{format}", path.display()).into()
+                }
+            };
+            cdi::run(
+                &cdi::Args { output: output.map(named), self_contained: false },
+                &Loaded::read(),
+            )
+        }
+        Command::Cdi(Cdi::List) => {
+            let specs = oci::cdi::installed().into_iter().filter_map(|(_, spec)| spec.ok());
+            let names = specs.flat_map(|spec| {
+                spec.devices
+                    .into_iter()
+                    .map(move |device| format!("{}={}\n", spec.kind, device.name))
+            });
+            print(&String::from_iter(std::collections::BTreeSet::from_iter(names)))
+        }
+        Command::Config(args) => ctk_config::run(&args),
+        Command::System(System::CreateDevCharSymlinks { .. }) => {
+            warm::prepare_devices(Loaded::read().strict()?)
+        }
+        Command::System(System::CreateDeviceNodes { load_kernel_modules, .. }) => {
+            let mut config = Loaded::read().into_strict()?;
+            config.load_modules = load_kernel_modules;
+            crate::host::kernel::module_version(&config)?;
+            Nodes::find(&[Need::Control, Need::Uvm { required: true }, Need::Modeset], &config)
+                .map(drop)
+        }
+        Command::Hook { args } => cdi_hook::run(args),
+    }
+}
