@@ -19,13 +19,14 @@ fn main() -> ExitCode {
         let other_heading = other.as_ref().map_or("", |_| "other");
         println!("{:<44}{:>10}{:>8}{:>8}{other_heading:>8}", "", "runc", "shim", "hook");
         let all = ["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=all"];
-        for (name, variables, libraries) in [
+        let cases = [
             ("no GPU", &[][..], 0),
             ("1 GPU by name", &["NVIDIA_VISIBLE_DEVICES=0"], 0),
             ("1 GPU by count", &["RUNGPU_COUNT=1"], 0),
             ("8 GPUs, all capabilities, 3,000 libraries", &all, 3_000),
             ("8 GPUs, all capabilities, 30,000 libraries", &all, 30_000),
-        ] {
+        ];
+        for (name, variables, libraries) in cases {
             let case = Case::new(sim, variables, libraries, other.as_deref());
             case.report(name, ROUNDS, |contender| {
                 let fresh = contender.fresh("once");
@@ -33,22 +34,32 @@ fn main() -> ExitCode {
             });
         }
         let case = Case::new(sim, &["NVIDIA_VISIBLE_DEVICES=0"], 0, other.as_deref());
-        case.report("1 GPU by name, 32 starts at once", 7, |contender| {
-            let fresh: Vec<Fresh> = (0..32).map(|n| contender.fresh(&format!("many{n}"))).collect();
-            let start = Instant::now();
-            std::thread::scope(|scope| {
-                fresh
-                    .iter()
-                    .for_each(|one| drop(scope.spawn(|| time_call(&one.0, contender.way, "run"))));
-            });
-            start.elapsed()
-        });
+        case.report("1 GPU by name, 32 starts at once", 7, Contender::many_at_once);
+        println!();
+        for (name, variables, libraries) in &cases[1..] {
+            let case = Case::new(sim, variables, *libraries, None);
+            println!("{name:<44}{:>6.1} MiB at most in one of our processes", case.peak_memory());
+        }
+        println!();
         let running = sim.bundle().sleeper(Way::Plain);
         case.report("state", ROUNDS * 5, |contender| {
             let mut bundle = contender.image.clone();
             bundle.id = running.id().into();
             time_call(&bundle, contender.way, "state")
         });
+
+        sim.change(|host| host.nvml_delay = Duration::from_secs(2));
+        sh("rm /run/rungpu/host.json");
+        println!("\nWith an NVML that takes 2 s, 32 starts at once through the shim:");
+        for cache in ["cold", "warm"] {
+            let loads = sim.nvml_loads();
+            let time = case.0[1].many_at_once();
+            println!(
+                "{cache:<44}{:>7.0} ms, loading it {} times",
+                milliseconds(time),
+                sim.nvml_loads() - loads
+            );
+        }
         true
     })
 }
@@ -82,6 +93,15 @@ impl Case {
         Self(ways.into_iter().chain(other).collect())
     }
 
+    /// The hook does the most, and the kernel counts its child in with it.
+    fn peak_memory(&self) -> f64 {
+        let fresh = self.0[0].fresh("measured");
+        let container = fresh.0.create(Way::ByHand, "true").unwrap();
+        fs::write("/run/state", container.state().to_string()).unwrap();
+        sh("busybox time -f %M rungpu-hook prestart </run/state 2>&1").parse::<f64>().unwrap()
+            / 1024.0
+    }
+
     fn report(&self, name: &str, rounds: usize, measure: impl Fn(&Contender) -> Duration) {
         let mut samples = vec![Vec::new(); self.0.len()];
         for round in 0..rounds {
@@ -98,6 +118,15 @@ impl Case {
 }
 
 impl Contender {
+    fn many_at_once(&self) -> Duration {
+        let fresh: Vec<Fresh> = (0..32).map(|n| self.fresh(&format!("many{n}"))).collect();
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            fresh.iter().for_each(|one| drop(scope.spawn(|| time_call(&one.0, self.way, "run"))));
+        });
+        start.elapsed()
+    }
+
     fn fresh(&self, id: &str) -> Fresh {
         let bundle = self.image.twin(id).edit(|spec| spec["root"]["path"] = "rootfs".into());
         let (lower, dir) = (self.image.rootfs.display(), bundle.dir.display());

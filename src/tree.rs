@@ -9,7 +9,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 /// The most links and missing directories that we follow by hand in one path.
@@ -36,6 +36,19 @@ impl Tree {
     }
 
     pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<Option<Node>> {
+        // pathrs makes this call too, but reads procfs to describe each failure, and most of ours
+        // only say that the image lacks something. It has the retries and the fallback.
+        let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        match fs::openat2(
+            self,
+            path.as_ref(),
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            inside,
+        ) {
+            Err(Errno::NOSYS | Errno::PERM | Errno::AGAIN) => {}
+            fd => return unless_absent(fd)?.map(Node::new).transpose(),
+        }
         match self.0.resolve(path) {
             Ok(handle) => Node::new(handle.into()).map(Some),
             Err(error) => match error.kind() {

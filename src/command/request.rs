@@ -46,7 +46,7 @@ pub fn load_host(config: &Config, request: &mut Request, after_shim: bool) -> Re
         request.nodes = cdi::nodes_of(&request.cdi_names)?;
     }
     let refresh = match &request.devices {
-        _ if after_shim => Refresh::Never,
+        _ if after_shim => Refresh::JustChecked,
         named if named.names_mig() => Refresh::Always,
         DeviceList::These(_) if !request.claim.assigns() && request.nodes.is_empty() => {
             Refresh::Never

@@ -4,7 +4,9 @@ pub mod nvidia;
 
 use std::fs::File;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -134,7 +136,9 @@ impl Loaded {
                 Ok(config) => loaded.config = config,
                 Err(error) => {
                     loaded.config = salvage(text.as_deref().unwrap_or_default(), loaded.config);
-                    loaded.error.get_or_insert((path.clone(), format!("{}: {error:#}", path.display())));
+                    loaded
+                        .error
+                        .get_or_insert((path.clone(), format!("{}: {error:#}", path.display())));
                 }
             }
         }
@@ -188,9 +192,13 @@ fn read_file(path: &Path, must_exist: bool) -> Option<Text> {
 
 /// Whether we are not the host's root. A rootless engine is root in its own user namespace.
 pub fn is_rootless() -> bool {
-    let identity = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
-    !rustix::process::geteuid().is_root()
-        || !fs::read_to_string("/proc/self/uid_map").map_or(true, identity)
+    /// The kernel gives the first user namespace this fixed number.
+    const FIRST: u64 = 0xEFFF_FFFD;
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        !rustix::process::geteuid().is_root()
+            || fs::metadata("/proc/self/ns/user").is_ok_and(|ns| ns.ino() != FIRST)
+    });
+    *ANSWER
 }
 
 /// A rootless user's `~/.config`.

@@ -32,6 +32,8 @@ const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize, Serialize)]
 struct Entry {
+    /// Sums of what was asked, and of what the kernel said then.
+    question: u64,
     fingerprint: u64,
     consulted: BTreeMap<PathBuf, Stamp>,
     /// When discovery began, since boot.
@@ -48,9 +50,12 @@ pub fn get_or_discover(
     discover: impl FnOnce(&Search, Duration) -> Result<Host>,
 ) -> Result<Host> {
     let asked = since_boot();
-    let fingerprint = fingerprint(config, wanted, driver);
+    let question = question(config, wanted, driver);
     let dir = file::run_dir();
-    let cached = || read(dir.as_ref()?).filter(|entry| entry.serves(fingerprint, refresh, asked));
+    let cached = || {
+        read(dir.as_ref()?)
+            .filter(|entry| entry.question == question && entry.serves(refresh, asked))
+    };
     if let Some(entry) = cached() {
         return Ok(entry.host);
     }
@@ -58,11 +63,12 @@ pub fn get_or_discover(
     if let Some(entry) = cached() {
         return Ok(entry.host);
     }
-    let begun = since_boot();
+    let (begun, fingerprint) = (since_boot(), fingerprint());
     let search = Search::new(&config.driver_root)?;
     let entry = Entry {
         host: discover(&search, begun.saturating_sub(asked))?,
         consulted: search.consulted(),
+        question,
         fingerprint,
         begun,
     };
@@ -75,25 +81,31 @@ pub fn get_or_discover(
 }
 
 impl Entry {
-    fn serves(&self, fingerprint: u64, refresh: Refresh, asked: Duration) -> bool {
+    fn serves(&self, refresh: Refresh, asked: Duration) -> bool {
         let has_mig = self.host.gpus.iter().any(|gpu| gpu.migs.is_some());
         let max_age = match refresh {
+            Refresh::JustChecked => return true,
             Refresh::Always => Duration::ZERO,
             Refresh::IfMigIsOn if has_mig => Duration::ZERO,
             _ if !self.host.lost.is_empty() => LOST_GPU_RETRY,
             _ => Duration::MAX,
         };
-        self.fingerprint == fingerprint
+        self.fingerprint == fingerprint()
             && asked.saturating_sub(self.begun) <= max_age
             && self.consulted.iter().all(|(path, then)| stamp(path) == *then)
     }
 }
 
-/// Sums up all that the answer depends on, apart from the driver's directories.
-fn fingerprint(config: &Config, wanted: &Wanted, driver: &Version) -> u64 {
+fn question(config: &Config, wanted: &Wanted, driver: &Version) -> u64 {
     let mut sum = DefaultHasher::new();
     (env!("CARGO_PKG_VERSION"), wanted, driver.as_str()).hash(&mut sum);
     (&config.driver_root, &config.files.add).hash(&mut sum);
+    sum.finish()
+}
+
+/// Sums up what the kernel shows of the GPUs without waking the driver.
+fn fingerprint() -> u64 {
+    let mut sum = DefaultHasher::new();
     fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut sum);
     // A reloaded module gets a new directory, and may number the GPUs differently.
     fs::metadata("/sys/module/nvidia").ok().map(|module| module.ino()).hash(&mut sum);

@@ -49,6 +49,8 @@ pub struct Wanted {
 /// When an earlier answer of NVML will not do, though nothing that we can see has changed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Refresh {
+    /// The shim has checked the cache a moment ago, so not even that is looked for.
+    JustChecked,
     Never,
     /// The request covers whatever MIG devices there are.
     IfMigIsOn,

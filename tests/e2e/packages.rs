@@ -98,9 +98,8 @@ fn lintian_finds_no_error_and_the_programs_run_on_glibc_2_28() {
         assert_eq!(sh("readelf -d /run/unpacked/usr/bin/* | grep -c PATH || true"), "0");
         let (Some(old), Some(_)) = (downloaded("glibc-2.28"), downloaded("toolchain")) else { return };
         let libdir = format!("{}/x86_64-conda-linux-gnu/sysroot/lib64", old.display());
-        let libgcc = format!("{}/lib", downloaded("toolchain").unwrap().display());
         for program in ["rungpu", "rungpu-hook", "rungpuctl"] {
-            sh(&format!("{libdir}/ld-2.28.so --library-path {libdir}:{libgcc} /run/unpacked/usr/bin/{program} --version"));
+            sh(&format!("{libdir}/ld-2.28.so --library-path {libdir} /run/unpacked/usr/bin/{program} --version"));
         }
     });
 }
