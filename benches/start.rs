@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use common::sim::{Bundle, Host, LIBDIR, Library, Sim, Way, sh};
 use common::{median, milliseconds, time_call, time_life};
 
-const ROUNDS: usize = 60;
+const ROUNDS: usize = 40;
 
 fn main() -> ExitCode {
     Host::with_gpus(8).main(|sim| {
@@ -27,7 +27,9 @@ fn main() -> ExitCode {
             ("8 GPUs, all capabilities, 30,000 libraries", &all, 30_000),
         ];
         for (name, variables, libraries) in cases {
-            let case = Case::new(sim, variables, libraries, other.as_deref());
+            // Another runtime knows no count, and may take seconds for the largest image.
+            let other = other.as_deref().filter(|_| libraries < 30_000 && !name.ends_with("count"));
+            let case = Case::new(sim, variables, libraries, other);
             case.report(name, ROUNDS, |contender| {
                 let fresh = contender.fresh("once");
                 time_life(&fresh.0, contender.way)
@@ -42,11 +44,18 @@ fn main() -> ExitCode {
         }
         println!();
         let running = sim.bundle().sleeper(Way::Plain);
-        case.report("state", ROUNDS * 5, |contender| {
+        let state = |contender: &Contender| {
             let mut bundle = contender.image.clone();
             bundle.id = running.id().into();
             time_call(&bundle, contender.way, "state")
-        });
+        };
+        case.report("state", ROUNDS * 10, state);
+        // No shim can cost less than a program that does nothing but execute the runtime.
+        Case::new(sim, &[], 0, Some("env runc")).report(
+            "state, with `env` as the other",
+            ROUNDS * 10,
+            state,
+        );
 
         sim.change(|host| host.nvml_delay = Duration::from_secs(2));
         sh("rm /run/rungpu/host.json");
@@ -98,7 +107,7 @@ impl Case {
         let fresh = self.0[0].fresh("measured");
         let container = fresh.0.create(Way::ByHand, "true").unwrap();
         fs::write("/run/state", container.state().to_string()).unwrap();
-        sh("busybox time -f %M rungpu-hook prestart </run/state 2>&1").parse::<f64>().unwrap()
+        sh("/usr/bin/time -f %M rungpu-hook prestart </run/state 2>&1").parse::<f64>().unwrap()
             / 1024.0
     }
 
@@ -122,7 +131,12 @@ impl Contender {
         let fresh: Vec<Fresh> = (0..32).map(|n| self.fresh(&format!("many{n}"))).collect();
         let start = Instant::now();
         std::thread::scope(|scope| {
-            fresh.iter().for_each(|one| drop(scope.spawn(|| time_call(&one.0, self.way, "run"))));
+            fresh.iter().for_each(|one| {
+                drop(scope.spawn(|| {
+                    ["create", "start", "delete --force"]
+                        .map(|call| time_call(&one.0, self.way, call))
+                }))
+            });
         });
         start.elapsed()
     }

@@ -1,4 +1,4 @@
-//! What the targets in `fuzz/` check. It is here because the parsers are private.
+//! What the targets in `.ci/fuzz/` check. It is here because the parsers are private.
 
 #![allow(clippy::indexing_slicing, clippy::unwrap_used)]
 

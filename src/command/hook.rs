@@ -56,8 +56,8 @@ pub fn main() -> ExitCode {
             Ok(writeln!(io::stdout(), "rungpu-hook {}", env!("CARGO_PKG_VERSION"))?)
         }
         _ => bail!(
-            "rungpu-hook was called with {args:?}; in config.json, give it \
-             \"args\": [\"rungpu-hook\", \"prestart\"] (see --help)"
+            "rungpu-hook was called with {args:?}; in config.json, give it \"args\": \
+             [\"rungpu-hook\", \"prestart\"] (see --help)"
         ),
     }))
 }
@@ -87,7 +87,8 @@ fn finish_for_shim(state: &State, loaded: &Loaded, grant: &Grant) -> Result<()> 
     }
     let Some((mut request, config)) = request::read(&bundle, loaded, grant.mode)? else {
         bail!(
-            "config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out"
+            "config.json has GPUs that it no longer asks for; run it through rungpu, which takes \
+             them out"
         );
     };
     let rootfs = Rootfs::new(process.root(&bundle.rootfs()?)?, &bundle);

@@ -201,11 +201,18 @@ pub fn is_rootless() -> bool {
     *ANSWER
 }
 
+/// Whether we administer this system. The root of a system container does, though it is rootless.
+pub fn is_admin() -> bool {
+    !is_rootless()
+        || rustix::process::geteuid().is_root()
+            && fs::metadata("/").is_ok_and(|root| root.uid() == 0)
+}
+
 /// A rootless user's `~/.config`.
 pub fn user_dir() -> Option<PathBuf> {
     let directory = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
     let base = directory("XDG_CONFIG_HOME").or_else(|| Some(directory("HOME")?.join(".config")))?;
-    is_rootless().then_some(base)
+    (!is_admin()).then_some(base)
 }
 
 fn parse(text: &str) -> Result<Config> {

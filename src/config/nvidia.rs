@@ -10,14 +10,14 @@ pub const SYSTEM_PATH: &str = "/etc/nvidia-container-runtime/config.toml";
 
 /// Keys that concern only how NVIDIA's programs do what we do in another way: which of them runs,
 /// `ldconfig`, their logs. Whether cgroups can be changed is detected for each container.
-const WITHOUT_MEANING: &str = "nvidia-container-cli.path nvidia-container-cli.environment \
-    nvidia-container-cli.debug nvidia-container-cli.ldcache nvidia-container-cli.ldconfig \
-    nvidia-container-cli.no-pivot nvidia-container-cli.no-cgroups nvidia-container-runtime.debug \
-    nvidia-container-runtime.log-level nvidia-container-runtime.modes.csv.mount-spec-path \
-    nvidia-container-runtime.modes.cdi.default-kind nvidia-container-runtime-hook.path \
-    nvidia-container-runtime-hook.skip-mode-detection nvidia-ctk.path \
-    features.allow-ldconfig-from-container features.allow-unknown-oci-spec-fields \
-    features.allow-cuda-compat-libs-from-container features.no-additional-gids-for-device-nodes";
+const WITHOUT_MEANING: &str = "nvidia-container-cli.path nvidia-container-cli.environment nvidia-container-cli.debug \
+     nvidia-container-cli.ldcache nvidia-container-cli.ldconfig nvidia-container-cli.no-pivot \
+     nvidia-container-cli.no-cgroups nvidia-container-runtime.debug \
+     nvidia-container-runtime.log-level nvidia-container-runtime.modes.csv.mount-spec-path \
+     nvidia-container-runtime.modes.cdi.default-kind nvidia-container-runtime-hook.path \
+     nvidia-container-runtime-hook.skip-mode-detection nvidia-ctk.path \
+     features.allow-ldconfig-from-container features.allow-unknown-oci-spec-fields \
+     features.allow-cuda-compat-libs-from-container features.no-additional-gids-for-device-nodes";
 
 #[derive(Default)]
 pub struct Translation {

@@ -66,8 +66,8 @@ fn forget_earlier_starts(scanner: &Scanner, cache: &mut Cache, our_conf: &[u8], 
             && scanner.resolve(Path::new(path)).is_none_or(|file| file.stat.st_size == 0)
     };
     cache.retain(|entry| {
-        !(dirs.contains(&entry.split_path().0)
-            || Library::looks_like_one(&entry.name) && is_empty(entry))
+        let was_ours = dirs.iter().any(|dir| *dir == entry.split_path().0);
+        !(was_ours || Library::looks_like_one(&entry.name) && is_empty(entry))
     });
 }
 

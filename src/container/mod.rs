@@ -37,7 +37,8 @@ pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<St
         || openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()).is_ok();
     ensure!(
         !pivoted || has_openat2(),
-        "before Linux 5.6 a container cannot be served after `runc create`; run rungpu-hook as a hook"
+        "before Linux 5.6 a container cannot be served after `runc create`; run rungpu-hook as a \
+         hook"
     );
     let (users, mounts) = process.namespaces()?;
     let join_users = |users| {

@@ -29,8 +29,8 @@ impl Process {
         ensure!(
             as_procfs_knows_us == Path::new(&std::process::id().to_string())
                 && !process.shares("mnt")?,
-            "rungpu-hook must run outside a container that has its own mount namespace: make it \
-             a prestart or createRuntime hook"
+            "rungpu-hook must run outside a container that has its own mount namespace: make it a \
+             prestart or createRuntime hook"
         );
         Ok(process)
     }

@@ -79,7 +79,8 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
         file.set_default(&default_key, ours)?;
     }
     let mut notes = vec![format!(
-        "Its cgroup driver is that of the default runtime: {driver}. The kubelet's must be the same."
+        "Its cgroup driver is that of the default runtime: {driver}. The kubelet's must be the \
+         same."
     )];
     let disabled = file.get(&["disabled_plugins"]).and_then(Item::as_array);
     if disabled
@@ -87,7 +88,11 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
         .flatten()
         .any(|name| name.as_str().is_some_and(|name| name.ends_with("cri")))
     {
-        notes.push("CRI is in disabled_plugins, so Kubernetes cannot use it yet. For Docker, register docker.".into());
+        notes.push(
+            "CRI is in disabled_plugins, so Kubernetes cannot use it yet. For Docker, register \
+             docker."
+                .into(),
+        );
     }
     Ok(Edited { text: file.text(), notes })
 }

@@ -30,7 +30,8 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
     let ours = registration.name;
     ensure!(
         !registration.as_default,
-        "k3s sets the default itself; register without --default, and start it with `--default-runtime {ours}`"
+        "k3s sets the default itself; register without --default, and start it with \
+         `--default-runtime {ours}`"
     );
     if text.contains(&format!("runtimes.{ours}]")) {
         return Ok(Edited { text: text.to_owned(), notes: Vec::new() });
@@ -45,8 +46,9 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
     let shim = Value::from((registration.shim_over)("runc"));
     let start = if text.trim().is_empty() { BASE } else { text };
     let text = format!(
-        "{start}{BEGIN}[{table}]\n  runtime_type = \"{RUNC_V2}\"\n  container_annotations = [\"{CDI_ANNOTATIONS}\"]\n\
-         [{table}.options]\n  BinaryName = {shim}\n  SystemdCgroup = {{{{ .SystemdCgroup }}}}\n{END}"
+        "{start}{BEGIN}[{table}]\n  runtime_type = \"{RUNC_V2}\"\n  container_annotations = \
+         [\"{CDI_ANNOTATIONS}\"]\n[{table}.options]\n  BinaryName = {shim}\n  SystemdCgroup = \
+         {{{{ .SystemdCgroup }}}}\n{END}"
     );
     Ok(Edited { text, notes: Vec::new() })
 }

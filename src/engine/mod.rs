@@ -88,7 +88,7 @@ impl Engine {
 
     /// The command that makes the engine read the file again.
     pub fn reload_command(self, path: &Path) -> Option<String> {
-        let systemctl = if config::is_rootless() { "systemctl --user" } else { "systemctl" };
+        let systemctl = if config::is_admin() { "systemctl" } else { "systemctl --user" };
         let action = match self {
             Self::Docker => "reload docker",
             Self::Containerd if k3s::is_template(path) => "restart k3s",

@@ -47,14 +47,16 @@ const SAMPLES: [(Engine, &str, &str); 13] = [
     (
         Engine::Containerd,
         "config.toml",
-        "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\ncontainerd.runtimes.runc = { runtime_type = \"io.containerd.runc.v2\" }\n",
+        "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\"]\ncontainerd.runtimes.runc = { \
+         runtime_type = \"io.containerd.runc.v2\" }\n",
     ),
     (Engine::Crio, "crio.conf", CRIO),
     (Engine::Crio, "crio.conf.d/99-rungpu.conf", ""),
     (
         Engine::Podman,
         "containers.conf",
-        "[containers]\n# a = 1\n\n[engine]\nruntime = \"crun\"\n\n[engine.runtimes]\n# b = 2\n[machine]\n",
+        "[containers]\n# a = 1\n\n[engine]\nruntime = \"crun\"\n\n[engine.runtimes]\n# b = \
+         2\n[machine]\n",
     ),
     (Engine::Podman, "containers.conf", "[containers]\nlog_size_max = 9\n"),
     (Engine::Podman, "containers.conf", ""),
@@ -104,8 +106,8 @@ fn docker_gets_the_default_runtimes_program_and_arguments() {
 fn containerd_gets_the_default_runtimes_settings() {
     let edited =
         register_at(Engine::Containerd, Path::new("/c.toml"), CONTAINERD_2, false).unwrap();
-    let expected =
-        "runtime_type = 'io.containerd.runc.v2'\ncontainer_annotations = ['cdi.k8s.io/*']
+    let expected = "runtime_type = 'io.containerd.runc.v2'\ncontainer_annotations = \
+                    ['cdi.k8s.io/*']
                     options = { BinaryName = 'shim over /opt/crun', SystemdCgroup = true }";
     assert_eq!(
         toml_at(&edited.text, &["plugins", containerd::PLUGINS[1], "containerd", "runtimes", NAME]),
@@ -177,8 +179,8 @@ fn a_crio_drop_in_takes_the_monitor_from_the_files_before_it() {
     std::fs::create_dir(&drop_ins).unwrap();
     std::fs::write(drop_ins.join("10-crio.conf"), CRIO).unwrap();
     let new = register_at(Engine::Crio, &drop_ins.join("99-rungpu.conf"), "", true).unwrap().text;
-    let expected =
-        "default_runtime = 'rungpu'\n[runtimes.rungpu]\nruntime_path = 'shim over /opt/crun'
+    let expected = "default_runtime = 'rungpu'\n[runtimes.rungpu]\nruntime_path = 'shim over \
+                    /opt/crun'
                     monitor_path = '/usr/libexec/crio/conmon'\nruntime_type = 'oci'";
     assert_eq!(toml_at(&new, &["crio", "runtime"]), toml(expected));
     assert!(register_at(Engine::Crio, &drop_ins.join("05-early.conf"), "", true).is_err());

@@ -68,7 +68,8 @@ impl TomlFile {
             Some(_) if inline => {
                 let key = keys.join(".");
                 anyhow::bail!(
-                    "{key} is in an inline table, where its old value cannot be noted; set it by hand"
+                    "{key} is in an inline table, where its old value cannot be noted; set it by \
+                     hand"
                 )
             }
             Some(value) => {

@@ -50,7 +50,7 @@ impl Library {
 
     /// Whether a file of this name may be a library of some NVIDIA driver.
     pub fn looks_like_one(name: &[u8]) -> bool {
-        let vendor = name.windows(10).any(|part| part == b"_nvidia.so");
+        let vendor = name.contains(&b'_') && name.windows(10).any(|part| part == b"_nvidia.so");
         let prefixes = ["libcuda.", "libcudadebugger.", "libnvidia", "libnvcuvid.", "libnvoptix."];
         vendor || prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
     }
@@ -110,8 +110,8 @@ pub fn find(search: &Search, driver: &Version, by_soname: &[&str]) -> Result<Vec
                  was changed while it ran; reboot, or reload the module"
             ))),
             (false, None) if stem == NVML => bail!(
-                "the NVIDIA module {driver} is loaded, but {NVML}{suffix} is not installed in \
-                 {}; install the driver's libraries, or set driver-root in rungpu's config",
+                "the NVIDIA module {driver} is loaded, but {NVML}{suffix} is not installed in {}; \
+                 install the driver's libraries, or set driver-root in rungpu's config",
                 search.root.display()
             ),
             // A host for graphics or monitoring can do without CUDA.

@@ -272,7 +272,10 @@ impl Finder<'_> {
             Ok,
         );
         let node = node.map_err(|why| {
-            anyhow!("{path} is missing or stale, and {why:#}; run `nvidia-modprobe {by_hand}` on the host")
+            anyhow!(
+                "{path} is missing or stale, and {why:#}; run `nvidia-modprobe {by_hand}` on the \
+                 host"
+            )
         })?;
         if !self.found.nodes.contains(&node) {
             self.found.nodes.push(node);

@@ -148,7 +148,8 @@ impl<'a> Waiter<'_, 'a> {
     fn attempt(&mut self) -> Result<Option<Granted<'a>>> {
         let (ask, ledger) = (self.ask, self.ledger);
         loop {
-            let lock = ledger.lock();
+            // Those who share seldom meet a rival, and would only slow each other down.
+            let lock = (ask.hold == Hold::Exclusive || ask.count.is_some()).then(|| ledger.lock());
             let known = ledger.list()?;
             let Some(available) = self.available(&known) else {
                 if ledger.is_writable() && !known.contains(self.seeker.name) {

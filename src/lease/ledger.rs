@@ -88,7 +88,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open() -> Result<Self> {
-        if !Path::new(DIR).exists() && !config::is_rootless() {
+        if !Path::new(DIR).exists() && config::is_admin() {
             Self::set_up().with_context(|| format!("cannot create {DIR}"))?;
         }
         let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
@@ -127,8 +127,8 @@ impl Ledger {
     pub fn require_access(&self) -> Result<()> {
         ensure!(
             self.writable,
-            "holding GPUs takes write access to {DIR}: join the group `{GROUP}`, and have root run \
-             `rungpuctl status` once, which opens the directory to it"
+            "holding GPUs takes write access to {DIR}: join the group `{GROUP}`, and have root \
+             run `rungpuctl status` once, which opens the directory to it"
         );
         Ok(())
     }
@@ -186,7 +186,8 @@ impl Ledger {
         match write() {
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 bail!(
-                    "cannot record the lease in {DIR}: /run is full; make room there (`du -xsh /run/*`)"
+                    "cannot record the lease in {DIR}: /run is full; make room there (`du -xsh \
+                     /run/*`)"
                 )
             }
             written => written.with_context(|| format!("cannot record the lease in {DIR}")),

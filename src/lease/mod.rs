@@ -62,7 +62,10 @@ impl Lease {
     /// The lease of a `rungpuctl run`, for a container to join.
     pub fn of_run(token: Token) -> Result<Self> {
         Self::find(token)?.filter(|lease| lease.record.is_run).with_context(|| {
-            format!("RUNGPU_LEASE names {token}, but no `rungpuctl run` holds that (see `rungpuctl status`)")
+            format!(
+                "RUNGPU_LEASE names {token}, but no `rungpuctl run` holds that (see `rungpuctl \
+                 status`)"
+            )
         })
     }
 
@@ -77,7 +80,8 @@ impl Lease {
         // Whoever finds that lease ended from now on also finds ours.
         ensure!(
             Self::find(self.name.token)?.is_some(),
-            "the `rungpuctl run` of RUNGPU_LEASE has ended; keep it running until the container has started"
+            "the `rungpuctl run` of RUNGPU_LEASE has ended; keep it running until the container \
+             has started"
         );
         Ok(Self { name, record, ..self })
     }

@@ -25,7 +25,8 @@ pub fn refusal(
         if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
     let mut advice = vec![match capped {
         Some(cap) => format!(
-            "an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait forever`",
+            "an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait \
+             forever`",
             short(cap)
         ),
         None => format!("set {option} to queue"),

@@ -74,9 +74,19 @@ fn set(document: &mut DocumentMut, setting: &str) -> Result<()> {
         .split('.')
         .try_fold(defaults.as_item(), |item, key| item.get(key))
         .and_then(Item::as_value);
-    let value: Value = match (model.context("rungpu does not support that key; `nvidia-ctk config default` lists those that it does")?, text) {
-        (Value::Boolean(_), text) => text.map_or(Ok(true), str::parse).context("it is `true` or `false`")?.into(),
-        (Value::Array(_), Some(text)) => Array::from_iter(text.split(if text.contains(':') { ':' } else { ',' })).into(),
+    let value: Value = match (
+        model.context(
+            "rungpu does not support that key; `nvidia-ctk config default` lists those that it \
+             does",
+        )?,
+        text,
+    ) {
+        (Value::Boolean(_), text) => {
+            text.map_or(Ok(true), str::parse).context("it is `true` or `false`")?.into()
+        }
+        (Value::Array(_), Some(text)) => {
+            Array::from_iter(text.split(if text.contains(':') { ':' } else { ',' })).into()
+        }
         (_, text) => text.context("it needs a value")?.into(),
     };
     let mut item = document.as_item_mut();

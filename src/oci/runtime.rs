@@ -18,9 +18,10 @@ use crate::logging;
 
 /// The flags of runc and crun that take a value: the global ones, then those of `create`, `run`
 /// and `restore`.
-const WITH_VALUE: &str = "root log log-format log-level criu rootless cgroup-manager \
-    bundle b config f console-socket pid-file pidfd-socket preserve-fds \
-    image-path work-path manage-cgroups-mode empty-ns lsm-profile lsm-mount-context network-lock";
+const WITH_VALUE: &str = "root log log-format log-level criu rootless cgroup-manager bundle b \
+                          config f console-socket pid-file pidfd-socket preserve-fds image-path \
+                          work-path manage-cgroups-mode empty-ns lsm-profile lsm-mount-context \
+                          network-lock";
 
 #[derive(Debug, PartialEq)]
 pub struct Call {
@@ -134,8 +135,8 @@ pub fn find(names: &[String]) -> Result<PathBuf> {
     };
     candidates.find(usable).with_context(|| {
         format!(
-            "no container runtime is installed (looked for {}); install runc, or name yours \
-             under `runtimes` in rungpu's config",
+            "no container runtime is installed (looked for {}); install runc, or name yours under \
+             `runtimes` in rungpu's config",
             names.join(", ")
         )
     })

@@ -61,7 +61,8 @@ pub fn candidates<'a>(
             format!(" within the limits of {}", limits.join(" and "))
         };
         bail!(
-            "{count} GPU{plural} requested, but this host has {}{limits}{lost} (see `rungpuctl list`)",
+            "{count} GPU{plural} requested, but this host has {}{limits}{lost} (see `rungpuctl \
+             list`)",
             found.len()
         );
     }

@@ -105,9 +105,8 @@ fn shown_in_proc(inputs: &Inputs) -> Vec<Step> {
 pub fn profile(minors: impl Iterator<Item = u32>) -> Vec<Step> {
     let mask = minors.fold(0u64, |mask, minor| mask | 1u64.checked_shl(minor).unwrap_or(0));
     let text = format!(
-        "{{\"profiles\": [{{\"name\": \"_container_\", \
-         \"settings\": [\"EGLVisibleDGPUDevices\", {mask:#x}]}}],\n \
-         \"rules\": [{{\"pattern\": [], \"profile\": \"_container_\"}}]}}\n"
+        "{{\"profiles\": [{{\"name\": \"_container_\", \"settings\": [\"EGLVisibleDGPUDevices\", \
+         {mask:#x}]}}],\n \"rules\": [{{\"pattern\": [], \"profile\": \"_container_\"}}]}}\n"
     );
     let file = Step::new(format!("{PROFILE_DIR}/10-container.conf"), Action::Write(text.into()));
     vec![Step::new(PROFILE_DIR, Action::Tmpfs).optional(), file.optional()]

@@ -53,7 +53,13 @@ fn cache(glibc: Glibc, chosen: &[&Library], compat: Option<Compat>, image: &Imag
     }
     let ours: HashSet<(&[u8], u32)> = entries.iter().map(|e| (&*e.name, e.flags)).collect();
     let mut cache = glibc.cache;
-    cache.retain(|entry| !ours.contains(&(&*entry.name, entry.flags)));
+    // Comparing the letter after `lib` is much cheaper than hashing each of the image's names.
+    let mut starts: Vec<Option<&u8>> = ours.iter().map(|(name, _)| name.get(3)).collect();
+    starts.sort_unstable();
+    starts.dedup();
+    cache.retain(|entry| {
+        !(starts.contains(&entry.name.get(3)) && ours.contains(&(&*entry.name, entry.flags)))
+    });
     cache.insert(entries, |_, _| false);
     cache.to_bytes()
 }

@@ -12,7 +12,8 @@ pub fn select<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec
         if host.gpus.is_empty() {
             let why = host.lost.first().map_or("the driver finds none", |gpu| &gpu.reason);
             bail!(
-                "{origin} asks for all GPUs, but this host has no usable one: {why} (see `rungpuctl list`)"
+                "{origin} asks for all GPUs, but this host has no usable one: {why} (see \
+                 `rungpuctl list`)"
             );
         }
         // A GPU that is divided is there as its parts.

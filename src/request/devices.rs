@@ -98,8 +98,8 @@ pub(super) fn split_off_cdi<'a>(items: &[&'a str]) -> (Vec<String>, Vec<&'a str>
 
 fn advice(item: &str) -> &'static str {
     if item == DEVICE_MOUNTS {
-        "which means that the devices are listed as volume mounts; set accept-volume-mounts \
-         under [policy] in rungpu's config"
+        "which means that the devices are listed as volume mounts; set accept-volume-mounts under \
+         [policy] in rungpu's config"
     } else if item.contains('/') && item.contains('=') {
         "which is a CDI device of another vendor; give it to the engine, with --device"
     } else if item.contains([' ', '\t', ';']) {

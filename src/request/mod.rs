@@ -166,8 +166,8 @@ fn capabilities(env: &Environment, policy: &Policy) -> Result<Capabilities> {
     let refused = asked.without(allowed);
     ensure!(
         refused.is_empty() || asked == Capabilities::ALL,
-        "{CAPABILITIES} names {refused}, but this host allows only {allowed} \
-         (allow-capabilities in rungpu's config)"
+        "{CAPABILITIES} names {refused}, but this host allows only {allowed} (allow-capabilities \
+         in rungpu's config)"
     );
     Ok(asked.and(allowed))
 }

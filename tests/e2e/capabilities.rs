@@ -11,10 +11,13 @@ use crate::sim::{Host, LIBDIR, Library, Way, link, majors, sh, write};
 fn graphics_brings_the_vendor_files_and_only_the_chosen_gpus_dri_nodes() {
     Host::with_minors(&[2, 0]).run(|sim| {
         let script = format!(
-            "cat /etc/vulkan/icd.d/* /usr/share/glvnd/egl_vendor.d/* /usr/share/egl/*/* | grep -o 'lib[^\"]*so[^\"]*' >/tmp
-             probe load $(cat /tmp /etc/OpenCL/vendors/*) {LIBDIR}/gbm/nvidia-drm_gbm.so libGLX_indirect.so.0
+            "cat /etc/vulkan/icd.d/* /usr/share/glvnd/egl_vendor.d/* /usr/share/egl/*/* | grep -o \
+             'lib[^\"]*so[^\"]*' >/tmp
+             probe load $(cat /tmp /etc/OpenCL/vendors/*) {LIBDIR}/gbm/nvidia-drm_gbm.so \
+             libGLX_indirect.so.0
              cat /usr/lib/xorg/modules/extensions/libglxserver_nvidia.so; echo
-             echo /dev/dri/*[0-9]; probe open /dev/dri/by-path/pci-0000:1a:00.0-render /dev/nvidia-modeset
+             echo /dev/dri/*[0-9]; probe open /dev/dri/by-path/pci-0000:1a:00.0-render \
+             /dev/nvidia-modeset
              probe gpus {}; grep -o '0x[0-9a-f]*' /etc/nvidia/*rc.d/10-container.conf",
             majors::DRM
         );
@@ -108,11 +111,16 @@ fn compat32_adds_the_32_bit_builds_where_the_image_keeps_its_own() {
 #[test]
 fn sockets_are_shared_while_their_services_run() {
     Host::with_gpus(1).run(|sim| {
-        let script = "for p in /var/run/nvidia-*/socket /tmp/nvidia-mps/control; do [ ! -S $p ] || echo $p; done
+        let script = "for p in /var/run/nvidia-*/socket /tmp/nvidia-mps/control; do [ ! -S $p ] \
+                      || echo $p; done
                       grep -E 'socket|mps ' /proc/self/mountinfo | cut -d' ' -f6 | sort -u";
         assert_eq!(sim.bundle().gpus("0").output(Way::Shim, script), "");
         sh("mkdir /run/nvidia-persistenced /run/nvidia-fabricmanager /tmp/nvidia-mps");
-        let paths = ["/var/run/nvidia-fabricmanager/socket", "/var/run/nvidia-persistenced/socket", "/tmp/nvidia-mps/control"];
+        let paths = [
+            "/var/run/nvidia-fabricmanager/socket",
+            "/var/run/nvidia-persistenced/socket",
+            "/tmp/nvidia-mps/control",
+        ];
         let _listeners = paths.map(|path| UnixListener::bind(path).unwrap());
         for way in Way::BOTH {
             let seen = sim.bundle().gpus("0").output(way, script);
@@ -134,18 +142,23 @@ fn a_link_that_a_user_left_in_tmp_is_not_mounted() {
 #[test]
 fn procfs_shows_only_the_chosen_gpus_and_keeps_libraries_from_making_nodes() {
     Host::with_gpus(3).run(|sim| {
-        let script = "cd /proc/driver/nvidia; echo * gpus/*; grep Modify params; grep -c 550.54.14 version
+        let script = "cd /proc/driver/nvidia; echo * gpus/*; grep Modify params; grep -c \
+                      550.54.14 version
                       if touch new 2>/dev/null; then echo writable; fi";
         let expected = "gpus params registry version gpus/0000:1e:00.0\nModifyDeviceFiles: 0\n1";
         for way in Way::ALL {
             assert_eq!(sim.bundle().gpus("1").output(way, script), expected, "{way:?}");
         }
         // Under a real module, the container's procfs has the driver's whole directory.
-        let show = "nsenter --mount --target $(sed 's/.*\"pid\":\\([0-9]*\\).*/\\1/') mount --bind /proc/driver $PWD/rootfs/proc/driver";
+        let show = "nsenter --mount --target $(sed 's/.*\"pid\":\\([0-9]*\\).*/\\1/') mount \
+                    --bind /proc/driver $PWD/rootfs/proc/driver";
         let module = json!({"path": "/bin/sh", "args": ["sh", "-c", show]});
         for way in Way::BOTH {
             let bundle = sim.bundle().gpus("1").push(&["hooks", "prestart"], module.clone());
-            assert_eq!(bundle.output(way, &format!("{script}; ls ..")), format!("{expected}\nnvidia\nnvidia-caps"));
+            assert_eq!(
+                bundle.output(way, &format!("{script}; ls ..")),
+                format!("{expected}\nnvidia\nnvidia-caps")
+            );
         }
     });
 }
@@ -174,8 +187,14 @@ fn the_config_adds_and_excludes_files() {
     Host::with_gpus(1).run(|sim| {
         Library::new("libsite.so.1", "libsite").install("/run/site/libsite.so.1.2");
         write("/run/site/nccl.conf", "tuned\n");
-        sim.config("[files]\nadd = ['/run/site/libsite.so.1.2', '/run/site/nccl.conf']\nexclude = ['*opencl*', 'nvidia.icd']");
-        let script = format!("{}; cat /run/site/nccl.conf; echo /etc/Open*", loadable("libsite.so.1 libnvidia-opencl.so.1"));
+        sim.config(
+            "[files]\nadd = ['/run/site/libsite.so.1.2', '/run/site/nccl.conf']\nexclude = \
+             ['*opencl*', 'nvidia.icd']",
+        );
+        let script = format!(
+            "{}; cat /run/site/nccl.conf; echo /etc/Open*",
+            loadable("libsite.so.1 libnvidia-opencl.so.1")
+        );
         for way in Way::BOTH {
             assert_eq!(sim.bundle().gpus("0").output(way, &script), "+-\ntuned\n/etc/Open*");
         }
@@ -187,10 +206,16 @@ fn the_config_adds_and_excludes_files() {
 #[test]
 fn further_devices_come_only_when_their_variable_asks() {
     Host::with_gpus(1).run(|sim| {
-        let nodes = "nvidia-fs0 infiniband/uverbs0 infiniband/rdma_cm infiniband/umad0 nvidia-nvswitchctl nvidia-nvswitch0 gdrdrv";
-        sh(&format!("mkdir /dev/infiniband; n=0; for d in {nodes}; do mknod /dev/$d c {} $n; n=$((n+1)); done", majors::OTHER));
+        let nodes = "nvidia-fs0 infiniband/uverbs0 infiniband/rdma_cm infiniband/umad0 \
+                     nvidia-nvswitchctl nvidia-nvswitch0 gdrdrv";
+        sh(&format!(
+            "mkdir /dev/infiniband; n=0; for d in {nodes}; do mknod /dev/$d c {} $n; n=$((n+1)); \
+             done",
+            majors::OTHER
+        ));
         write("/etc/cufile.json", "{}");
-        let script = format!("probe gpus {}; probe gpus {}; echo /etc/cufile*", majors::OTHER, majors::IMEX);
+        let script =
+            format!("probe gpus {}; probe gpus {}; echo /etc/cufile*", majors::OTHER, majors::IMEX);
         for (variable, expected) in [
             ("NVIDIA_GDS=disabled", "none\nnone\n/etc/cufile*"),
             ("NVIDIA_GDS=enabled", "0\nnone\n/etc/cufile.json"),
@@ -201,11 +226,21 @@ fn further_devices_come_only_when_their_variable_asks() {
             ("NVIDIA_IMEX_CHANNELS=all", "none\nnone\n/etc/cufile*"),
         ] {
             for way in Way::BOTH {
-                assert_eq!(sim.bundle().gpus("0").env(variable).output(way, &script), expected, "{variable}");
+                assert_eq!(
+                    sim.bundle().gpus("0").env(variable).output(way, &script),
+                    expected,
+                    "{variable}"
+                );
             }
         }
         let channel = sim.bundle().gpus("0").env("NVIDIA_IMEX_CHANNELS=9");
-        assert_eq!(channel.output(Way::Hook, "probe open /dev/nvidia-caps-imex-channels/channel9"), "allowed");
-        sim.bundle().gpus("0").env("NVIDIA_GDS=maybe").refused(Way::Shim, &["NVIDIA_GDS is \"maybe\""]);
+        assert_eq!(
+            channel.output(Way::Hook, "probe open /dev/nvidia-caps-imex-channels/channel9"),
+            "allowed"
+        );
+        sim.bundle()
+            .gpus("0")
+            .env("NVIDIA_GDS=maybe")
+            .refused(Way::Shim, &["NVIDIA_GDS is \"maybe\""]);
     });
 }

@@ -2,7 +2,8 @@
 
 use crate::sim::{Bundle, Host, Library, Sim, Way};
 
-const LOADED: &str = "probe load libcuda.so.1 libnvidia-ptxjitcompiler.so.1 libnvidia-ml.so.1 | cut -d' ' -f2 | xargs";
+const LOADED: &str = "probe load libcuda.so.1 libnvidia-ptxjitcompiler.so.1 libnvidia-ml.so.1 | \
+                      cut -d' ' -f2 | xargs";
 const HOSTS: &str = "550.54.14 550.54.14 550.54.14";
 
 /// As in the official images, `/usr/local/cuda` is an absolute link through the alternatives.

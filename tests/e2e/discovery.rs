@@ -53,13 +53,23 @@ fn the_driver_is_found_wherever_the_host_keeps_it() {
     ] {
         Host::with_gpus(1).layout(layout).run(|sim| {
             if layout == Layout::Container {
-                sim.bundle().gpus("0").refused(Way::Shim, &["libnvidia-ml.so.550.54.14 is not installed", "driver-root"]);
+                sim.bundle().gpus("0").refused(
+                    Way::Shim,
+                    &["libnvidia-ml.so.550.54.14 is not installed", "driver-root"],
+                );
                 sim.config("driver-root = '/run/nvidia/driver'");
             }
-            let script = "probe where libcuda.so.1 libGLX_nvidia.so.0 libvdpau_nvidia.so.1; nvidia-smi | wc -l";
-            let expected = format!("{LIBDIR}/libcuda.so.1\n{LIBDIR}/libGLX_nvidia.so.0\n{LIBDIR}/libvdpau_nvidia.so.1\n2");
+            let script = "probe where libcuda.so.1 libGLX_nvidia.so.0 libvdpau_nvidia.so.1; \
+                          nvidia-smi | wc -l";
+            let expected = format!(
+                "{LIBDIR}/libcuda.so.1\n{LIBDIR}/libGLX_nvidia.so.0\n{LIBDIR}/libvdpau_nvidia.so.\
+                 1\n2"
+            );
             for way in Way::BOTH {
-                assert_eq!(sim.bundle().gpus("0").capabilities("all").output(way, script), expected);
+                assert_eq!(
+                    sim.bundle().gpus("0").capabilities("all").output(way, script),
+                    expected
+                );
             }
         });
     }

@@ -78,8 +78,10 @@ fn a_bundle_or_state_that_is_not_json_is_named() {
 fn an_error_goes_to_the_runtimes_log_in_its_format() {
     Host::with_gpus(1).run(|sim| {
         let bundle = sim.bundle().gpus("0,1,2");
-        let message = "rungpu: NVIDIA_VISIBLE_DEVICES names GPU 1, but this host has only GPU 0 (see `rungpuctl list`)";
-        run(&mut bundle.call(Way::Shim, "--log /run/log.json --log-format json create")).refusal(&[message]);
+        let message = "rungpu: NVIDIA_VISIBLE_DEVICES names GPU 1, but this host has only GPU 0 \
+                       (see `rungpuctl list`)";
+        run(&mut bundle.call(Way::Shim, "--log /run/log.json --log-format json create"))
+            .refusal(&[message]);
         let entry: Value = serde_json::from_str(&sh("cat /run/log.json")).unwrap();
         assert_eq!((&entry["level"], &entry["msg"]), (&"error".into(), &message.into()));
         run(&mut bundle.call(Way::Shim, "--log /run/log.txt create")).refusal(&[message]);

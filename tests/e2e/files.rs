@@ -35,11 +35,12 @@ fn libraries_are_in_the_default_libdir_with_their_links() {
         for way in Way::ALL {
             let script = format!(
                 "cd {LIBDIR}; readlink libcuda.so; readlink libcuda.so.1
-                 probe where libcuda.so.1; ldconfig -p | grep -c 'libcuda.so.* => {LIBDIR}/'; nvidia-smi"
+                 probe where libcuda.so.1; ldconfig -p | grep -c 'libcuda.so.* => {LIBDIR}/'; \
+                 nvidia-smi"
             );
             let expected = format!(
-                "libcuda.so.1\nlibcuda.so.550.54.14\n{LIBDIR}/libcuda.so.1\n2\n\
-                 Simulated driver: libnvidia-ml 550.54.14\nGPU 0: NVIDIA A100-SXM4-80GB (UUID: {})",
+                "libcuda.so.1\nlibcuda.so.550.54.14\n{LIBDIR}/libcuda.so.1\n2\nSimulated driver: \
+                 libnvidia-ml 550.54.14\nGPU 0: NVIDIA A100-SXM4-80GB (UUID: {})",
                 sim.uuid(0)
             );
             assert_eq!(sim.bundle().gpus("0").output(way, &script), expected, "{way:?}");

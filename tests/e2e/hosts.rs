@@ -88,9 +88,14 @@ fn missing_modules_and_nodes_are_loaded_and_made() {
             unload_uvm(majors::UVM);
             sh("mv /proc/driver/nvidia /proc/driver/unloaded");
             write("/run/sim/modules/nvidia", "mv /proc/driver/unloaded /proc/driver/nvidia");
-            let seen = sim.bundle().gpus("0").output(way, &format!("{WORKS}; probe open /dev/nvidia-uvm"));
+            let seen =
+                sim.bundle().gpus("0").output(way, &format!("{WORKS}; probe open /dev/nvidia-uvm"));
             assert_eq!(seen, format!("{WORKED}\nallowed"));
-            assert_eq!(sh("stat -c %a /dev/nvidia0 /dev/nvidiactl /dev/nvidia-uvm /dev/nvidia-uvm-tools | uniq"), "666");
+            assert_eq!(
+                sh("stat -c %a /dev/nvidia0 /dev/nvidiactl /dev/nvidia-uvm /dev/nvidia-uvm-tools \
+                    | uniq"),
+                "666"
+            );
         }
     });
 }

@@ -39,7 +39,8 @@ fn an_image_of_one_static_file_starts() {
         for way in Way::ALL {
             let bundle = sim.bundle_with(Libc::None).gpus("0").capabilities("all");
             sh(&format!("cd {}/bin; mv busybox sh; rm gpus probe", bundle.rootfs.display()));
-let script = "test -s /usr/lib64/libcuda.so.1; test -s /usr/bin/nvidia-smi; echo /dev/nvidia[0-9]";
+            let script = "test -s /usr/lib64/libcuda.so.1; test -s /usr/bin/nvidia-smi; echo \
+                          /dev/nvidia[0-9]";
             assert_eq!(bundle.output(way, script), "/dev/nvidia0", "{way:?}");
         }
     });
@@ -48,7 +49,8 @@ let script = "test -s /usr/lib64/libcuda.so.1; test -s /usr/bin/nvidia-smi; echo
 /// Asserts that the driver works and that no directory of the root can be written.
 fn works_and_is_read_only(bundle: &Bundle, way: Way) {
     let script = format!(
-        "{LOAD}; nvidia-smi | wc -l; ls /etc/vulkan/icd.d; ldconfig -p | grep -c 'libnvidia-ml.so.1 '; cat /etc/hostname
+        "{LOAD}; nvidia-smi | wc -l; ls /etc/vulkan/icd.d; ldconfig -p | grep -c \
+         'libnvidia-ml.so.1 '; cat /etc/hostname
          for dir in / /etc /usr/bin /usr/lib {LIBDIR} /usr/lib/rungpu /etc/nvidia/*; do
              if touch $dir/new 2>/dev/null; then echo $dir is writable; fi
          done"
@@ -99,14 +101,19 @@ fn a_root_that_is_read_only_in_fact() {
 #[test]
 fn an_ordinary_user_can_use_it_all_whatever_the_engines_umask() {
     Host::with_gpus(1).run(|sim| {
-        let as_user = |spec: &mut serde_json::Value| spec["process"]["user"] = json!({"uid": 1000, "gid": 1000});
-write("/run/strict", "umask 077; exec \"$@\"");
-        let script = format!("{LOAD}; nvidia-smi | wc -l; ldconfig -p | grep -c 'libnvidia-ml.so.1 '; cat /etc/vulkan/icd.d/* >/dev/null");
+        let as_user = |spec: &mut serde_json::Value| {
+            spec["process"]["user"] = json!({"uid": 1000, "gid": 1000})
+        };
+        write("/run/strict", "umask 077; exec \"$@\"");
+        let script = format!(
+            "{LOAD}; nvidia-smi | wc -l; ldconfig -p | grep -c 'libnvidia-ml.so.1 '; cat \
+             /etc/vulkan/icd.d/* >/dev/null"
+        );
         for way in Way::BOTH {
             let bundle = sim.bundle().gpus("0").capabilities("all").wrapped("sh /run/strict");
             let bundle = bundle.edit(as_user);
-assert_eq!(bundle.output(way, &script), format!("{LOADED}\n2\n1"));
-            }
+            assert_eq!(bundle.output(way, &script), format!("{LOADED}\n2\n1"));
+        }
         let drawing = sim.bundle().gpus("0").capabilities("graphics").edit(as_user);
         assert_eq!(drawing.output(Way::Shim, "probe open /dev/dri/renderD128"), "allowed");
     });
@@ -200,13 +207,20 @@ fn nothing_is_put_beneath_a_directory_that_the_user_bound_in() {
         for dir in [LIBDIR, "/usr", "/usr/bin", "/etc", "/dev"] {
             for way in Way::BOTH {
                 let bundle = sim.bundle().gpus("0").capabilities("all");
-                let source = if dir == "/dev" { dir.into() } else { format!("{}/volume", bundle.dir.display()) };
+                let source = if dir == "/dev" {
+                    dir.into()
+                } else {
+                    format!("{}/volume", bundle.dir.display())
+                };
                 if dir != "/dev" {
                     sh(&format!("cp -a {} {source}", bundle.path(dir).display()));
                 }
                 let contents = format!("find {source} -xdev ! -path '/dev/char*' | sort");
                 let before = sh(&contents);
-                let script = format!("{LOAD} libGLX_nvidia.so.0; cut -d' ' -f5 /proc/self/mountinfo | grep -c '^{dir}/.*nvidia' || true");
+                let script = format!(
+                    "{LOAD} libGLX_nvidia.so.0; cut -d' ' -f5 /proc/self/mountinfo | grep -c \
+                     '^{dir}/.*nvidia' || true"
+                );
                 let seen = bundle.bind(&source, dir).output(way, &script);
                 assert_eq!(seen, format!("{LOADED}\nlibGLX_nvidia 550.54.14\n0"), "{dir} {way:?}");
                 assert_eq!(sh(&contents), before);

@@ -9,7 +9,8 @@ use crate::sim::{Bundle, Host, LIBDIR, Libc, Library, Sim, Way, downloaded};
 /// An image with libraries that only its cache can find, under names that test the order.
 fn image(sim: &Sim, libc: &Libc) -> (Bundle, String) {
     let bundle = sim.bundle_with(libc.clone()).gpus("0");
-    let names = "liba.so.1 libcuda-x.so.1 libcudart.so.12 libcudart.so.9 libnvidia.so libnv9.so libnv10.so libz_.so";
+    let names = "liba.so.1 libcuda-x.so.1 libcudart.so.12 libcudart.so.9 libnvidia.so libnv9.so \
+                 libnv10.so libz_.so";
     for name in names.split(' ') {
         Library::new(name, name).install(bundle.path(&format!("/opt/app/{name}")));
     }
@@ -23,7 +24,9 @@ fn entries(listing: &str) -> BTreeSet<&str> {
 
 fn every_format_is_read(libc: &Libc, libdir: &str) {
     Host::with_gpus(1).run(|sim| {
-        for (format, magic) in [("old", "ld.so-1.7.0"), ("compat", "ld.so-1.7.0"), ("new", "glibc-ld.so")] {
+        for (format, magic) in
+            [("old", "ld.so-1.7.0"), ("compat", "ld.so-1.7.0"), ("new", "glibc-ld.so")]
+        {
             let (bundle, names) = image(sim, libc);
             let build = format!("ldconfig -c {format}; ldconfig -p");
             // With an odd number of entries, glibc 2.17 writes an old cache that it cannot read.
@@ -34,16 +37,23 @@ fn every_format_is_read(libc: &Libc, libdir: &str) {
             let after = bundle.output(Way::Hook, "ldconfig -p");
             assert!(entries(&before).is_subset(&entries(&after)), "{format}: {before}\n{after}");
             assert!(after.contains(&format!(" => {libdir}/libcuda.so.1\n")), "{format}: {after}");
-            let file = String::from_utf8_lossy(&fs::read(bundle.path("/etc/ld.so.cache")).unwrap()).into_owned();
-            assert!(file.starts_with(magic) && file.contains("glibc-ld.so.cache1.1") == (format != "old"));
+            let file = String::from_utf8_lossy(&fs::read(bundle.path("/etc/ld.so.cache")).unwrap())
+                .into_owned();
+            assert!(
+                file.starts_with(magic)
+                    && file.contains("glibc-ld.so.cache1.1") == (format != "old")
+            );
 
             // The default directories would hide a cache that the loader cannot search.
             let script = format!(
                 "probe load {names} | xargs
-                 LD_DEBUG=libs probe load libcuda.so.1 2>&1 | grep -A2 'find library=libcuda' | grep -o 'file=.*'
+                 LD_DEBUG=libs probe load libcuda.so.1 2>&1 | grep -A2 'find library=libcuda' | \
+                 grep -o 'file=.*'
                  ldconfig; probe load libcuda.so.1 libcuda.so {names} | xargs"
             );
-            let expected = format!("{names}\nfile={libdir}/libcuda.so.1\nlibcuda 550.54.14 libcuda 550.54.14 {names}");
+            let expected = format!(
+                "{names}\nfile={libdir}/libcuda.so.1\nlibcuda 550.54.14 libcuda 550.54.14 {names}"
+            );
             assert_eq!(bundle.output(Way::Shim, &script), expected, "{format}");
         }
     });

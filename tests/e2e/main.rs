@@ -16,6 +16,7 @@ mod files;
 mod hosts;
 mod images;
 mod loader;
+mod manual;
 mod mig;
 mod nvidia;
 mod packages;

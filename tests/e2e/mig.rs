@@ -9,7 +9,8 @@ fn host() -> Host {
 }
 
 /// The GPUs, and then the capabilities whose nodes are there and open.
-const OPEN: &str = "gpus; cd /dev/nvidia-caps 2>/dev/null && for n in *; do [ $(probe open $n) != allowed ] || echo ${n#nvidia-cap}; done | sort -n | xargs";
+const OPEN: &str = "gpus; cd /dev/nvidia-caps 2>/dev/null && for n in *; do [ $(probe open $n) != \
+                    allowed ] || echo ${n#nvidia-cap}; done | sort -n | xargs";
 
 fn capabilities(sim: &Sim, slots: &[u32]) -> String {
     let minors = slots.iter().map(|&slot| sim.host.gpus[1].mig_minor(slot));
@@ -21,19 +22,29 @@ fn a_mig_device_is_named_in_every_form_and_brings_only_its_own_capabilities() {
     host().run(|sim| {
         let sibling = sim.host.gpus[1].mig_minor(3);
         let script = format!(
-            "{OPEN}; mknod /dev/other c {} {sibling}; probe open /dev/other; cd /proc/driver/nvidia; find capabilities -type f | sort | xargs",
+            "{OPEN}; mknod /dev/other c {} {sibling}; probe open /dev/other; cd \
+             /proc/driver/nvidia; find capabilities -type f | sort | xargs",
             majors::CAPS
         );
         let files = "capabilities/gpu0/mig/gi9/access capabilities/gpu0/mig/gi9/ci0/access";
         for name in ["1:2", &sim.host.gpus[1].mig_uuid(2), &format!("MIG-{}/9/0", sim.uuid(1))] {
             for way in Way::BOTH {
                 let seen = sim.bundle().gpus(name).output(way, &script);
-                assert_eq!(seen, format!("0\n{}\ndenied\n{files}", capabilities(sim, &[2])), "{name}");
+                assert_eq!(
+                    seen,
+                    format!("0\n{}\ndenied\n{files}", capabilities(sim, &[2])),
+                    "{name}"
+                );
             }
         }
-        assert_eq!(sim.bundle().gpus("all").output(Way::Shim, OPEN), format!("0,1\n{}", capabilities(sim, &[0, 2, 3])));
+        assert_eq!(
+            sim.bundle().gpus("all").output(Way::Shim, OPEN),
+            format!("0,1\n{}", capabilities(sim, &[0, 2, 3]))
+        );
         assert_eq!(sim.bundle().gpus("1").output(Way::Shim, OPEN), "0");
-        sim.bundle().gpus("1:1").refused(Way::Hook, &["names 1:1, but this host has the MIG devices 1:0,1:2,1:3"]);
+        sim.bundle()
+            .gpus("1:1")
+            .refused(Way::Hook, &["names 1:1, but this host has the MIG devices 1:0,1:2,1:3"]);
         assert!(sh("rungpuctl list | tr -s ' '").contains("\n1:2 MIG 1g.10gb 10240 MiB"));
     });
 }
@@ -76,8 +87,11 @@ fn mig_devices_are_leased_like_gpus_and_conflict_only_with_their_parent() {
 #[test]
 fn config_and_monitor_are_for_privileged_containers_only() {
     host().run(|sim| {
-        for (variable, minor) in [("NVIDIA_MIG_CONFIG_DEVICES", 1), ("NVIDIA_MIG_MONITOR_DEVICES", 2)] {
-            let asking = |gpus| -> Bundle { sim.bundle().gpus(gpus).env(&format!("{variable}=ALL")) };
+        for (variable, minor) in
+            [("NVIDIA_MIG_CONFIG_DEVICES", 1), ("NVIDIA_MIG_MONITOR_DEVICES", 2)]
+        {
+            let asking =
+                |gpus| -> Bundle { sim.bundle().gpus(gpus).env(&format!("{variable}=ALL")) };
             for way in Way::BOTH {
                 asking("1").refused(way, &[variable, "needs a privileged container"]);
                 asking("1:0").privileged().refused(way, &[variable, "single MIG devices"]);
@@ -85,9 +99,16 @@ fn config_and_monitor_are_for_privileged_containers_only() {
                 let container = asking("1").privileged().sleeper(way);
                 assert_eq!(container.exec(OPEN), format!("0\n{minor}"));
                 // As if it had made an instance of its GPU, and someone else one of the other.
-                sh(&format!("cd /dev/nvidia-caps; mknod nvidia-cap30 c {0} 30; mknod nvidia-cap200 c {0} 200", majors::CAPS));
+                sh(&format!(
+                    "cd /dev/nvidia-caps; mknod nvidia-cap30 c {0} 30; mknod nvidia-cap200 c {0} \
+                     200",
+                    majors::CAPS
+                ));
                 assert_eq!(container.exec(OPEN), format!("0\n{minor} 30"));
-                assert_eq!(container.exec("ls /proc/driver/nvidia/capabilities/mig | xargs"), "config monitor");
+                assert_eq!(
+                    container.exec("ls /proc/driver/nvidia/capabilities/mig | xargs"),
+                    "config monitor"
+                );
                 sh("rm /dev/nvidia-caps/nvidia-cap30 /dev/nvidia-caps/nvidia-cap200");
             }
         }

@@ -83,7 +83,8 @@ fn the_commands_of_the_install_guide() {
             nvidia-ctk runtime configure --runtime=crio
             grep -q 'runtimes.nvidia]' /etc/crio/crio.conf.d/*
             nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml
-            rm /dev/nvidiactl; nvidia-ctk system create-device-nodes --control-devices; test -c /dev/nvidiactl
+            rm /dev/nvidiactl; nvidia-ctk system create-device-nodes --control-devices; test -c \
+            /dev/nvidiactl
             nvidia-ctk system create-dev-char-symlinks --create-all; test -c /dev/char/120:255");
         assert!(sh(&format!("cat {CONFIG}")).contains("no-cgroups = true"));
         assert!(sh("nvidia-ctk cdi list").starts_with("nvidia.com/gpu=0\nnvidia.com/gpu=1\n"));
@@ -142,7 +143,8 @@ fn the_low_level_command() {
             bundle.create(Way::Plain, "gpus; probe load libnvidia-ml.so.1 libcuda.so.1").unwrap();
         let configure = |flags| {
             let line = format!(
-                "nvidia-container-cli --load-kmods configure --ldconfig=@/sbin/ldconfig {flags} --pid={}",
+                "nvidia-container-cli --load-kmods configure --ldconfig=@/sbin/ldconfig {flags} \
+                 --pid={}",
                 container.pid()
             );
             run(command(&line).arg(&bundle.rootfs))
@@ -166,7 +168,8 @@ fn nvidias_config_is_honoured_and_ours_overrides_it() {
 
         write(
             CONFIG,
-            "supported-driver-capabilities = 'compute, utility'\ndisable-require = true\nswarm-resource = 'DOCKER_RESOURCE_GPU'",
+            "supported-driver-capabilities = 'compute, utility'\ndisable-require = \
+             true\nswarm-resource = 'DOCKER_RESOURCE_GPU'",
         );
         asking().capabilities("video").refused(Way::Hook, &["allows only compute,utility"]);
         assert_eq!(
@@ -179,7 +182,8 @@ fn nvidias_config_is_honoured_and_ours_overrides_it() {
 
         write(
             CONFIG,
-            "[nvidia-container-runtime]\nmode = 'legacy'\n[nvidia-container-cli]\nuser = 'root:video'",
+            "[nvidia-container-runtime]\nmode = 'legacy'\n[nvidia-container-cli]\nuser = \
+             'root:video'",
         );
         let legacy = asking()
             .runtime("nvidia-container-runtime")
@@ -210,7 +214,8 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
         };
         let hooks = [
             format!(
-                "nvidia-cdi-hook create-symlinks --link libcuda.so.1::{LIBDIR}/libcuda.so --link ../libcuda.so.1::{LIBDIR}/gbm/x.so"
+                "nvidia-cdi-hook create-symlinks --link libcuda.so.1::{LIBDIR}/libcuda.so --link \
+                 ../libcuda.so.1::{LIBDIR}/gbm/x.so"
             ),
             "nvidia-cdi-hook enable-cuda-compat --host-driver-version=550.54.14".into(),
             format!("nvidia-ctk hook update-ldcache --folder {LIBDIR}"),
@@ -229,11 +234,13 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
         write("/etc/cdi/nvidia.yaml", spec.to_string());
 
         let script = format!(
-            "gpus; probe load libcuda.so.1 {LIBDIR}/gbm/x.so; grep Modify /proc/driver/nvidia/params; grep -o 0x. /etc/nvidia/*/*"
+            "gpus; probe load libcuda.so.1 {LIBDIR}/gbm/x.so; grep Modify \
+             /proc/driver/nvidia/params; grep -o 0x. /etc/nvidia/*/*"
         );
         let podman = |image: &str| {
             sh(&format!(
-                "podman --runtime runc run --rm --device nvidia.com/gpu=0 {image} sh -c '{script}' | xargs"
+                "podman --runtime runc run --rm --device nvidia.com/gpu=0 {image} sh -c \
+                 '{script}' | xargs"
             ))
         };
         assert_eq!(podman(IMAGE), "3 libcuda 550.54.14 libcuda 550.54.14 ModifyDeviceFiles: 0 0x8");

@@ -20,16 +20,14 @@ fn whole_life(sim: &Sim, install: &str, upgrade: &str, remove: &str) {
     assert_eq!((container.exec("gpus"), sim.states()), ("0".into(), "held free".into()));
     let next = sim.bundle().count(1).runtime("nvidia-container-runtime");
     assert_eq!(next.output(Way::Plain, "gpus; probe load libcuda.so.1"), "1\nlibcuda 550.54.14");
-    sh(
-        "rungpuctl warm; nvidia-ctk cdi list | grep -q gpu=all; nvidia-container-cli info; nvidia-container-toolkit -version",
-    );
+    sh("rungpuctl warm; nvidia-ctk cdi list | grep -q gpu=all; nvidia-container-cli info; \
+        nvidia-container-toolkit -version");
     drop(container);
 
     sh(remove);
     assert_eq!(
-        sh(
-            "ls -d /usr/bin/rungpu* /usr/bin/nvidia-c[ot]* /etc/rungpu/config.toml 2>/dev/null || true"
-        ),
+        sh("ls -d /usr/bin/rungpu* /usr/bin/nvidia-c[ot]* /etc/rungpu/config.toml 2>/dev/null || \
+            true"),
         ""
     );
     assert!(sh("cat /etc/docker/daemon.json").contains("/mine"));
@@ -75,17 +73,27 @@ fn the_rpms() {
 #[ignore = "needs the packages: run `make test-packages`"]
 fn without_a_driver_they_install_beside_or_in_the_place_of_nvidias() {
     Host::without_driver().cgroups(Cgroups::Systemd).run(|_| {
-        let control = "Package: nvidia-container-toolkit-base\nVersion: 1.19.0-1\nArchitecture: all\nMaintainer: -\nDescription: -\n";
+        let control = "Package: nvidia-container-toolkit-base\nVersion: 1.19.0-1\nArchitecture: \
+                       all\nMaintainer: -\nDescription: -\n";
         write("/run/theirs/DEBIAN/control", control);
         write("/run/theirs/usr/bin/nvidia-ctk", "theirs");
-        sh("dpkg-deb -b /run/theirs /run/theirs.deb; dpkg -i /run/theirs.deb; dpkg -i dist/rungpu_*.deb");
-        assert_eq!(sh("cat /usr/bin/nvidia-ctk; stat -c ' %a %G' /run/rungpu/leases"), "theirs 3775 rungpu");
+        sh("dpkg-deb -b /run/theirs /run/theirs.deb; dpkg -i /run/theirs.deb; dpkg -i \
+            dist/rungpu_*.deb");
+        assert_eq!(
+            sh("cat /usr/bin/nvidia-ctk; stat -c ' %a %G' /run/rungpu/leases"),
+            "theirs 3775 rungpu"
+        );
         sh("dpkg -i dist/rungpu-nvidia-compat_*.deb");
         assert_eq!(sh("readlink /usr/bin/nvidia-ctk"), "rungpuctl");
 
-        write("/etc/systemd/system/docker.service", "[Unit]\nAfter=rungpu-warm.service\n[Service]\nExecStart=/bin/true\n");
+        write(
+            "/etc/systemd/system/docker.service",
+            "[Unit]\nAfter=rungpu-warm.service\n[Service]\nExecStart=/bin/true\n",
+        );
         sh("ln -s ../docker.service /etc/systemd/system/multi-user.target.wants/ || true");
-        let verdict = sh("systemd-analyze verify --man=no multi-user.target rungpu-warm.service 2>&1 || true");
+        let verdict =
+            sh("systemd-analyze verify --man=no multi-user.target rungpu-warm.service 2>&1 || \
+                true");
         assert!(!verdict.contains("cycle") && !verdict.contains("rungpu"), "{verdict}");
     });
 }
@@ -94,12 +102,18 @@ fn without_a_driver_they_install_beside_or_in_the_place_of_nvidias() {
 #[ignore = "needs the packages: run `make test-packages`"]
 fn lintian_finds_no_error_and_the_programs_run_on_glibc_2_28() {
     Host::without_driver().run(|_| {
-        sh("lintian --allow-root --fail-on error dist/*.deb; dpkg-deb -x dist/rungpu_*.deb /run/unpacked");
+        sh("lintian --allow-root --fail-on error dist/*.deb; dpkg-deb -x dist/rungpu_*.deb \
+            /run/unpacked");
         assert_eq!(sh("readelf -d /run/unpacked/usr/bin/* | grep -c PATH || true"), "0");
-        let (Some(old), Some(_)) = (downloaded("glibc-2.28"), downloaded("toolchain")) else { return };
+        let (Some(old), Some(_)) = (downloaded("glibc-2.28"), downloaded("toolchain")) else {
+            return;
+        };
         let libdir = format!("{}/x86_64-conda-linux-gnu/sysroot/lib64", old.display());
         for program in ["rungpu", "rungpu-hook", "rungpuctl"] {
-            sh(&format!("{libdir}/ld-2.28.so --library-path {libdir} /run/unpacked/usr/bin/{program} --version"));
+            sh(&format!(
+                "{libdir}/ld-2.28.so --library-path {libdir} /run/unpacked/usr/bin/{program} \
+                 --version"
+            ));
         }
     });
 }

@@ -25,23 +25,38 @@ fn everything_loads(arrange: impl Fn(&str)) {
         let stand_in = stand_in_nvml(version).display().to_string();
         sh(&format!("mount --bind {stand_in} {nvml}; rungpuctl list; umount {nvml}"));
 
-        for (capabilities, at_least) in [("compute,utility", 9), ("video", 11), ("graphics", 14), ("all", 26)] {
+        for (capabilities, at_least) in
+            [("compute,utility", 9), ("video", 11), ("graphics", 14), ("all", 26)]
+        {
             for way in Way::BOTH {
-                let bundle = sim.bundle_with(Libc::Root(debian("image"))).gpus("0").capabilities(capabilities);
+                let bundle = sim
+                    .bundle_with(Libc::Root(debian("image")))
+                    .gpus("0")
+                    .capabilities(capabilities);
                 // Each in a process of its own, so that none relies on what another has loaded.
-                let each = "for name in $(ls /usr/lib/rungpu | grep '\\.so\\.'); do echo $name $(probe load $name 2>&1); done";
+                let each = "for name in $(ls /usr/lib/rungpu | grep '\\.so\\.'); do echo $name \
+                            $(probe load $name 2>&1); done";
                 for script in [each.to_owned(), format!("/sbin/ldconfig; {each}")] {
                     let report = bundle.output(way, &script);
                     assert!(report.lines().count() >= at_least, "{capabilities}:\n{report}");
-                    assert!(report.lines().all(|line| line.ends_with(" loaded")), "{capabilities}:\n{report}");
+                    assert!(
+                        report.lines().all(|line| line.ends_with(" loaded")),
+                        "{capabilities}:\n{report}"
+                    );
                     assert_eq!(report.contains("libcuda.so.1 loaded"), capabilities != "graphics");
                 }
             }
         }
 
         // It ends with 12 if it cannot find its library, and with 9 if that cannot find a GPU.
-        let smi = sim.bundle_with(Libc::Root(debian("image"))).gpus("0").run(Way::Shim, "/usr/bin/nvidia-smi");
-        assert!(smi.stdout.starts_with("NVIDIA-SMI has failed because it couldn't communicate"), "{smi:#?}");
+        let smi = sim
+            .bundle_with(Libc::Root(debian("image")))
+            .gpus("0")
+            .run(Way::Shim, "/usr/bin/nvidia-smi");
+        assert!(
+            smi.stdout.starts_with("NVIDIA-SMI has failed because it couldn't communicate"),
+            "{smi:#?}"
+        );
         assert_eq!(smi.code, Some(9));
     });
 }
@@ -51,7 +66,8 @@ fn everything_loads(arrange: impl Fn(&str)) {
 fn in_debians_layout() {
     everything_loads(|root| {
         sh(&format!(
-            "cd {root}; find etc/alternatives etc/OpenCL usr/bin usr/sbin usr/lib usr/share ! -type d |
+            "cd {root}; find etc/alternatives etc/OpenCL usr/bin usr/sbin usr/lib usr/share ! \
+             -type d |
              grep -Ei 'nvidia|libcuda|libnv' | tar -cT - | tar -xC / --keep-directory-symlink"
         ));
         assert!(sh(&format!("readlink {LIBDIR}/libcuda.so.1")).starts_with("/etc/alternatives/"));
@@ -63,7 +79,8 @@ fn in_debians_layout() {
 fn in_the_layout_of_nvidias_installer() {
     everything_loads(|root| {
         sh(&format!(
-            "find {root}{LIBDIR} -type f -name 'lib*.so.*' | grep -Ei '/lib[^/]*(nvidia|cuda|nvcuvid)[^/]*$' | xargs cp -t {LIBDIR}
+            "find {root}{LIBDIR} -type f -name 'lib*.so.*' | grep -Ei \
+             '/lib[^/]*(nvidia|cuda|nvcuvid)[^/]*$' | xargs cp -t {LIBDIR}
              mkdir -p {LIBDIR}/vdpau; mv {LIBDIR}/libvdpau_nvidia.so.* {LIBDIR}/vdpau
              cp {root}/usr/lib/nvidia/current/nvidia-smi /usr/bin; ldconfig"
         ));

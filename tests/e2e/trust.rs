@@ -15,8 +15,8 @@ const VICTIM: &str = "/run/victim";
 fn touched_paths() -> Vec<String> {
     let in_libdir = ["libcuda.so.550.54.14", "libcuda.so.1", "libcuda.so", "gbm", "vdpau"];
     let others = "/etc /etc/ld.so.cache /etc/ld.so.conf /etc/ld.so.conf.d /etc/ld.so.conf.d/00-rungpu.conf \
-        /etc/nvidia /etc/nvidia/nvidia-application-profiles-rc.d /etc/vulkan /usr/bin/nvidia-smi \
-        /usr/lib/rungpu /usr/lib/firmware /usr/local/cuda/compat /usr/local/lib /usr/share";
+         /etc/nvidia /etc/nvidia/nvidia-application-profiles-rc.d /etc/vulkan /usr/bin/nvidia-smi \
+         /usr/lib/rungpu /usr/lib/firmware /usr/local/cuda/compat /usr/local/lib /usr/share";
     in_libdir
         .iter()
         .map(|name| format!("{LIBDIR}/{name}"))
@@ -31,7 +31,8 @@ fn host_survives(sim: &Sim, attack: impl FnOnce(&dyn Fn() -> Bundle)) {
     }
     Library::new("libsecret.so", "secret").install(format!("{VICTIM}/libsecret.so"));
     let state = format!(
-        "find {VICTIM} {LIBDIR}/libcuda* /usr/bin/nvidia* /etc/ld.so.* -printf '%p %y %m %s %C@\\n' | sort
+        "find {VICTIM} {LIBDIR}/libcuda* /usr/bin/nvidia* /etc/ld.so.* -printf '%p %y %m %s \
+         %C@\\n' | sort
          cut -d' ' -f5 /proc/self/mountinfo"
     );
     let before = sh(&state);
@@ -114,9 +115,11 @@ fn cve_2024_0135_the_hosts_programs_and_driver_are_not_written() {
 #[test]
 fn cve_2024_0136_and_0137_nothing_is_executed() {
     Host::with_gpus(1).run(|sim| {
-        let container = sim.bundle().gpus("0").capabilities("all").create(Way::ByHand, "true").unwrap();
+        let container =
+            sim.bundle().gpus("0").capabilities("all").create(Way::ByHand, "true").unwrap();
         write("/run/state", container.state().to_string());
-        sh("strace -f -o /run/trace -e trace=execve,execveat,mmap -y rungpu-hook prestart </run/state");
+        sh("strace -f -o /run/trace -e trace=execve,execveat,mmap -y rungpu-hook prestart \
+            </run/state");
         assert_eq!(sh("grep -c 'exec.*(' /run/trace"), "1", "only the hook itself");
         assert_eq!(sh("grep -c rootfs /run/trace || true"), "0", "nothing of the image is mapped");
         assert!(sh(&format!("cat /proc/{}/mountinfo", container.pid())).contains("libcuda"));

@@ -123,8 +123,9 @@ fn call(method: &str, request: &Message) -> Result<String, String> {
         [&[0], &u32::try_from(request.0.len()).unwrap().to_be_bytes()[..], &request.0].concat(),
     );
     write("/run/sim/answer", "");
-    let curl = "curl -sS --noproxy * --http2-prior-knowledge --unix-socket /run/containerd/containerd.sock -D - \
-                -H content-type:application/grpc --data-binary @/run/sim/request -o /run/sim/answer";
+    let curl = "curl -sS --noproxy * --http2-prior-knowledge --unix-socket \
+                /run/containerd/containerd.sock -D - -H content-type:application/grpc \
+                --data-binary @/run/sim/request -o /run/sim/answer";
     let headers = run(&mut command(&format!("{curl} http://localhost/runtime.v1.{method}"))).stdout;
     let answer = fs::read("/run/sim/answer").unwrap();
     match headers.contains("grpc-status: 0") {

@@ -29,7 +29,8 @@ pub fn install(sim: &Sim) {
     }
     // An overlay cannot keep its changes on the overlay that /var is here.
     sh("ip link set lo up; rm -rf /etc/docker /etc/containerd /etc/containers/containers.conf
-        for dir in containerd containers docker kubelet; do mkdir -p /var/lib/$dir; mount -t tmpfs data /var/lib/$dir; done");
+        for dir in containerd containers docker kubelet; do mkdir -p /var/lib/$dir; mount -t tmpfs \
+        data /var/lib/$dir; done");
 
     let rootfs = sim.bundle().rootfs;
     let digest = sh(&format!(
@@ -127,8 +128,9 @@ pub fn containerd() -> Daemon {
 pub fn configure_podman() {
     write(
         "/etc/containers/containers.conf",
-        "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=4096:4096']\npids_limit = 0\nnetns = 'none'\n\
-         default_capabilities = ['MKNOD']\n[engine]\ncgroup_manager = 'cgroupfs'\nevents_logger = 'file'\n",
+        "[containers]\ndefault_ulimits = ['nofile=1024:1024', 'nproc=4096:4096']\npids_limit = \
+         0\nnetns = 'none'\ndefault_capabilities = ['MKNOD']\n[engine]\ncgroup_manager = \
+         'cgroupfs'\nevents_logger = 'file'\n",
     );
     sh(&format!("podman load -qi {IMAGE_FILE}"));
 }

@@ -90,14 +90,15 @@ impl Gpu {
 
 /// Puts files that we can write in the place of the kernel's, and takes `modprobe` away.
 pub fn mount_kernel_views() {
-    sh("for dir in /proc/driver /sys/bus/pci/devices /sys/module; do mount -t tmpfs -o mode=755 sim $dir; done
+    sh("for dir in /proc/driver /sys/bus/pci/devices /sys/module; do mount -t tmpfs -o mode=755 \
+        sim $dir; done
         install -m 644 /dev/null /run/sim/devices && mount --bind /run/sim/devices /proc/devices
         install -m 666 /dev/null /run/sim/nvml-loads");
     // A module can be loaded if the test has left a script for it.
     write(
         "/usr/local/sbin/modprobe",
-        "#!/bin/sh\n[ -e \"/run/sim/modules/$1\" ] && exec sh \"/run/sim/modules/$1\"\n\
-         echo \"modprobe: FATAL: Module $1 not found\" >&2; exit 1\n",
+        "#!/bin/sh\n[ -e \"/run/sim/modules/$1\" ] && exec sh \"/run/sim/modules/$1\"\necho \
+         \"modprobe: FATAL: Module $1 not found\" >&2; exit 1\n",
     );
     sh("chmod 755 /usr/local/sbin/modprobe");
 }
@@ -130,8 +131,8 @@ fn show_module(version: &str) {
     write(
         format!("{PROC}/version"),
         format!(
-            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  Thu Feb 22 01:44:30 UTC 2024\n\
-             GCC version:  gcc version 12.2.0 (Debian 12.2.0-14)\n"
+            "NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}  Thu Feb 22 01:44:30 UTC \
+             2024\nGCC version:  gcc version 12.2.0 (Debian 12.2.0-14)\n"
         ),
     );
     let params = "ModifyDeviceFiles: 1\nDeviceFileUID: 0\nDeviceFileGID: 0\nDeviceFileMode: 438\n";
@@ -146,8 +147,8 @@ fn show_gpu(gpu: &Gpu) {
     write(
         format!("{PROC}/gpus/{bus_id}/information"),
         format!(
-            "Model: \t\t {model}\nIRQ:   \t\t 42\nGPU UUID: \t {uuid}\nBus Location: \t {bus_id}\n\
-             Device Minor: \t {minor}\nGPU Excluded:\t No\n"
+            "Model: \t\t {model}\nIRQ:   \t\t 42\nGPU UUID: \t {uuid}\nBus Location: \t \
+             {bus_id}\nDevice Minor: \t {minor}\nGPU Excluded:\t No\n"
         ),
     );
     let pci = format!("/sys/bus/pci/devices/{bus_id}");

@@ -69,7 +69,8 @@ pub fn build(root: &Path, libc: &Libc) {
             let [lower, root] = [lower, root].map(Path::display);
             sh(&format!(
                 "mkdir {root}.upper {root}.work
-                 mount -t overlay -o lowerdir={lower},upperdir={root}.upper,workdir={root}.work image {root}"
+                 mount -t overlay -o lowerdir={lower},upperdir={root}.upper,workdir={root}.work \
+                 image {root}"
             ));
             compile("cc", "probe.c", &["-ldl".into()])
         }

@@ -113,6 +113,7 @@ pub fn as_user(uid: u32, group: Option<u32>) -> String {
     sh(&format!("mkdir -p /run/user && install -d -m 700 -o {uid} -g {uid} /run/user/{uid}"));
     let groups = group.map_or("--clear-groups".into(), |group| format!("--groups={group}"));
     format!(
-        "setpriv --reuid={uid} --regid={uid} {groups} env HOME=/run/user/{uid} XDG_RUNTIME_DIR=/run/user/{uid}"
+        "setpriv --reuid={uid} --regid={uid} {groups} env HOME=/run/user/{uid} \
+         XDG_RUNTIME_DIR=/run/user/{uid}"
     )
 }

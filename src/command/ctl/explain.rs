@@ -191,7 +191,9 @@ fn text(report: &Value) -> String {
     };
     let items = |key| report.get(key).and_then(Value::as_array).into_iter().flatten();
     if report.get("requested") == Some(&false.into()) {
-        return "It asks for no GPU, and gets nothing: set NVIDIA_VISIBLE_DEVICES or RUNGPU_COUNT.\n".into();
+        return "It asks for no GPU, and gets nothing: set NVIDIA_VISIBLE_DEVICES or \
+                RUNGPU_COUNT.\n"
+            .into();
     }
     let mut text =
         format!("Asked by:     {}, to be held as {}\n", at(report, "/origin"), at(report, "/hold"));

@@ -73,7 +73,8 @@ pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
 fn warn_of(passed: Result<()>) {
     if let Err(error) = passed {
         log::warn!(
-            "the GPUs will be free when rungpuctl ends, even if the command's processes go on: {error:#}"
+            "the GPUs will be free when rungpuctl ends, even if the command's processes go on: \
+             {error:#}"
         );
     }
 }

@@ -18,7 +18,7 @@ const NVIDIAS_SPEC: &str = "/var/run/cdi/nvidia.yaml";
 
 pub fn run(loaded: &Loaded) -> Result<()> {
     prepare_devices(loaded.strict()?)?;
-    if config::is_rootless() {
+    if !config::is_admin() {
         return Ok(());
     }
     Ledger::set_up().context("cannot set up the ledger")?;

@@ -119,19 +119,30 @@ impl<'a> Cache<'a> {
     /// which `yields(new, old)` holds. New entries keep their order among themselves.
     pub fn insert(&mut self, mut new: Vec<Entry<'a>>, yields: impl Fn(&Entry, &Entry) -> bool) {
         new.sort_by(Entry::table_order);
-        let mut old = std::mem::take(&mut self.entries).into_iter();
-        self.entries.reserve_exact(old.len() + new.len());
-        for entry in new {
-            let rest = old.as_slice();
-            let before = rest.partition_point(|other| other.table_order(&entry).is_lt());
+        let mut start = 0;
+        let place = |entry: &Entry| {
+            let rest = self.entries.get(start..).unwrap_or_default();
+            let before = rest.partition_point(|other| other.table_order(entry).is_lt());
             let rivals = rest.iter().skip(before);
-            let ahead = rivals
-                .take_while(|other| other.table_order(&entry).is_eq() && yields(&entry, other))
-                .count();
-            self.entries.extend(old.by_ref().take(before + ahead));
-            self.entries.push(entry);
+            start += before
+                + rivals
+                    .take_while(|other| other.table_order(entry).is_eq() && yields(entry, other))
+                    .count();
+            start
+        };
+        let places: Vec<usize> = new.iter().map(place).collect();
+
+        // In place and from the end, since the table can take megabytes.
+        let mut end = self.entries.len();
+        self.entries.reserve_exact(new.len());
+        self.entries.resize(end + new.len(), Entry::new("", "", 0));
+        for (earlier, (entry, place)) in new.into_iter().zip(places).enumerate().rev() {
+            (place..end).rev().for_each(|old| self.entries.swap(old, old + earlier + 1));
+            if let Some(gap) = self.entries.get_mut(place + earlier) {
+                *gap = entry;
+            }
+            end = place;
         }
-        self.entries.extend(old);
     }
 }
 

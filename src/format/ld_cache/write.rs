@@ -4,7 +4,6 @@ use super::*;
 
 impl Cache<'_> {
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut out = Output(Vec::new());
         // Strings count from the end of the old table, which is also where the new header is.
         let mut strings = Strings {
             list: Vec::with_capacity(self.entries.len()),
@@ -21,6 +20,7 @@ impl Cache<'_> {
         let placed: Vec<Placed> = self.entries.iter().map(|e| strings.place(e)).collect();
         let sections: Vec<Vec<u8>> = self.extensions.iter().map(|e| strings.section(e)).collect();
 
+        let mut out = Output(Vec::with_capacity(strings.end + placed.len() * OLD_ENTRY + 4096));
         if self.layout != Layout::New {
             out.old_table(&placed, self.layout);
         }
@@ -31,7 +31,7 @@ impl Cache<'_> {
             };
             out.new_table(&placed, strings.end - start, extensions_at);
         }
-        out.0.reserve(strings.end - start);
+
         for string in strings.list {
             out.0.extend_from_slice(string);
             out.0.push(0);

@@ -100,8 +100,8 @@ fn with_nvml<T: Serialize + DeserializeOwned>(
     })?;
     answer.with_context(|| {
         format!(
-            "NVML did not answer within {} (nvml-timeout in rungpu's config); turn on \
-             persistence mode with `nvidia-smi -pm 1`, or look for a hung GPU in `dmesg`",
+            "NVML did not answer within {} (nvml-timeout in rungpu's config); turn on persistence \
+             mode with `nvidia-smi -pm 1`, or look for a hung GPU in `dmesg`",
             humantime::format_duration(limit)
         )
     })

@@ -187,7 +187,8 @@ fn two_starts_from_one_bundle_each_get_their_own_gpu() {
     Host::with_gpus(4).run(|sim| {
         let bundle = sim.bundle().count(1).bind("/run/sim", "/mnt");
         // Each waits for the others, so all four hold their GPUs at once.
-        let script = "touch /mnt/on-$(gpus); until [ $(ls /mnt/on-* | wc -l) = 4 ]; do usleep 9000; done; gpus";
+        let script = "touch /mnt/on-$(gpus); until [ $(ls /mnt/on-* | wc -l) = 4 ]; do usleep \
+                      9000; done; gpus";
         bundle.run_command(Way::Shim, script);
         let start = |id| {
             let mut same = bundle.clone().wrapped("timeout 60");

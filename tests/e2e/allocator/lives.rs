@@ -208,7 +208,8 @@ fn a_pid_that_is_used_again_holds_nothing() {
 fn a_record_from_before_a_reboot_holds_nothing() {
     Host::with_gpus(1).run(|sim| {
         let _same_pid_and_start_time = at_once(sim, 1).sleeper(Way::Shim);
-        sh("echo 11111111-2222-3333-4444-555555555555 >/run/boot; mount --bind /run/boot /proc/sys/kernel/random/boot_id");
+        sh("echo 11111111-2222-3333-4444-555555555555 >/run/boot; mount --bind /run/boot \
+            /proc/sys/kernel/random/boot_id");
         assert_eq!(at_once(sim, 1).output(Way::Shim, "gpus"), "0");
     });
 }

@@ -24,16 +24,21 @@ fn wait_until_free(sim: &Sim) {
 fn the_command_gets_its_gpus_and_its_exit_status_passes_through() {
     Host::with_gpus(3).run(|sim| {
         let _container = sim.bundle().gpus("1").sleeper(Way::Hook);
-        let script = "echo $CUDA_VISIBLE_DEVICES \"$@\"; rungpuctl status --json | grep -c '\"held\"'; exit 42";
-        let outcome = run(command("rungpuctl run --count 2 -- sh -c").args([script, "sh", "--count", "$x *"]));
+        let script = "echo $CUDA_VISIBLE_DEVICES \"$@\"; rungpuctl status --json | grep -c \
+                      '\"held\"'; exit 42";
+        let outcome = run(
+            command("rungpuctl run --count 2 -- sh -c").args([script, "sh", "--count", "$x *"])
+        );
         assert_eq!(outcome.stdout, format!("{},{} --count $x *\n3", sim.uuid(0), sim.uuid(2)));
         assert_eq!((outcome.code, sim.states()), (Some(42), "free held free".into()));
 
         let missing = run(&mut command("rungpuctl run --count 1 no-such-program"));
         assert_eq!(missing.code, Some(127));
         missing.refusal(&["cannot run no-such-program"]);
-        run(&mut command("rungpuctl run --count 3 --wait 0 true")).refusal(&["1 is held by c0; set --wait to queue"]);
-        run(&mut command("rungpuctl run --count 1 --match size>1 true")).refusal(&["--match has the invalid term"]);
+        run(&mut command("rungpuctl run --count 3 --wait 0 true"))
+            .refusal(&["1 is held by c0; set --wait to queue"]);
+        run(&mut command("rungpuctl run --count 1 --match size>1 true"))
+            .refusal(&["--match has the invalid term"]);
     });
 }
 
@@ -65,7 +70,9 @@ fn signals_pass_through_both_ways() {
 fn the_lease_lasts_while_any_process_of_the_command_does() {
     Host::with_gpus(1).run(|sim| {
         let mut child = hold(1, "echo $$ >/run/ready; exec sleep 600");
-        wait_until("the lease names it", || sim.status()["leases"][0]["pid"].as_u64() == sh("cat /run/ready").parse().ok());
+        wait_until("the lease names it", || {
+            sim.status()["leases"][0]["pid"].as_u64() == sh("cat /run/ready").parse().ok()
+        });
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_eq!(sim.states(), "held");
         sh("kill $(cat /run/ready)");
@@ -76,7 +83,8 @@ fn the_lease_lasts_while_any_process_of_the_command_does() {
         sh("kill $(cat /run/ready)");
         wait_until_free(sim);
 
-        let daemon = "setsid -f sh -c 'echo $$ >/run/ready; exec sleep 600'; until [ -s /run/ready ]; do sleep 0.01; done";
+        let daemon = "setsid -f sh -c 'echo $$ >/run/ready; exec sleep 600'; until [ -s \
+                      /run/ready ]; do sleep 0.01; done";
         assert!(hold(1, daemon).wait().unwrap().success());
         assert_eq!(sim.states(), "free", "a daemon that has no GPU open does not count");
     });

@@ -74,16 +74,32 @@ fn a_member_cannot_end_anothers_lease() {
 fn a_member_cannot_feed_root_a_path() {
     Host::with_gpus(4).run(|sim| {
         let user = member(1000);
-        let real = sh(&format!("{user} rungpuctl run --count 1 sh -c 'sleep 0.1; cat {LEASES}/*held*'"));
-        sh("mkdir /run/bait; mkfifo /run/bait/tasks /run/bait/cgroup.events /run/bait/cgroup.procs; echo 'root only' >/run/secret");
-        let cgroup = format!("{{\"path\":\"../../../run/bait\",\"inode\":{}}}", sh("stat -c %i /run/bait"));
-        crate::sim::write("/run/forged", real.replace("\"cgroup\":null", &format!("\"cgroup\":{cgroup}")));
+        let real =
+            sh(&format!("{user} rungpuctl run --count 1 sh -c 'sleep 0.1; cat {LEASES}/*held*'"));
+        sh("mkdir /run/bait; mkfifo /run/bait/tasks /run/bait/cgroup.events \
+            /run/bait/cgroup.procs; echo 'root only' >/run/secret");
+        let cgroup =
+            format!("{{\"path\":\"../../../run/bait\",\"inode\":{}}}", sh("stat -c %i /run/bait"));
+        crate::sim::write(
+            "/run/forged",
+            real.replace("\"cgroup\":null", &format!("\"cgroup\":{cgroup}")),
+        );
         let name = |n| format!("{LEASES}/{n:032}.held-0.exclusive.{n}");
-        let plant = format!("cp /run/forged {}; ln -s /run/secret {}; mkfifo {}; ln -s /run/planted {LEASES}/{:032}.ending", name(0), name(1), name(2), 0);
+        let plant = format!(
+            "cp /run/forged {}; ln -s /run/secret {}; mkfifo {}; ln -s /run/planted \
+             {LEASES}/{:032}.ending",
+            name(0),
+            name(1),
+            name(2),
+            0
+        );
         run(command(&format!("{user} sh -ec")).arg(plant)).success();
 
         sh("strace -f -y -o /run/trace -e trace=%file,read timeout 60 rungpuctl status");
-        assert_eq!(sh("grep -c -e '</run/bait' -e '</run/secret' -e /run/planted /run/trace || true"), "0");
+        assert_eq!(
+            sh("grep -c -e '</run/bait' -e '</run/secret' -e /run/planted /run/trace || true"),
+            "0"
+        );
         assert_eq!(sim.states(), "free damaged damaged free");
     });
 }

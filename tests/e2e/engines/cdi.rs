@@ -17,11 +17,13 @@ pub fn write_plugins_spec(sim: &Sim) {
     };
     let library = format!("{}/libcuda.so.550.54.14", crate::sim::LIBDIR);
     let spec = format!(
-        "---\ncdiVersion: 0.5.0\nkind: k8s.device-plugin.nvidia.com/gpu\ndevices:\n{}containerEdits:
+        "---\ncdiVersion: 0.5.0\nkind: \
+         k8s.device-plugin.nvidia.com/gpu\ndevices:\n{}containerEdits:
   env: [NVIDIA_VISIBLE_DEVICES=void]
   deviceNodes: [{{path: /dev/nvidiactl}}]
   mounts: [{{hostPath: {library}, containerPath: {library}, options: [ro, nosuid, nodev, bind]}}]
-  hooks: [{{hookName: createContainer, path: /run/absent/nvidia-ctk, args: [nvidia-ctk, hook, update-ldcache]}}]\n",
+  hooks: [{{hookName: createContainer, path: /run/absent/nvidia-ctk, args: [nvidia-ctk, hook, \
+         update-ldcache]}}]\n",
         sim.host.gpus.iter().map(device).collect::<String>()
     );
     write("/var/run/cdi/k8s.device-plugin.nvidia.com-gpu.yaml", spec);
@@ -33,7 +35,8 @@ fn podman_takes_our_spec_and_a_driver_upgrade_does_not_make_it_stale() {
         sh("rungpuctl cdi --output /etc/cdi/rungpu.json; rungpuctl register podman");
         let run = |device: &str| {
             format!(
-                "run --rm --device nvidia.com/gpu={device} -e NVIDIA_REQUIRE_CUDA='cuda>=99' {IMAGE}"
+                "run --rm --device nvidia.com/gpu={device} -e NVIDIA_REQUIRE_CUDA='cuda>=99' \
+                 {IMAGE}"
             )
         };
         for runtime in ["runc", "crun", "rungpu"] {
@@ -67,9 +70,8 @@ fn podman_takes_our_spec_and_a_driver_upgrade_does_not_make_it_stale() {
 #[test]
 fn podman_takes_the_static_spec_which_needs_no_hook() {
     on_podman(|sim| {
-        sh(
-            "rungpuctl cdi --static --output /etc/cdi/rungpu.yaml; umount /usr/local/bin/rungpu-hook",
-        );
+        sh("rungpuctl cdi --static --output /etc/cdi/rungpu.yaml; umount \
+            /usr/local/bin/rungpu-hook");
         let script = "sh -c 'echo $(gpus; probe load libcuda.so.1 libGLX_nvidia.so.0)'";
         let expected = format!("2 {CUDA} libGLX_nvidia 550.54.14");
         assert_eq!(
@@ -91,12 +93,21 @@ fn podman_takes_the_static_spec_which_needs_no_hook() {
 #[test]
 fn both_specs_fit_the_schema_of_the_cdi_project() {
     Host::with_gpus(2).gpu(1, |gpu| gpu.migs = Some(vec!["3g.40gb"])).run(|_| {
-        let schema = sh(&format!("find {} -path '*container-device-interface*' -name schema.json", downloaded("validators").unwrap().display()));
-        let validate = format!("/usr/bin/python3 -W ignore -m jsonschema --base-uri file://{schema} -i /run/spec.json {schema}");
+        let schema = sh(&format!(
+            "find {} -path '*container-device-interface*' -name schema.json",
+            downloaded("validators").unwrap().display()
+        ));
+        let validate = format!(
+            "/usr/bin/python3 -W ignore -m jsonschema --base-uri file://{schema} -i \
+             /run/spec.json {schema}"
+        );
         for flags in ["", "--static"] {
             sh(&format!("rungpuctl cdi {flags} >/run/spec.json; {validate}"));
         }
-        fails_with(&format!("sed -i s/path/place/ /run/spec.json; {validate}"), "'path' is a required");
+        fails_with(
+            &format!("sed -i s/path/place/ /run/spec.json; {validate}"),
+            "'path' is a required",
+        );
     });
 }
 

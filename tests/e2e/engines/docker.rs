@@ -52,16 +52,31 @@ fn as_the_default_runtime_it_shares_out_gpus() {
         write("/etc/docker/daemon.json", "{\"default-runtime\": \"runc\", \"live-restore\": true}");
         let daemon = engines::dockerd();
         sh(&format!("rungpuctl register docker --default; kill -HUP {}", daemon.pid()));
-        wait_until("dockerd has reloaded", || sh("docker info --format {{.DefaultRuntime}}") == "rungpu");
+        wait_until("dockerd has reloaded", || {
+            sh("docker info --format {{.DefaultRuntime}}") == "rungpu"
+        });
 
-        let gpus = ["one", "two"].map(|name| sh(&format!("{RUN} -d --name {name} -e RUNGPU_COUNT=2 {IMAGE} >/dev/null; docker exec {name} gpus")));
+        let gpus = ["one", "two"].map(|name| {
+            sh(&format!(
+                "{RUN} -d --name {name} -e RUNGPU_COUNT=2 {IMAGE} >/dev/null; docker exec {name} \
+                 gpus"
+            ))
+        });
         assert_eq!(gpus, ["0,1", "2,3"]);
         drop(daemon);
         let _daemon = engines::dockerd();
-        fails_with(&format!("{RUN} --rm -e RUNGPU_COUNT=1 -e RUNGPU_WAIT=0 {IMAGE}"), "0-1 are held by one, 2-3 by two");
-        fails_with(&format!("{RUN} --rm --privileged -e RUNGPU_COUNT=1 {IMAGE}"), "RUNGPU_COUNT cannot be honoured");
+        fails_with(
+            &format!("{RUN} --rm -e RUNGPU_COUNT=1 -e RUNGPU_WAIT=0 {IMAGE}"),
+            "0-1 are held by one, 2-3 by two",
+        );
+        fails_with(
+            &format!("{RUN} --rm --privileged -e RUNGPU_COUNT=1 {IMAGE}"),
+            "RUNGPU_COUNT cannot be honoured",
+        );
 
-        let queued = spawn(&mut command(&format!("rungpuctl run --count 2 --wait forever -- {RUN} --rm -e RUNGPU_LEASE {IMAGE} gpus")));
+        let queued = spawn(&mut command(&format!(
+            "rungpuctl run --count 2 --wait forever -- {RUN} --rm -e RUNGPU_LEASE {IMAGE} gpus"
+        )));
         wait_until("it is in the queue", || sim.column("queue", "name").starts_with("docker["));
         sh("docker rm -f two");
         assert_eq!(finish(queued).success(), "2,3");

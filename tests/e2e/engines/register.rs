@@ -75,19 +75,40 @@ fn containerd_understands_each_version_and_an_imported_file() {
     Host::without_driver().run(|sim| {
         engines::install(sim);
         let shim = "containerd config dump | grep -c 'BinaryName = \"/usr/local/bin/rungpu\"'";
-        for text in ["", "root = '/var/lib/containerd'\n", "version = 2\n", &sh("containerd config default")] {
+        for text in [
+            "",
+            "root = '/var/lib/containerd'\n",
+            "version = 2\n",
+            &sh("containerd config default"),
+        ] {
             write("/etc/containerd/config.toml", text);
             sh("rungpuctl register containerd");
-            assert_eq!(sh(&format!("{shim}; containerd config dump | grep -c 'runtimes.runc]'")), "1\n1", "{text}");
+            assert_eq!(
+                sh(&format!("{shim}; containerd config dump | grep -c 'runtimes.runc]'")),
+                "1\n1",
+                "{text}"
+            );
         }
         // This is why we add a table for runc to a file that has none.
-        write("/etc/containerd/config.toml", include_str!("../../../configs/containerd.toml").replace("runtimes.runc]", "runtimes.other]"));
+        write(
+            "/etc/containerd/config.toml",
+            include_str!("../../../configs/containerd.toml")
+                .replace("runtimes.runc]", "runtimes.other]"),
+        );
         assert_eq!(sh("containerd config dump | grep -c 'runtimes.runc]' || true"), "0");
 
-        write("/etc/containerd/config.toml", "version = 2\nimports = ['/etc/containerd/conf.d/*.toml']\n");
+        write(
+            "/etc/containerd/config.toml",
+            "version = 2\nimports = ['/etc/containerd/conf.d/*.toml']\n",
+        );
         let import = "/etc/containerd/conf.d/mirrors.toml";
-        write(import, "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = '/etc/mirrors'\n");
-        run(&mut command("rungpuctl register containerd")).refusal(&[&format!("--config {import}")]);
+        write(
+            import,
+            "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = \
+             '/etc/mirrors'\n",
+        );
+        run(&mut command("rungpuctl register containerd"))
+            .refusal(&[&format!("--config {import}")]);
         sh(&format!("rungpuctl register containerd --config {import}"));
         assert_eq!(sh(&format!("{shim}; containerd config dump | grep -c /etc/mirrors")), "1\n1");
     });

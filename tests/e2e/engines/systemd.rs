@@ -70,7 +70,8 @@ fn where_programs_cannot_be_read_back_what_was_denied_stays_denied() {
         let rule = |minor, access| json!({"allow": true, "type": "c", "major": majors::OTHER, "minor": minor, "access": access});
         let rules = ["linux", "resources", "devices"];
         sh(&format!(
-            "rm -f /run/sim/program-was-hidden; mkdir -p /dev/char; touch /dev/char/{0}:3 /dev/char/{0}:4",
+            "rm -f /run/sim/program-was-hidden; mkdir -p /dev/char; touch /dev/char/{0}:3 \
+             /dev/char/{0}:4",
             majors::OTHER
         ));
         let bundle = bundle

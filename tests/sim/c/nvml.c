@@ -67,7 +67,7 @@ int nvmlInit_v2(void)
     }
     if (!(file = fopen("/run/sim/nvml", "r")))
         return NOT_LOADED;
-    while (fgets(line, sizeof line, file))
+    for (count = 0; fgets(line, sizeof line, file);)
         parse(line);
     fclose(file);
     sleep(delay_ms / 1000);
@@ -173,4 +173,18 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *ro
     if (had < *room)
         return TOO_SMALL;
     return d->process ? number(pid, d->process) : OK;
+}
+
+/* rungpu makes none of the rest. They let `make bench` run other runtimes on this host. */
+
+int nvmlDeviceGetIndex(const struct device *d, unsigned *out) { return number(out, d->index); }
+int nvmlDeviceIsMigDeviceHandle(const struct device *d, unsigned *out) { return number(out, d->instance[0] != 0); }
+const char *nvmlErrorString(int error) { return error ? "error" : "success"; }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, struct device **out)
+{
+    for (*out = gpus; *out < gpus + count; ++*out)
+        if (strcmp((*out)->uuid, uuid) == 0)
+            return OK;
+    return NOT_FOUND;
 }

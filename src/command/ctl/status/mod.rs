@@ -44,7 +44,7 @@ struct Row<'a> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    if !config::is_rootless() {
+    if config::is_admin() {
         // The group may have been created since the ledger was.
         Ledger::set_up().context("cannot set up the ledger")?;
     }
