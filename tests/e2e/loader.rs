@@ -135,7 +135,7 @@ fn libraries_that_were_added_without_ldconfig_are_found() {
 
         let load = "probe load libnew.so.2 liba.so.1 libgone.so.1 libz_.so";
         let expected = "newer\nliba.so.1\nremaining\nfrom an earlier directory";
-        assert_eq!(bundle.output(Way::Shim, load), expected);
+        assert_eq!(bundle.output(Way::Hook, load), expected);
         assert_eq!(
             bundle.output(Way::Plain, &format!("ldconfig; {load}")),
             expected,
