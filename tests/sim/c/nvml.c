@@ -22,11 +22,8 @@ struct device {
     unsigned pcie_switch, socket;
 };
 
-struct pci_info {
-    char legacy[16];
-    unsigned domain, bus, device, id, subsystem;
-    char bus_id[32];
-};
+/* Of nvmlPciInfo_t, only the bus id at its end is filled in. */
+enum { BUS_ID_OFFSET = 36, BUS_ID_SIZE = 32 };
 
 static struct device gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
 static unsigned count, delay_ms;
@@ -104,9 +101,9 @@ int nvmlDeviceGetName(const struct device *d, char *out, unsigned n) { return te
 int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return number(out, d->minor); }
 int nvmlDeviceGetBrand(const struct device *d, unsigned *out) { return number(out, d->brand); }
 
-int nvmlDeviceGetPciInfo_v3(const struct device *d, struct pci_info *out)
+int nvmlDeviceGetPciInfo_v3(const struct device *d, char *out)
 {
-    return text(out->bus_id, sizeof out->bus_id, d->bus);
+    return text(out + BUS_ID_OFFSET, BUS_ID_SIZE, d->bus);
 }
 
 int nvmlDeviceGetCudaComputeCapability(const struct device *d, unsigned *major, unsigned *minor)
@@ -150,10 +147,10 @@ int nvmlDeviceGetNvLinkState(const struct device *d, unsigned link, unsigned *ou
     return link < d->link_count ? number(out, 1) : UNSUPPORTED;
 }
 
-int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct device *d, unsigned link, struct pci_info *out)
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct device *d, unsigned link, char *out)
 {
     unsigned far = d->links[link];
-    return text(out->bus_id, sizeof out->bus_id, far == SWITCH ? "00000000:F0:00.0" : gpus[far].bus);
+    return text(out + BUS_ID_OFFSET, BUS_ID_SIZE, far == SWITCH ? "00000000:F0:00.0" : gpus[far].bus);
 }
 
 int nvmlDeviceGetNvLinkRemoteDeviceType(const struct device *d, unsigned link, unsigned *out)
