@@ -80,7 +80,6 @@ pub fn prestart(loaded: &Loaded, grant: Option<Grant>, mode: Mode) -> Result<()>
 /// The shim has chosen the devices and told the runtime about them.
 fn finish_for_shim(state: &State, loaded: &Loaded, grant: &Grant) -> Result<()> {
     let bundle = Bundle::open(&state.bundle, &grant.spec)?;
-
     let process = Process::open(state.pid)?;
     if let Some(token) = &grant.lease {
         Lease::adopt(token.parse()?, life(&process, Cgroup::of(&process)?.as_ref())?)?;

@@ -54,7 +54,7 @@ fn prepare_bundle(call: &Call, loaded: &Loaded, mode: Mode) -> Result<()> {
     };
     // An engine that knows CDI has acted on the annotations already, and left them.
     let is_served =
-        !bundle.asker().cdi_annotations.is_empty() && bundle.has_gpu_nodes() && mode != Mode::Cdi;
+        !bundle.asker().cdi_annotations.is_empty() && bundle.has_cdi_hooks() && mode != Mode::Cdi;
     let request = if is_served { None } else { request::read(&bundle, loaded, mode)? };
     let Some((mut request, config)) = request else { return bundle.save() };
     bundle.rootfs()?;

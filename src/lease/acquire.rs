@@ -23,7 +23,8 @@ use crate::sys::since_boot;
 
 /// Long enough for an engine to notice that the previous job has ended.
 const DEFAULT_WAIT: Duration = Duration::from_secs(3);
-const POLL: Duration = Duration::from_millis(60);
+/// A waiter is to start within 100 ms of a release, and to cost under 1% of a core.
+const POLL: Duration = Duration::from_millis(80);
 const NOTICE_EVERY: Duration = Duration::from_secs(2);
 /// The time between a shim and its hook is the runtime's: a fraction of a second.
 const BUNDLE_WAIT: Duration = Duration::from_secs(30);

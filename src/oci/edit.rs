@@ -29,6 +29,7 @@ const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
 /// Those that the CDI specs of NVIDIA's tools name.
 const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
+const CREATE_RUNTIME: &str = "/hooks/createRuntime";
 const CREATE_CONTAINER: &str = "/hooks/createContainer";
 
 /// How a bundle's request is read.
@@ -130,6 +131,13 @@ impl Bundle {
         Ok(true)
     }
 
+    /// Whether the engine has applied a CDI spec for GPUs, ours or NVIDIA's.
+    pub fn has_cdi_hooks(&self) -> bool {
+        let is_ours = |hook: &Value| hook.pointer("/args/2").is_some_and(|flag| flag == CDI_FLAG);
+        self.items(CREATE_RUNTIME).iter().any(is_ours)
+            || self.items(CREATE_CONTAINER).iter().any(|hook| is_one_of(hook, &CDI_HOOKS))
+    }
+
     /// Whether the engine has applied a CDI spec whose hooks are NVIDIA's, on a host without them.
     pub fn has_orphaned_cdi_hooks(&self) -> bool {
         let is_orphan =
@@ -166,7 +174,7 @@ impl Bundle {
         if let Some(entry) = added.env.clone() {
             self.array(ENV, added)?.push(entry.into());
         }
-        for stage in [PRESTART, "/hooks/createRuntime", CREATE_CONTAINER] {
+        for stage in [PRESTART, CREATE_RUNTIME, CREATE_CONTAINER] {
             if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
                 hooks.retain(|hook| !is_one_of(hook, &GPU_HOOKS) && !is_one_of(hook, &CDI_HOOKS));
             }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::podman::on_podman;
 use super::{CUDA, SEE, fails_with};
 use crate::sim::engines::IMAGE;
-use crate::sim::{Host, Libc, Sim, Way, downloaded, sh, write};
+use crate::sim::{Host, Libc, Sim, Way, downloaded, majors, sh, write};
 
 /// A spec of the shape that NVIDIA's device plugin writes.
 pub fn write_plugins_spec(sim: &Sim) {
@@ -144,7 +144,10 @@ fn the_shim_and_the_hook_resolve_names_through_the_hosts_specs() {
                         format!("{minors}\nlibnvcuvid 550.54.14\n{capabilities}")
                     );
                 }
-                assert_eq!(annotated("example.com/nic=0").output(way, "gpus"), "none");
+                let node = json!({"path": "/dev/nvidia2", "type": "c", "major": majors::NVIDIA, "minor": 2});
+            let with_its_own_node = annotated("example.com/nic=0").gpus("0").push(&["linux", "devices"], node);
+            assert_eq!(with_its_own_node.output(way, "probe load libcuda.so.1"), CUDA);
+            assert_eq!(annotated("example.com/nic=0").output(way, "gpus"), "none");
             }
             sim.config("[policy]\naccept-env-when-unprivileged = false");
             assert_eq!(
