@@ -121,7 +121,7 @@ impl Host {
                     "part {call}, in the sandbox:\n{}\n{}",
                     outcome.stdout, outcome.stderr
                 );
-                print!("{}", outcome.stderr);
+                outcome.stderr.lines().for_each(|line| println!("{line}"));
             }
         }
     }

@@ -173,14 +173,14 @@ fn devices(found: &mut Findings, host: &Host, config: &Config) -> Result<()> {
     if host.gpus.is_empty() && host.lost.is_empty() {
         found.add("gpus", "error", "the driver finds no GPU", "lspci -k -d 10de:");
     }
-    found.otherwise("gpus", host.gpus.len());
+    found.otherwise("gpus", format!("{} answer", host.gpus.len()));
     let usual = Request {
         capabilities: Capabilities::DEFAULT,
         ..Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?
     };
     let whole = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.whole()));
     match Nodes::preview(&plan::needs(&usual, &whole), config) {
-        Ok(nodes) if nodes.missing.is_empty() => found.ok("nodes", nodes.nodes.len()),
+        Ok(nodes) if nodes.missing.is_empty() => found.ok("nodes", "all are there"),
         Ok(nodes) => {
             let message = format!(
                 "missing or stale, which stops rootless containers: {}",
