@@ -93,7 +93,7 @@ fn holders(ask: &Ask, obstacles: &[Entry]) -> String {
         groups.extend((!devices.is_empty()).then_some((devices, entry)));
     }
     groups.sort_by_key(|(devices, entry)| {
-        (entry.name.is_waiting(), devices.first().map(|d| d.gpu.index))
+        (entry.name.is_waiting(), devices.first().map(|d| (d.gpu.index, d.mig.map(|mig| mig.slot))))
     });
 
     let describe = |(position, (devices, entry)): (usize, &(Vec<Device>, &Entry))| {

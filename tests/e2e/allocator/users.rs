@@ -74,8 +74,9 @@ fn a_member_cannot_end_anothers_lease() {
 fn a_member_cannot_feed_root_a_path() {
     Host::with_gpus(4).run(|sim| {
         let user = member(1000);
-        let real =
-            sh(&format!("{user} rungpuctl run --count 1 sh -c 'sleep 0.1; cat {LEASES}/*held*'"));
+        let real = sh(&format!(
+            "{user} rungpuctl run --count 1 sh -c 'until cat {LEASES}/*held-1*; do :; done'"
+        ));
         sh("mkdir /run/bait; mkfifo /run/bait/tasks /run/bait/cgroup.events \
             /run/bait/cgroup.procs; echo 'root only' >/run/secret");
         let cgroup =
