@@ -108,7 +108,7 @@ pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
     }
 }
 
-/// The words that run a command as an ordinary user, with a session's directories.
+/// The words that run a command as an ordinary user, with a home and a runtime directory.
 pub fn as_user(uid: u32, group: Option<u32>) -> String {
     sh(&format!("mkdir -p /run/user && install -d -m 700 -o {uid} -g {uid} /run/user/{uid}"));
     let groups = group.map_or("--clear-groups".into(), |group| format!("--groups={group}"));
