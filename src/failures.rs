@@ -4,11 +4,10 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::file;
+use crate::{file, sys};
 
 const NAME: &str = "failures";
 const KEPT: usize = 5;
@@ -34,7 +33,7 @@ pub fn record(container: &str, error: &anyhow::Error) {
     let Some(dir) = file::run_dir() else { return };
     let mut failures = read(&dir);
     failures.push(Failure {
-        time: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+        time: sys::unix_time(),
         container: container.chars().take(256).collect(),
         command,
         message: format!("{error:#}").chars().take(2000).collect(),

@@ -15,7 +15,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, RawDir};
@@ -26,6 +26,7 @@ use super::decide::Unit;
 use super::life::Life;
 use super::name::Name;
 use crate::request::Token;
+use crate::sys::unix_time;
 use crate::tree::Node;
 use crate::{config, file};
 
@@ -242,10 +243,6 @@ fn parse(bytes: &[u8]) -> Result<Record> {
 
 fn ending_mark(token: Token) -> String {
     format!("{token}.ending")
-}
-
-fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! The status for a person.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::{Row, Status, holder_state, user};
 use crate::command::ctl::table::{Table, memory};
 use crate::format::text::OneLine;
 use crate::host::Device;
 use crate::lease::{Entry, State, short};
+use crate::sys::unix_time;
 
 /// Older failures are in the system's log.
 const RECENT: Duration = Duration::from_secs(24 * 3600);
@@ -102,12 +103,7 @@ fn damage(status: &Status) -> String {
 
 fn failures(status: &Status) -> String {
     let mut table = Table::new(["FAILED", "AGO", "ERROR"]);
-    let ago = |time| {
-        SystemTime::UNIX_EPOCH
-            .elapsed()
-            .unwrap_or_default()
-            .saturating_sub(Duration::from_secs(time))
-    };
+    let ago = |time| Duration::from_secs(unix_time().saturating_sub(time));
     let recent: Vec<_> =
         status.failures.iter().filter(|failure| ago(failure.time) < RECENT).collect();
     for failure in &recent {
