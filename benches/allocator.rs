@@ -7,7 +7,7 @@ use std::process::{Child, ExitCode};
 use std::time::{Duration, Instant};
 
 use common::sim::{Host, Sim, Way, command, sh, spawn, wait_until};
-use common::{median, milliseconds, time_call, time_life};
+use common::{milliseconds, time_call, time_life};
 
 const ROUNDS: usize = 40;
 
@@ -38,6 +38,11 @@ fn main() -> ExitCode {
         report("from a release to the waiter's command, median", median(hand_overs));
         true
     })
+}
+
+pub fn median(mut samples: Vec<Duration>) -> Duration {
+    samples.sort();
+    samples[samples.len() / 2]
 }
 
 /// From opening the ledger to having the lease, as a freshly started shim logs it.

@@ -8,11 +8,6 @@ use std::time::{Duration, Instant};
 
 use sim::{Bundle, Way};
 
-pub fn median(mut samples: Vec<Duration>) -> Duration {
-    samples.sort();
-    samples[samples.len() / 2]
-}
-
 pub fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
 }

@@ -234,6 +234,11 @@ pub fn with_hardened_bpf() -> String {
     )
 }
 
+/// A shim and a hook that leave out all but the kernel's work. See `c/floor.c`.
+pub fn floor() -> PathBuf {
+    fixture::compile("cc", "floor.c", &[])
+}
+
 /// Something that `make test` downloads into the target directory, such as an old glibc.
 /// Without it the test is skipped aloud, and fails in CI.
 pub fn downloaded(name: &str) -> Option<PathBuf> {

@@ -1,0 +1,119 @@
+//! A container, and the ways of starting it that are compared.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::common::sim::{self, Bundle, LIBDIR, Library, Sim, Way, sh, write};
+use crate::common::time_call;
+
+pub struct Case {
+    /// Plain runc, the shim, the hook alone, the floor, and perhaps another runtime.
+    pub contenders: Vec<Contender>,
+}
+
+pub struct Contender {
+    image: Bundle,
+    pub way: Way,
+}
+
+/// A container's own overlay on the image, as an engine makes one for each.
+pub struct Fresh(pub Bundle);
+
+impl Case {
+    pub fn new(sim: &Sim, variables: &[&str], libraries: u32, other: Option<&str>) -> Self {
+        let image = variables.iter().fold(sim.bundle(), |bundle, variable| bundle.env(variable));
+        add_libraries(&image, libraries);
+        let [plain, shim, hook] =
+            [Way::Plain, Way::Shim, Way::Hook].map(|way| Contender { image: image.clone(), way });
+        let floor = shim.floor();
+        let other = other.map(|path| Contender { image: image.runtime(path), way: Way::Plain });
+        Self { contenders: [plain, shim, hook, floor].into_iter().chain(other).collect() }
+    }
+
+    pub fn plain(&self) -> &Contender {
+        &self.contenders[0]
+    }
+
+    pub fn shim(&self) -> &Contender {
+        &self.contenders[1]
+    }
+}
+
+fn add_libraries(image: &Bundle, count: u32) {
+    Library::new("lib0000000.so.1", "").install("/run/template");
+    let mut bytes = fs::read("/run/template").unwrap();
+    let at = bytes.windows(10).position(|name| name == b"lib0000000").unwrap();
+    for name in (0..count).map(|number| format!("lib{number:07}")) {
+        bytes[at..at + 10].copy_from_slice(name.as_bytes());
+        fs::write(image.path(&format!("{LIBDIR}/{name}.so.1.0")), &bytes).unwrap();
+    }
+    image.build_step("ldconfig");
+}
+
+impl Contender {
+    pub fn fresh(&self, id: &str) -> Fresh {
+        let bundle = self.image.twin(id).edit(|spec| spec["root"]["path"] = "rootfs".into());
+        let (lower, dir) = (self.image.rootfs.display(), bundle.dir.display());
+        sh(&format!(
+            "cd {dir}; mkdir rootfs upper work
+             mount -t overlay -o lowerdir={lower},upperdir=upper,workdir=work image rootfs"
+        ));
+        bundle.run_command(self.way, "true");
+        Fresh(bundle)
+    }
+
+    /// For calls that need no overlay.
+    pub fn as_for(&self, id: &str) -> Bundle {
+        let mut bundle = self.image.clone();
+        bundle.id = id.into();
+        bundle
+    }
+
+    pub fn many_at_once(&self) -> Duration {
+        let fresh: Vec<Fresh> = (0..32).map(|n| self.fresh(&format!("many{n}"))).collect();
+        let start = Instant::now();
+        std::thread::scope(|scope| {
+            for Fresh(bundle) in &fresh {
+                let calls = ["create", "start", "delete --force"];
+                scope.spawn(move || calls.map(|call| time_call(bundle, self.way, call)));
+            }
+        });
+        start.elapsed()
+    }
+
+    /// The same container from `floor.c`, which is handed the bundle as the shim left it and the
+    /// steps that `explain` lists.
+    fn floor(&self) -> Self {
+        let (program, plan) = (sim::floor(), self.image.dir.join("steps"));
+        let report = sh(&format!("rungpuctl explain --json {}", self.image.dir.display()));
+        let report: Value = serde_json::from_str(&report).unwrap();
+        let line = |step: &Value| {
+            let words = ["action", "path", "source"].map(|key| step[key].as_str().unwrap_or("-"));
+            words.join(" ") + "\n"
+        };
+        let steps = report["steps"].as_array().into_iter().flatten();
+        write(&plan, steps.filter(|step| step["action"] != "device").map(line).collect::<String>());
+
+        let edited = self.fresh("edited");
+        edited.0.output(self.way, "true");
+        let image = self.image.twin(&format!("{}-floor", self.image.id)).edit(|spec| {
+            *spec = edited.0.spec();
+            if let Some(hook) = spec.pointer_mut("/hooks/prestart/0") {
+                *hook = json!({"path": program, "args": ["floor", "hook", plan]});
+            }
+        });
+        let floor = Self { image: image.runtime(program.to_str().unwrap()), way: Way::Plain };
+        let seen = "gpus; probe load libcuda.so.1";
+        let [ours, its] = [self, &floor].map(|one| one.fresh("checked").0.output(one.way, seen));
+        assert_eq!(its, ours);
+        floor
+    }
+}
+
+impl Drop for Fresh {
+    fn drop(&mut self) {
+        sh(&format!("umount {0}/rootfs; rm -r {0}", self.0.dir.display()));
+    }
+}

@@ -1,0 +1,131 @@
+//! What a GPU adds to a container's life, beside plain runc in interleaved rounds.
+//!
+//! `RUNGPU_BENCH_RUNTIME=/path/to/runtime` adds a column for any other runtime. An argument
+//! selects the rows whose names have it in them.
+
+mod case;
+#[path = "../common/mod.rs"]
+mod common;
+mod rounds;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use case::{Case, Contender};
+use common::sim::{Host, Sim, Way, link, sh, write};
+use common::{milliseconds, time_call, time_life};
+use rounds::Rounds;
+
+const ROUNDS: usize = 150;
+const ONE: &[&str] = &["NVIDIA_VISIBLE_DEVICES=0"];
+const ALL: &[&str] = &["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=all"];
+/// Each a name, the container's variables, and the number of libraries in its image.
+const CASES: [(&str, &[&str], u32); 6] = [
+    ("no GPU", &[], 0),
+    ("1 GPU by name", ONE, 0),
+    ("1 GPU by count", &["RUNGPU_COUNT=1"], 0),
+    ("8 GPUs, all capabilities", ALL, 0),
+    ("the same, 3,000 libraries", ALL, 3_000),
+    ("the same, 30,000 libraries", ALL, 30_000),
+];
+
+fn main() -> ExitCode {
+    Host::with_gpus(8).main(|sim| {
+        // The packages install it, so each call has it to read.
+        sim.config(include_str!("../../configs/config.toml"));
+        let other = std::env::var("RUNGPU_BENCH_RUNTIME").ok();
+        lives(sim, other.as_deref());
+        calls(sim, other.as_deref());
+        memory(sim);
+        slow_nvml(sim);
+        true
+    })
+}
+
+fn is_selected(name: &str) -> bool {
+    let mut wanted = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).peekable();
+    wanted.peek().is_none() || wanted.any(|part| name.contains(&part))
+}
+
+fn heading(title: &str, other: Option<&str>) {
+    let columns = ["shim", "hook alone", "floor"].into_iter().chain(other.map(|_| "other"));
+    let columns: String = columns.map(|name| format!("{name:>14}")).collect();
+    println!("\n{title:<30}{:>10}{columns}", "runc");
+}
+
+fn lives(sim: &Sim, other: Option<&str>) {
+    heading("Ratio of a whole life", other);
+    for (name, variables, libraries) in CASES.into_iter().filter(|case| is_selected(case.0)) {
+        // Another runtime knows no count, and may take seconds for the larger images.
+        let other = other.filter(|_| libraries <= 3_000 && !name.ends_with("count"));
+        let case = Case::new(sim, variables, libraries, other);
+        let life = |one: &Contender| time_life(&one.fresh("once").0, one.way);
+        Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
+    }
+    let name = "1 GPU, 32 starts at once";
+    if is_selected(name) {
+        let case = Case::new(sim, ONE, 0, other);
+        Rounds::measure(&case.contenders, 21, Contender::many_at_once).print_ratios(name);
+    }
+}
+
+fn calls(sim: &Sim, other: Option<&str>) {
+    heading("Milliseconds added to a call", other);
+    let case = Case::new(sim, &[], 0, other);
+    let name = "state";
+    if is_selected(name) {
+        let running = sim.bundle().sleeper(Way::Plain);
+        let state = |one: &Contender| time_call(&one.as_for(running.id()), one.way, "state");
+        Rounds::measure(&case.contenders, ROUNDS * 5, state).print_differences(name);
+    }
+    let name = "create, no GPU, runc stubbed";
+    if is_selected(name) {
+        // The time of runc's own `create` varies by several times what is to be measured.
+        link("/usr/local/sbin/runc", "/bin/true");
+        let create = |one: &Contender| time_call(&one.as_for("none"), one.way, "create");
+        Rounds::measure(&case.contenders, ROUNDS * 5, create).print_differences(name);
+        sh("rm /usr/local/sbin/runc");
+    }
+}
+
+fn memory(sim: &Sim) {
+    if !is_selected("memory") {
+        return;
+    }
+    println!("\n{:<30}{:>10}{:>14}{:>14}", "MiB resident at most", "cache", "shim", "hook alone");
+    // The kernel counts a child, and what ran before an `exec`, in with the process.
+    let peak = |command: &str| {
+        sh(&format!("/usr/bin/time -f %M {command} 2>&1")).parse::<f64>().unwrap() / 1024.0
+    };
+    write("/run/no-runtime.toml", "runtimes = ['true']");
+    for (name, variables, libraries) in CASES {
+        let case = Case::new(sim, variables, libraries, None);
+        let fresh = case.plain().fresh("measured");
+        let container = fresh.0.create(Way::ByHand, "true").unwrap();
+        write("/run/state", container.state().to_string());
+        let hook = peak("rungpu-hook prestart </run/state");
+        let cache = std::fs::metadata(fresh.0.dir.join("rootfs/etc/ld.so.cache")).unwrap().len();
+        drop(container);
+        // Discovery is the most that the shim does.
+        sh("rm -f /run/rungpu/host.json");
+        let dir = fresh.0.dir.display();
+        let shim =
+            peak(&format!("env RUNGPU_CONFIG=/run/no-runtime.toml rungpu create -b {dir} x"));
+        println!("{name:<30}{:>6} KiB{shim:>14.1}{hook:>14.1}", cache >> 10);
+    }
+}
+
+fn slow_nvml(sim: &mut Sim) {
+    if !is_selected("NVML") {
+        return;
+    }
+    let case = Case::new(sim, ONE, 0, None);
+    sim.change(|host| host.nvml_delay = Duration::from_secs(2));
+    sh("rm /run/rungpu/host.json");
+    println!("\nWith an NVML that takes 2 s, 32 starts at once through the shim");
+    for cache in ["cold", "warm"] {
+        let before = sim.nvml_loads();
+        let time = milliseconds(case.shim().many_at_once());
+        println!("{cache:<30}{time:>7.0} ms, loading it {} times", sim.nvml_loads() - before);
+    }
+}
