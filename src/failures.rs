@@ -2,12 +2,11 @@
 //!
 //! They are a JSON array in `failures` in the user's run directory. The file is disposable.
 
-use std::fs::File;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{file, sys};
+use crate::{file, sys, user};
 
 const NAME: &str = "failures";
 const KEPT: usize = 5;
@@ -30,7 +29,7 @@ pub fn record(container: &str, error: &anyhow::Error) {
         .map(|arg| arg.to_string_lossy().chars().take(256).collect())
         .collect();
     log::debug!("failed as {command:?}");
-    let Some(dir) = file::run_dir() else { return };
+    let Some(dir) = user::run_dir() else { return };
     let mut failures = read(&dir);
     failures.push(Failure {
         time: sys::unix_time(),
@@ -46,14 +45,14 @@ pub fn record(container: &str, error: &anyhow::Error) {
 
 /// Root's and our own, the oldest first.
 pub fn recent() -> Vec<Failure> {
-    let ours = file::run_dir().filter(|dir| dir != Path::new(file::RUN_DIR));
-    let mut failures = read(Path::new(file::RUN_DIR));
+    let ours = user::run_dir().filter(|dir| dir != Path::new(user::RUN_DIR));
+    let mut failures = read(Path::new(user::RUN_DIR));
     failures.extend(ours.iter().flat_map(|dir| read(dir)));
     failures.sort_by_key(|failure| failure.time);
     failures
 }
 
 fn read(dir: &Path) -> Vec<Failure> {
-    let bytes = File::open(dir.join(NAME)).and_then(|file| file::read_limited(file, 256 << 10));
+    let bytes = file::read(dir.join(NAME), 256 << 10);
     serde_json::from_slice(&bytes.unwrap_or_default()).unwrap_or_default()
 }

@@ -3,13 +3,16 @@
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-/// Where root keeps what lasts until the next boot.
-pub const RUN_DIR: &str = "/run/rungpu";
 /// Where programs are when `PATH` does not say: engines call a runtime with little or none.
 pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// The content of a file, unless it has more than `limit` bytes.
+pub fn read(path: impl AsRef<Path>, limit: usize) -> io::Result<Vec<u8>> {
+    read_limited(File::open(path)?, limit)
+}
 
 /// Reads to the end, or fails beyond `limit` bytes.
 pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
@@ -116,19 +119,4 @@ pub fn lock_within(file: &File, patience: Duration) -> io::Result<bool> {
             }
         }
     }
-}
-
-/// Where this user keeps what lasts until the next boot, if there is a place that nobody else can
-/// write to.
-pub fn run_dir() -> Option<PathBuf> {
-    let personal = std::env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
-    let mut dirs = [PathBuf::from(RUN_DIR)].into_iter().chain(personal);
-    dirs.find(|dir| {
-        let found = fs::symlink_metadata(dir).or_else(|_| {
-            create_dir(dir, 0o755)?;
-            fs::symlink_metadata(dir)
-        });
-        let me = rustix::process::geteuid().as_raw();
-        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
-    })
 }

@@ -22,5 +22,6 @@ mod plan;
 mod request;
 mod sys;
 mod tree;
+mod user;
 
 pub use nvidia::{ctl, hook, shim};

@@ -10,15 +10,14 @@ use anyhow::{Context, Result, ensure};
 
 use super::allocate::{self, Way};
 use super::request;
-use crate::config::{self, Loaded};
-
+use crate::config::Loaded;
 use crate::host::nodes::Nodes;
 use crate::lease::Life;
 use crate::oci::bundle::Bundle;
 use crate::oci::edit::{Grant, Mode};
 use crate::oci::runtime::{self, Action, Call};
 use crate::request::Request;
-use crate::{failures, logging, plan};
+use crate::{failures, logging, plan, user};
 
 pub fn main(mode: Mode) -> ExitCode {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
@@ -72,7 +71,7 @@ fn prepare_bundle(call: &Call, loaded: &Loaded, mode: Mode) -> Result<()> {
     let mut nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
     // A rootless runtime can neither make nodes nor filter them, and some fail if they are asked
     // to. The hook binds them.
-    if config::is_rootless() {
+    if user::is_rootless() {
         nodes = Nodes::default();
     }
     nodes.link_for_systemd();

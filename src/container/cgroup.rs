@@ -9,10 +9,10 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::{Process, systemd};
-use crate::config;
 use crate::format::device_filter::{self, DeviceNumber, Rule};
 use crate::format::{mountinfo, text};
 use crate::sys::bpf;
+use crate::user;
 
 const ROOT: &str = "/sys/fs/cgroup";
 
@@ -72,7 +72,7 @@ impl Cgroup {
             });
         match allowed {
             // Then the runtime could not restrict devices either.
-            Err(error) if is_denied(&error) && config::is_rootless() => Ok(()),
+            Err(error) if is_denied(&error) && user::is_rootless() => Ok(()),
             allowed => {
                 allowed.with_context(|| format!("cannot allow the GPUs in {}", self.path.display()))
             }

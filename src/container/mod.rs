@@ -27,7 +27,7 @@ pub use rootfs::Rootfs;
 use crate::oci::bundle::Bundle;
 use crate::plan::Step;
 use crate::sys::child;
-use crate::{config, logging};
+use crate::{logging, user};
 
 /// Carries out a plan. Joining a namespace cannot be undone, so a child does it.
 pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<Step>) -> Result<()> {
@@ -47,7 +47,7 @@ pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<St
     };
     // After pivot_root the sources must be cloned on the host. An ordinary user may do that only
     // in a copy of the host's mounts that belongs to the container's user namespace.
-    let join_early = pivoted && config::is_rootless();
+    let join_early = pivoted && user::is_rootless();
     logging::open_before_leaving_host();
     child::run(|| {
         if let Some(users) = users.as_ref().filter(|_| join_early) {

@@ -6,16 +6,16 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config;
 use crate::file::STANDARD_PATH;
 use crate::format::device_filter::DeviceNumber;
+use crate::user;
 
 /// Does nothing unless `cgroup` is that of a scope whose devices systemd restricts.
 pub fn allow(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {
     let unit =
         cgroup.file_name().and_then(|name| name.to_str()).filter(|name| name.ends_with(".scope"));
     let Some(unit) =
-        unit.filter(|_| Path::new("/run/systemd/system").exists() && !config::is_rootless())
+        unit.filter(|_| Path::new("/run/systemd/system").exists() && !user::is_rootless())
     else {
         return Ok(());
     };

@@ -13,7 +13,6 @@ mod podman;
 mod tests;
 mod toml_file;
 
-use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -21,7 +20,8 @@ use anyhow::{Context, Result};
 
 pub use names::container_name;
 
-use crate::{config, file};
+use crate::format::text;
+use crate::{file, user};
 
 const MAX_SIZE: usize = 4 << 20;
 
@@ -50,7 +50,7 @@ pub struct Edited {
 impl Engine {
     /// The file that we edit unless we are told another.
     pub fn config_path(self) -> PathBuf {
-        let base = config::user_dir().unwrap_or_else(|| "/etc".into());
+        let base = user::config_dir();
         match self {
             Self::Docker => base.join("docker/daemon.json"),
             Self::Containerd => {
@@ -88,7 +88,7 @@ impl Engine {
 
     /// The command that makes the engine read the file again.
     pub fn reload_command(self, path: &Path) -> Option<String> {
-        let systemctl = if config::is_admin() { "systemctl" } else { "systemctl --user" };
+        let systemctl = if user::is_admin() { "systemctl" } else { "systemctl --user" };
         let action = match self {
             Self::Docker => "reload docker",
             Self::Containerd if k3s::is_template(path) => "restart k3s",
@@ -140,13 +140,12 @@ impl Engine {
 
 /// The text of a config file. A missing one is empty.
 pub fn read(path: &Path) -> Result<String> {
-    let bytes = match File::open(path).and_then(|file| file::read_limited(file, MAX_SIZE)) {
+    let bytes = match file::read(path, MAX_SIZE) {
         Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
         bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
     };
     String::from_utf8(bytes).map_err(|error| {
-        let valid = error.as_bytes().iter().take(error.utf8_error().valid_up_to());
-        let line = valid.filter(|&&byte| byte == b'\n').count() + 1;
+        let line = text::line_at(error.as_bytes(), error.utf8_error().valid_up_to());
         anyhow::anyhow!(
             "{}: line {line} is not UTF-8; save the file in that encoding",
             path.display()

@@ -1,7 +1,6 @@
 //! The name that an engine has for a container. Docker and Podman do not put it in the bundle,
 //! but the bundle shows where they keep it.
 
-use std::fs::File;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -40,5 +39,5 @@ pub fn container_name(bundle: &Bundle, id: &str) -> Option<String> {
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&file::read_limited(File::open(path).ok()?, MAX_SIZE).ok()?).ok()
+    serde_json::from_slice(&file::read(path, MAX_SIZE).ok()?).ok()
 }

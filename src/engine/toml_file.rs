@@ -5,6 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml_edit::{Decor, DocumentMut, Item, Table, TableLike, Value};
 
+use crate::format::text::line_at;
+
 /// After a header or a value that is there only for our sake.
 const ADDED: &str = " # added by rungpuctl register";
 /// After a value that we replaced, and before all that stood there.
@@ -15,8 +17,8 @@ pub struct TomlFile(DocumentMut);
 impl TomlFile {
     pub fn parse(text: &str) -> Result<Self> {
         text.parse().map(Self).map_err(|error: toml_edit::TomlError| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+            let line = line_at(text, error.span().unwrap_or_default().start);
+            anyhow!("line {line}: {}", error.message())
         })
     }
 

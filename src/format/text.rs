@@ -32,6 +32,11 @@ pub fn duration(text: &str) -> Option<Duration> {
     seconds.or_else(|| humantime::parse_duration(&text).ok())
 }
 
+/// The number of the line that has the byte at `offset`, from 1.
+pub fn line_at(text: impl AsRef<[u8]>, offset: usize) -> usize {
+    text.as_ref().iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1
+}
+
 /// The value of `key` in the `Key: value` lines of a procfs file.
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     let mut pairs = text.lines().filter_map(|line| line.split_once(':'));

@@ -23,9 +23,9 @@ use super::kernel::{PCI_DEVICES, PROC};
 use super::search::{Search, Stamp, stamp};
 use super::{Host, Refresh, Wanted};
 use crate::config::Config;
-use crate::file;
 use crate::format::version::Version;
 use crate::sys::since_boot;
+use crate::{file, user};
 
 /// A lost GPU can come back, after a reset, without leaving a trace.
 const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
@@ -51,7 +51,7 @@ pub fn get_or_discover(
 ) -> Result<Host> {
     let asked = since_boot();
     let question = question(config, wanted, driver);
-    let dir = file::run_dir();
+    let dir = user::run_dir();
     let cached = || {
         read(dir.as_ref()?)
             .filter(|entry| entry.question == question && entry.serves(refresh, asked))

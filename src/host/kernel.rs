@@ -7,12 +7,13 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::file::{self, STANDARD_PATH};
 use crate::format::bus_id::BusId;
 use crate::format::text;
 use crate::format::version::Version;
 use crate::sys::child;
+use crate::user;
 
 pub const PROC: &str = "/proc/driver/nvidia";
 pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
@@ -57,7 +58,7 @@ pub fn refuse_other_platforms() -> Result<()> {
 /// Runs the `modprobe` of the driver root, which is where the driver's modules are.
 pub(super) fn load_module(config: &Config, module: &str) -> Result<()> {
     ensure!(config.load_modules, "load-modules is off");
-    ensure!(!config::is_rootless(), "only root can load a module");
+    ensure!(!user::is_rootless(), "only root can load a module");
     child::run(|| {
         // No descriptor can be opened for this in a root without /dev.
         let null = || fs::File::options().read(true).write(true).open("/dev/null");

@@ -28,7 +28,7 @@ use super::name::Name;
 use crate::request::Token;
 use crate::sys::unix_time;
 use crate::tree::Node;
-use crate::{config, file};
+use crate::{file, user};
 
 pub const DIR: &str = "/run/rungpu/leases";
 const GROUP: &str = "rungpu";
@@ -89,7 +89,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open() -> Result<Self> {
-        if !Path::new(DIR).exists() && config::is_admin() {
+        if !Path::new(DIR).exists() && user::is_admin() {
             Self::set_up().with_context(|| format!("cannot create {DIR}"))?;
         }
         let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
@@ -110,7 +110,7 @@ impl Ledger {
         let group =
             nix::unistd::Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
         let lock = Path::new(DIR).join("lock");
-        file::create_dir(Path::new(file::RUN_DIR), 0o755)?;
+        file::create_dir(Path::new(user::RUN_DIR), 0o755)?;
         file::create_dir(Path::new(DIR), 0o755)?;
         // The lock must be root's before anyone else can create it.
         let lock = open_lock(&lock, OFlags::CREATE)?;

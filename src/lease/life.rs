@@ -177,7 +177,7 @@ pub fn process_name(pid: u32) -> String {
 }
 
 fn stat(pid: u32) -> io::Result<Stat> {
-    let bytes = file::read_limited(fs::File::open(format!("/proc/{pid}/stat"))?, 4096)?;
+    let bytes = file::read(format!("/proc/{pid}/stat"), 4096)?;
     Stat::parse(&bytes).ok_or_else(|| ErrorKind::InvalidData.into())
 }
 

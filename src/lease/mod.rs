@@ -11,7 +11,6 @@ mod ledger;
 mod life;
 mod name;
 mod refusal;
-mod settings;
 mod survey;
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +20,6 @@ pub use ledger::Ledger;
 pub use life::{Life, State, all_processes, process_name};
 pub use name::Phase;
 pub use refusal::short;
-pub use settings::Settings;
 pub use survey::{Entry, everyone};
 
 use crate::request::{Hold, Token};

@@ -122,7 +122,7 @@ pub fn run() -> Result<()> {
             env!("CARGO_PKG_VERSION")
         ));
     }
-    let mut config = Loaded::read().into_strict()?;
+    let mut config = Loaded::read().strict()?.clone();
     config.load_modules &= cli.load_kmods;
     config.driver_root = cli.root.unwrap_or(config.driver_root);
     crate::logging::add_debug_log(cli.debug.as_deref());

@@ -155,7 +155,7 @@ pub fn run() -> Result<()> {
             warm::prepare_devices(Loaded::read().strict()?)
         }
         Command::System(System::CreateDeviceNodes { load_kernel_modules, .. }) => {
-            let mut config = Loaded::read().into_strict()?;
+            let mut config = Loaded::read().strict()?.clone();
             config.load_modules = load_kernel_modules;
             crate::host::kernel::module_version(&config)?;
             Nodes::find(&[Need::Control, Need::Uvm { required: true }, Need::Modeset], &config)

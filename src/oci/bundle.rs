@@ -3,7 +3,7 @@
 //! It is someone else's document, so it stays a JSON tree: we look only at what we need, and
 //! leave it to the runtime to judge the rest.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -41,9 +41,8 @@ impl Bundle {
         let dir = std::path::absolute(dir).context("cannot find the bundle")?;
         let spec_path = dir.join(spec);
         let shown = spec_path.display();
-        let bytes = File::open(&spec_path)
-            .and_then(|file| file::read_limited(file, MAX_SIZE))
-            .with_context(|| format!("cannot read {shown}"))?;
+        let bytes =
+            file::read(&spec_path, MAX_SIZE).with_context(|| format!("cannot read {shown}"))?;
         let tree: Value = serde_json::from_str(&text::decode(&bytes))
             .with_context(|| format!("{shown} is not valid JSON"))?;
         ensure!(tree.is_object(), "{shown} is not a JSON object");

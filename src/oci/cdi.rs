@@ -1,6 +1,5 @@
 //! Container Device Interface specs: the ones that we write, and the names in the host's.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -143,7 +142,7 @@ pub fn nodes_of(names: &[String]) -> Result<Vec<PathBuf>> {
 }
 
 fn read(path: &Path) -> Result<Spec> {
-    let bytes = file::read_limited(File::open(path)?, MAX_SIZE)?;
+    let bytes = file::read(path, MAX_SIZE)?;
     parse(&text::decode(&bytes))
 }
 

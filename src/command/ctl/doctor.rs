@@ -16,6 +16,7 @@ use crate::lease::{self, Ledger, State};
 use crate::oci::{cdi, runtime};
 use crate::plan::{self, table};
 use crate::request::{Asker, Capabilities, Request};
+use crate::user;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -272,7 +273,7 @@ fn specs(found: &mut Findings, host: Option<&Host>) {
 }
 
 fn ledger(found: &mut Findings) {
-    if rustix::fs::statvfs(crate::file::RUN_DIR)
+    if rustix::fs::statvfs(user::RUN_DIR)
         .or_else(|_| rustix::fs::statvfs("/run"))
         .is_ok_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0)
     {

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::engine::{self, Edited, Engine, Registration};
-use crate::file;
 use crate::oci::runtime;
+use crate::{file, user};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,7 +38,7 @@ pub fn register(args: &Args, program: &str, as_default: bool, config: &Config) -
         let theirs = theirs.or_else(|| name.starts_with('/').then(|| name.into()));
         let differs =
             |theirs: &PathBuf| usual.as_ref().is_none_or(|usual| !file::is_same(usual, theirs));
-        let base = config::user_dir().unwrap_or_else(|| "/etc".into());
+        let base = user::config_dir();
         *link.borrow_mut() =
             theirs.filter(differs).map(|theirs| runtime::link_over(&base, &theirs, program));
         link.borrow().as_ref().unwrap_or(&shim).display().to_string()

@@ -5,20 +5,20 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::cdi;
-use crate::config::{self, Config, Loaded};
+use crate::config::{Config, Loaded};
 use crate::host::nodes::Nodes;
 use crate::host::{Host, Refresh};
 use crate::lease::Ledger;
 use crate::plan::{self, table};
 use crate::request::{Asker, DeviceList, Request};
-use crate::{file, oci};
+use crate::{file, oci, user};
 
 /// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
 const NVIDIAS_SPEC: &str = "/var/run/cdi/nvidia.yaml";
 
 pub fn run(loaded: &Loaded) -> Result<()> {
     prepare_devices(loaded.strict()?)?;
-    if !config::is_admin() {
+    if !user::is_admin() {
         return Ok(());
     }
     Ledger::set_up().context("cannot set up the ledger")?;

@@ -7,12 +7,13 @@ mod text;
 
 use anyhow::{Context, Result};
 
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::failures::{self, Failure};
 use crate::host::{Device, Host, Refresh};
 use crate::lease::{self, Entry, Ledger, Phase, State};
 use crate::plan::table;
 use crate::request::Hold;
+use crate::user;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,7 +45,7 @@ struct Row<'a> {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    if config::is_admin() {
+    if user::is_admin() {
         // The group may have been created since the ledger was.
         Ledger::set_up().context("cannot set up the ledger")?;
     }

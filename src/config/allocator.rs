@@ -10,20 +10,20 @@ use crate::request::{DeviceList, Hold, Request};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Settings {
+pub struct Allocator {
     /// The GPUs that a count may take.
     #[serde(deserialize_with = "pool")]
     pub pool: DeviceList,
     pub default_hold: Hold,
     pub allow_holds: Vec<Hold>,
     /// The longest wait while an engine is waiting for us.
-    #[serde(deserialize_with = "crate::config::duration")]
+    #[serde(deserialize_with = "super::duration")]
     pub max_wait: Duration,
     /// Whether a count asks NVML which GPUs are computing.
     pub avoid_busy: bool,
 }
 
-impl Default for Settings {
+impl Default for Allocator {
     fn default() -> Self {
         Self {
             pool: DeviceList::All,
@@ -35,7 +35,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl Allocator {
     pub fn hold_for(&self, request: &Request) -> Result<Hold> {
         let claim = &request.claim;
         let hold = match claim.hold {

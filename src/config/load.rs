@@ -1,0 +1,185 @@
+//! Finding the config files, and making do with a broken one.
+
+use std::env;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use super::{Config, from_keys, nvidia, parse, parse_keys};
+use crate::format::text;
+use crate::request::Policy;
+use crate::{file, logging, user};
+
+pub const VARIABLE: &str = "RUNGPU_CONFIG";
+const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
+const MAX_SIZE: usize = 256 << 10;
+
+/// The config as far as it could be read. A broken one must stop only what needs a GPU.
+#[derive(Default)]
+pub struct Loaded {
+    /// Our file, and NVIDIA's beneath it, if they exist.
+    pub path: Option<PathBuf>,
+    pub nvidia_path: Option<PathBuf>,
+    pub nvidia: nvidia::Translation,
+    config: Config,
+    /// A file, and what is wrong with it.
+    error: Option<(PathBuf, String)>,
+}
+
+struct Source {
+    path: PathBuf,
+    text: io::Result<String>,
+}
+
+impl Loaded {
+    pub fn read() -> Self {
+        Self::read_with(None)
+    }
+
+    /// `nvidias` names NVIDIA's file, which must then exist.
+    pub fn read_with(nvidias: Option<PathBuf>) -> Self {
+        let named = env::var_os(VARIABLE).filter(|path| !path.is_empty());
+        let personal = || Source::if_present(user::own_config_dir()?.join("rungpu/config.toml"));
+        let ours = named.map(Source::read).or_else(personal);
+        let loaded = Self::from_files(
+            ours.or_else(|| Source::if_present(SYSTEM_PATH)),
+            nvidias.map(Source::read).or_else(|| Source::if_present(nvidia::path())),
+        );
+        logging::add_debug_log(Some(&*loaded.config.debug_log).filter(|path| path.is_absolute()));
+        loaded
+    }
+
+    fn from_files(ours: Option<Source>, nvidias: Option<Source>) -> Self {
+        let mut loaded = Self::default();
+        if let Some(file) = nvidias {
+            let config = file.text().and_then(parse_keys).and_then(|keys| {
+                loaded.nvidia = nvidia::translate(keys);
+                from_keys(loaded.nvidia.ours.clone())
+            });
+            loaded.take(&file, config);
+            loaded.nvidia_path = Some(file.path);
+        }
+        if let Some(file) = ours {
+            let config = file.text().and_then(|text| parse_over(text, &loaded.nvidia.ours));
+            loaded.take(&file, config);
+            loaded.path = Some(file.path);
+        }
+        if loaded.error.is_some() {
+            loaded.config.policy = Policy::open();
+        }
+        loaded
+    }
+
+    /// Of a broken file it keeps `runtimes`: `kill` must reach the runtime that has the container.
+    fn take(&mut self, file: &Source, config: Result<Config>) {
+        match config {
+            Ok(config) => self.config = config,
+            Err(error) => {
+                self.config.runtimes.splice(..0, runtimes_in(file.text().unwrap_or_default()));
+                let message = format!("{}: {error:#}", file.path.display());
+                self.error.get_or_insert((file.path.clone(), message));
+            }
+        }
+    }
+
+    /// What is enough to pass a call on, and to tell whether a container wants a GPU.
+    pub fn lenient(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn strict(&self) -> Result<&Config> {
+        self.warnings().for_each(|warning| log::warn!("{warning}"));
+        self.error().map_or(Ok(&self.config), |(_, error)| Err(anyhow!("{error}")))
+    }
+
+    pub fn error(&self) -> Option<(&Path, &str)> {
+        self.error.as_ref().map(|(path, error)| (path.as_path(), error.as_str()))
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let path = self.nvidia_path.as_deref().unwrap_or(Path::new("")).display();
+        let warning = move |key| format!("{path} sets {key}, which rungpu does not honour");
+        self.nvidia.dropped.iter().map(warning)
+    }
+}
+
+impl Source {
+    fn read(path: impl Into<PathBuf>) -> Self {
+        let path = path.into();
+        let text = file::read(&path, MAX_SIZE).map(|bytes| text::decode(&bytes).into_owned());
+        // The hook is told of it, and has another working directory.
+        Self { path: std::path::absolute(&path).unwrap_or(path), text }
+    }
+
+    fn if_present(path: impl Into<PathBuf>) -> Option<Self> {
+        let is_missing = |error: &io::Error| error.kind() == ErrorKind::NotFound;
+        Some(Self::read(path)).filter(|file| !file.text.as_ref().is_err_and(is_missing))
+    }
+
+    fn text(&self) -> Result<&str> {
+        self.text.as_deref().map_err(|error| anyhow!("{error}"))
+    }
+}
+
+fn parse_over(text: &str, beneath: &toml::Table) -> Result<Config> {
+    // Alone first, so that a mistake has its line.
+    let alone = parse(text)?;
+    if beneath.is_empty() {
+        return Ok(alone);
+    }
+    let mut keys = beneath.clone();
+    nvidia::merge(&mut keys, parse_keys(text)?);
+    from_keys(keys)
+}
+
+fn runtimes_in(broken: &str) -> Vec<String> {
+    let (table, _errors) = toml::de::DeTable::parse_recoverable(broken);
+    let listed = table.get_ref().get("runtimes").and_then(|value| value.get_ref().as_array());
+    let names = listed.into_iter().flatten().filter_map(|name| name.get_ref().as_str());
+    names.map(str::to_owned).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+    use std::time::Duration;
+
+    fn load(text: &str) -> Loaded {
+        Loaded::from_files(Some(Source { path: "/c.toml".into(), text: Ok(text.into()) }), None)
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_is_read() {
+        let loaded = load("# mine\r\nnvml-timeout = 5 # seconds\r\n");
+        assert_eq!(loaded.strict().unwrap().nvml_timeout, Duration::from_secs(5));
+    }
+
+    #[test]
+    fn mistakes_are_named_with_their_line() {
+        for (text, expected) in [
+            (
+                "\ndriver_root = '/x'",
+                "line 2: unknown key \"driver_root\"; the nearest valid one is `driver-root`",
+            ),
+            ("[policy]\n\nallow-capabilities = ['gpu']", "line 3: the unknown capability \"gpu\""),
+            ("nvml-timeout = 'soon'", "line 1: expected a duration"),
+            ("driver-root = 'x'", "\"x\" is not an absolute path"),
+            ("version = 2", "version is 2"),
+        ] {
+            let error = load(text).strict().unwrap_err().to_string();
+            assert!(error.starts_with(&format!("/c.toml: {expected}")), "{error}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::format::seeded())]
+
+        #[test]
+        fn a_mistake_further_down_leaves_the_runtime_known(mistake in "[a-q\\[\\]=\"'. \n]{0,30}") {
+            let loaded = load(&format!("runtimes = ['youki']\n{mistake}"));
+            prop_assert_eq!(&loaded.lenient().runtimes[0], "youki");
+        }
+    }
+}
