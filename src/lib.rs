@@ -19,9 +19,10 @@ mod logging;
 mod nvidia;
 mod oci;
 mod plan;
+mod programs;
 mod request;
 mod sys;
 mod tree;
 mod user;
 
-pub use nvidia::{ctl, hook, shim};
+pub use programs::{ctl, hook, shim};

@@ -57,11 +57,6 @@ pub fn add_debug_log(path: Option<&Path>) {
     }
 }
 
-/// Opens the log while its path still means what the runtime meant.
-pub fn open_before_leaving_host() {
-    log::logger().flush();
-}
-
 impl Logger {
     fn file(&self) -> Option<&File> {
         let open =
@@ -121,7 +116,5 @@ impl log::Log for Logger {
         }
     }
 
-    fn flush(&self) {
-        self.file();
-    }
+    fn flush(&self) {}
 }

@@ -7,13 +7,14 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
 
 /// The most links and missing directories that we follow by hand in one path.
-const MAX_STEPS: usize = 16;
+const MAX_STEPS: usize = 24;
 
 /// What tells one file from every other.
 pub fn identity(stat: &Stat) -> (u64, u64) {
@@ -38,14 +39,9 @@ impl Tree {
     pub fn resolve(&self, path: impl AsRef<Path>) -> io::Result<Option<Node>> {
         // pathrs makes this call too, but reads procfs to describe each failure, and most of ours
         // only say that the image lacks something. It has the retries and the fallback.
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
         let inside = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        match fs::openat2(
-            self,
-            path.as_ref(),
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-            inside,
-        ) {
+        match fs::openat2(self, path.as_ref(), flags, Mode::empty(), inside) {
             Err(Errno::NOSYS | Errno::PERM | Errno::AGAIN) => {}
             fd => return unless_absent(fd)?.map(Node::new).transpose(),
         }
@@ -69,16 +65,18 @@ impl Tree {
         self.resolve(path)?.map_or(Ok(None), |node| node.open())
     }
 
-    /// The directory that holds the file at `path`, and its name there, once links are followed.
-    pub fn holder(&self, path: &Path) -> io::Result<Option<(Node, OsString)>> {
+    /// The file at `path` and the directory that holds it, once links are followed.
+    pub fn with_holder(&self, path: &Path) -> io::Result<Option<(Node, Node)>> {
         let mut path = path.to_owned();
         for _ in 0..MAX_STEPS {
             let Some((parent, name)) = split(&path) else { break };
             let Some(dir) = self.dir(parent)? else { break };
-            match dir.link_target(name)? {
-                Some(target) => path = parent.join(target),
-                None => return Ok(Some((dir, name.to_owned()))),
+            let Some(file) = dir.child(name)? else { break };
+            if !file.kind().is_symlink() {
+                return Ok(Some((file, dir)));
             }
+            let Some(target) = dir.link_target(name)? else { break };
+            path = parent.join(target);
         }
         Ok(None)
     }
@@ -86,21 +84,25 @@ impl Tree {
     /// The last directory that exists on the way to `path`, and the names that are missing
     /// beneath it. A dangling link is followed to where its target would be.
     pub fn nearest(&self, path: &Path) -> io::Result<Option<(Node, Vec<OsString>)>> {
-        let (mut path, mut missing) = (path.to_owned(), Vec::new());
+        // The names are gathered from the last to the first.
+        let (mut path, mut missing) = (path.to_owned(), Vec::<OsString>::new());
         for _ in 0..MAX_STEPS {
-            if let Some(node) = self.resolve(&path)? {
-                missing.reverse();
-                return Ok(node.is_dir().then_some((node, missing)));
-            }
-            let Some((parent, name)) = split(&path) else { break };
-            let target = self.dir(parent)?.map(|dir| dir.link_target(name));
-            path = match target.transpose()?.flatten() {
-                Some(target) => parent.join(target),
-                None => {
-                    missing.push(name.to_owned());
-                    parent.to_owned()
-                }
+            let Some(node) = self.resolve(&path)? else {
+                let Some((parent, name)) = split(&path) else { break };
+                missing.push(name.to_owned());
+                path = parent.to_owned();
+                continue;
             };
+            if !node.is_dir() {
+                break;
+            }
+            let Some(target) = missing.last().map_or(Ok(None), |name| node.link_target(name))?
+            else {
+                missing.reverse();
+                return Ok(Some((node, missing)));
+            };
+            missing.pop();
+            path.push(target);
         }
         Ok(None)
     }
@@ -164,7 +166,6 @@ impl Node {
 
     /// What an entry of this directory points to, if it is a link.
     pub fn link_target(&self, name: &OsStr) -> io::Result<Option<PathBuf>> {
-        use std::os::unix::ffi::OsStringExt;
         match fs::readlinkat(self, name, Vec::new()) {
             Err(Errno::INVAL) => Ok(None),
             target => Ok(unless_absent(target)?.map(|t| OsString::from_vec(t.into_bytes()).into())),

@@ -107,7 +107,7 @@ fn memory(sim: &Sim) {
         let cache = std::fs::metadata(fresh.0.dir.join("rootfs/etc/ld.so.cache")).unwrap().len();
         drop(container);
         // Discovery is the most that the shim does.
-        sh("rm -f /run/rungpu/host.json");
+        sh("rm -f /run/rungpu/host");
         let dir = fresh.0.dir.display();
         let shim =
             peak(&format!("env RUNGPU_CONFIG=/run/no-runtime.toml rungpu create -b {dir} x"));
@@ -121,7 +121,7 @@ fn slow_nvml(sim: &mut Sim) {
     }
     let case = Case::new(sim, ONE, 0, None);
     sim.change(|host| host.nvml_delay = Duration::from_secs(2));
-    sh("rm /run/rungpu/host.json");
+    sh("rm /run/rungpu/host");
     println!("\nWith an NVML that takes 2 s, 32 starts at once through the shim");
     for cache in ["cold", "warm"] {
         let before = sim.nvml_loads();

@@ -1,5 +1,11 @@
 //! The OCI hook that puts the NVIDIA driver into a container.
 
-fn main() -> std::process::ExitCode {
+// See `sys::start`.
+#![no_main]
+
+#[allow(unsafe_code)]
+// SAFETY: under `no_main` nothing else has this name.
+#[unsafe(no_mangle)]
+extern "C" fn main() -> std::ffi::c_int {
     rungpu::hook()
 }

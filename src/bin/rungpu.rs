@@ -1,5 +1,11 @@
 //! An OCI runtime with runc's command line that gives containers NVIDIA GPUs.
 
-fn main() -> std::process::ExitCode {
+// See `sys::start`.
+#![no_main]
+
+#[allow(unsafe_code)]
+// SAFETY: under `no_main` nothing else has this name.
+#[unsafe(no_mangle)]
+extern "C" fn main() -> std::ffi::c_int {
     rungpu::shim()
 }

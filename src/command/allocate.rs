@@ -24,6 +24,15 @@ pub struct Holder<'a> {
     pub life: Life,
 }
 
+impl<'a> Holder<'a> {
+    pub fn container(way: Way, bundle: &Bundle, id: &'a str, life: Life) -> Self {
+        // Engines show their ids cut to twelve digits.
+        let short_id = || id.chars().take(if id.len() == 64 { 12 } else { usize::MAX }).collect();
+        let name = bundle.name().or_else(|| engine::container_name(bundle, id));
+        Self { way, label: name.unwrap_or_else(short_id), id: Some(id), life }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
     /// The shim, with a hash that identifies its bundle.
@@ -42,7 +51,7 @@ pub fn for_container<'a>(
     host: &'a Host,
     config: &Config,
     bundle: &Bundle,
-    (way, id, life): (Way, &'a str, Life),
+    holder: Holder<'a>,
 ) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
     if request.claim.count.is_some() {
         let (major, rules) = (nodes::gpu_major()?, bundle.device_rules());
@@ -51,11 +60,7 @@ pub fn for_container<'a>(
             host.gpus.iter().filter_map(number).any(|number| device_filter::allows(&rules, number));
         ensure_count_holds(allowed || bundle.has_gpu_nodes())?;
     }
-    // Engines show their ids cut to twelve digits.
-    let short_id = || id.chars().take(if id.len() == 64 { 12 } else { usize::MAX }).collect();
-    let label =
-        bundle.name().or_else(|| engine::container_name(bundle, id)).unwrap_or_else(short_id);
-    allocate(request, host, config, Holder { way, label, id: Some(id), life })
+    allocate(request, host, config, holder)
 }
 
 /// Makes every check before it waits, so a request that can never be met fails at once.
@@ -77,7 +82,8 @@ pub fn allocate<'a>(
         Err(unmet) if request.only_warn => log::warn!("{unmet}"),
         checked => checked?,
     }
-    for gpu in host.lost.iter().filter(|_| request.devices == DeviceList::All && !claim.assigns()) {
+    let wants_all = request.devices == DeviceList::All && !claim.assigns();
+    for gpu in host.lost.iter().filter(|_| wants_all) {
         log::warn!("leaving out GPU {}, which is lost: {}", gpu.index, gpu.reason);
     }
     if candidates.is_empty() {
@@ -89,7 +95,7 @@ pub fn allocate<'a>(
         hold: run.as_ref().map_or_else(|| settings.hold_for(request), |run| Ok(run.hold()))?,
         count: claim.count,
         busy: if has_choice && settings.avoid_busy { busy(host, config) } else { Vec::new() },
-        wants_all: request.devices == DeviceList::All && !claim.assigns(),
+        wants_all,
         label: holder.label,
         id: holder.id,
         life: holder.life,

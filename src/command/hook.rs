@@ -1,13 +1,12 @@
 //! `rungpu-hook`: puts the driver and the GPUs into a container that has been created.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::path::Path;
-use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 
-use super::allocate::{self, Way};
-use super::request;
+use super::allocate::{self, Holder, Way};
+use super::{print, request};
 use crate::config::{Config, Loaded};
 use crate::container::{self, Cgroup, Process, Rootfs};
 use crate::format::device_filter;
@@ -18,7 +17,7 @@ use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, Grant, Mode};
 use crate::oci::state::State;
 use crate::plan::{self, Inputs, Step};
-use crate::request::{Capabilities, Request};
+use crate::request::Request;
 use crate::{failures, logging};
 
 const USAGE: &str = "\
@@ -34,7 +33,7 @@ Make it a prestart or createRuntime hook in config.json, or run it by hand:
 poststop is optional. It removes the records of leases that have ended.
 ";
 
-pub fn main() -> ExitCode {
+pub fn main() -> Result<()> {
     let args: Vec<String> =
         std::env::args_os().skip(1).map(|arg| arg.to_string_lossy().into_owned()).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
@@ -44,22 +43,21 @@ pub fn main() -> ExitCode {
     };
     let log = grant.iter().flatten().next().map(|grant| grant.log.clone());
     logging::init(log.unwrap_or_default(), true);
-    super::finish(grant.and_then(|grant| match args.as_slice() {
+    let grant = grant?;
+    match args.as_slice() {
         ["prestart"] | ["prestart", GRANT_FLAG, _] => prestart(&Loaded::read(), grant, Mode::Plain),
         ["prestart", CDI_FLAG] => prestart(&Loaded::read(), None, Mode::Cdi),
         ["poststop"] => {
             poststop();
             Ok(())
         }
-        ["--help" | "-h"] => Ok(io::stdout().write_all(USAGE.as_bytes())?),
-        ["--version" | "-V"] => {
-            Ok(writeln!(io::stdout(), "rungpu-hook {}", env!("CARGO_PKG_VERSION"))?)
-        }
+        ["--help" | "-h"] => print(USAGE),
+        ["--version" | "-V"] => print(concat!("rungpu-hook ", env!("CARGO_PKG_VERSION"), "\n")),
         _ => bail!(
             "rungpu-hook was called with {args:?}; in config.json, give it \"args\": \
              [\"rungpu-hook\", \"prestart\"] (see --help)"
         ),
-    }))
+    }
 }
 
 fn read_state() -> Result<State> {
@@ -95,7 +93,7 @@ fn finish_for_shim(state: &State, loaded: &Loaded, grant: &Grant) -> Result<()> 
     if container::is_served(&rootfs)? {
         return Ok(());
     }
-    let host = request::load_host(config, &mut request, true)?;
+    let host = request::host_for(config, &mut request, true)?;
     let devices = plan::by_uuids(&grant.devices, &host)?;
     let (_, steps) = make_plan(&request, &host, config, &devices, &rootfs)?;
     container::inject(&process, &bundle, &rootfs, steps)
@@ -120,9 +118,9 @@ pub fn serve(
     if container::is_served(&rootfs)? {
         return Ok(());
     }
-    let host = request::load_host(config, &mut request, false)?;
+    let host = request::host_for(config, &mut request, false)?;
     let cgroup = Cgroup::of(&process)?;
-    let holder = (Way::Hook, state.id.as_str(), life(&process, cgroup.as_ref())?);
+    let holder = Holder::container(Way::Hook, bundle, &state.id, life(&process, cgroup.as_ref())?);
     let (devices, lease) = allocate::for_container(&request, &host, config, bundle, holder)?;
     // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
     // so the lease can still be given back.
@@ -151,8 +149,7 @@ fn make_plan(
 ) -> Result<(Nodes, Vec<Step>)> {
     let nodes = Nodes::find(&plan::needs(request, devices), config)?;
     let cache_file = container::cache_file(rootfs)?;
-    let compat32 = request.capabilities.has_any(Capabilities::COMPAT32);
-    let image = container::read_image(rootfs, &cache_file, compat32)?;
+    let image = container::read_image(rootfs, &cache_file, request.capabilities)?;
     let module_files = &kernel::status_files();
     let inputs = Inputs { request, host, config, devices, nodes: &nodes, module_files };
     let steps = plan::steps(&inputs, image);

@@ -7,24 +7,28 @@ mod request;
 pub mod shim;
 
 use std::env;
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::config::{self, Loaded};
+use crate::config::{self, Config, Loaded};
 use crate::file::STANDARD_PATH;
+use crate::host::{Host, Refresh};
 use crate::oci::edit::{HOOK_NAME, Hook};
+use crate::plan::table;
 
-/// The one place where an error is reported.
-pub fn finish(result: Result<()>) -> ExitCode {
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            log::error!("{error:#}");
-            ExitCode::FAILURE
-        }
+/// A reader such as `head` may stop early, which is no error.
+pub fn print(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => Ok(written?),
     }
+}
+
+/// The host, with every file that a plan may want.
+pub fn load_host(config: &Config, refresh: Refresh) -> Result<Host> {
+    Host::load(config, &table::wanted(), refresh)
 }
 
 /// Another of our programs, which are installed together.
@@ -41,13 +45,10 @@ fn sibling(name: &str) -> Result<PathBuf> {
 /// Our hook, set to find what this program found.
 fn hook_entry(config: &Loaded) -> Result<Hook> {
     let mut env = vec![format!("PATH={STANDARD_PATH}")];
-    env.extend(config.path.iter().map(|path| format!("{}={}", config::VARIABLE, path.display())));
-    env.extend(
-        config
-            .nvidia_path
-            .iter()
-            .map(|path| format!("{}={}", config::nvidia::VARIABLE, path.display())),
-    );
+    let files = [(config::VARIABLE, &config.path), (config::nvidia::VARIABLE, &config.nvidia_path)];
+    for (variable, path) in files {
+        env.extend(path.iter().map(|path| format!("{variable}={}", path.display())));
+    }
     env.extend(env::var("XDG_RUNTIME_DIR").map(|dir| format!("XDG_RUNTIME_DIR={dir}")));
     Ok(Hook { path: sibling(HOOK_NAME)?, env })
 }

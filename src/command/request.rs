@@ -1,15 +1,18 @@
 //! What a bundle asks for, once CDI's names and nodes have been turned into devices.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 
 use super::allocate::ensure_count_holds;
+use super::load_host;
 use crate::config::{Config, Loaded};
 use crate::host::nodes::capability_path;
-use crate::host::{Device, Host, Refresh};
+use crate::host::{Device, Gpu, Host, Refresh};
 use crate::oci::bundle::Bundle;
 use crate::oci::cdi;
 use crate::oci::edit::Mode;
-use crate::plan::{self, table};
+use crate::plan::{self};
 use crate::request::{Asker, COUNT, DeviceList, Request, Selector};
 
 /// The request, and the config, which needs to be sound only if there is one.
@@ -41,7 +44,7 @@ pub fn read<'a>(
 }
 
 /// The host, as fresh as the request needs it, unless the shim has just seen to that.
-pub fn load_host(config: &Config, request: &mut Request, after_shim: bool) -> Result<Host> {
+pub fn host_for(config: &Config, request: &mut Request, after_shim: bool) -> Result<Host> {
     if !request.cdi_names.is_empty() {
         request.nodes = cdi::nodes_of(&request.cdi_names)?;
     }
@@ -53,20 +56,25 @@ pub fn load_host(config: &Config, request: &mut Request, after_shim: bool) -> Re
         }
         _ => Refresh::IfMigIsOn,
     };
-    let host = Host::load(config, &table::wanted(), refresh)?;
+    let host = load_host(config, refresh)?;
     if let DeviceList::These(selectors) = &mut request.devices {
-        let has_node = |path: std::path::PathBuf| request.nodes.contains(&path);
-        for gpu in host.gpus.iter().filter(|gpu| has_node(gpu.node().into())) {
-            let is_listed = |mig: &Device| {
-                plan::mig_access_files(&[*mig])
-                    .iter()
-                    .all(|file| capability_path(file).is_ok_and(|node| has_node(node.into())))
-            };
-            let migs = gpu.slices().filter(is_listed).filter_map(|device| device.mig);
-            let migs: Vec<_> =
-                migs.map(|mig| Selector::MigIndex { gpu: gpu.index, slot: mig.slot }).collect();
-            selectors.extend(if migs.is_empty() { vec![Selector::Index(gpu.index)] } else { migs });
-        }
+        selectors.extend(behind(&request.nodes, &host));
     }
     Ok(host)
+}
+
+/// The GPUs that have their node among these, or those of their MIG devices that have theirs.
+fn behind(nodes: &[PathBuf], host: &Host) -> Vec<Selector> {
+    let is_listed = |mig: &Device| {
+        let has_node =
+            |file: &String| capability_path(file).is_ok_and(|node| nodes.contains(&node));
+        plan::mig_access_files(&[*mig]).iter().all(has_node)
+    };
+    let selectors = |gpu: &Gpu| {
+        let migs = gpu.slices().filter(is_listed).filter_map(|device| device.mig);
+        let migs =
+            Vec::from_iter(migs.map(|mig| Selector::MigIndex { gpu: gpu.index, slot: mig.slot }));
+        if migs.is_empty() { vec![Selector::Index(gpu.index)] } else { migs }
+    };
+    host.gpus.iter().filter(|gpu| nodes.contains(&gpu.node().into())).flat_map(selectors).collect()
 }

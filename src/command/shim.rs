@@ -4,11 +4,11 @@ use std::convert::Infallible;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::allocate::{self, Way};
+use super::allocate::{self, Holder, Way};
 use super::request;
 use crate::config::Loaded;
 use crate::host::nodes::Nodes;
@@ -19,14 +19,11 @@ use crate::oci::runtime::{self, Action, Call};
 use crate::request::Request;
 use crate::{failures, logging, plan, user};
 
-pub fn main(mode: Mode) -> ExitCode {
+/// Becomes the runtime, unless it fails.
+pub fn main(mode: Mode) -> Result<Infallible> {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
-    let call = Call::scan(&args);
+    let call = &Call::scan(&args);
     logging::init(call.log.clone(), false);
-    super::finish(run(&call, &args, mode).map(drop))
-}
-
-fn run(call: &Call, args: &[OsString], mode: Mode) -> Result<Infallible> {
     let config = Loaded::read();
     let runtime = match env::args_os().next().and_then(|program| runtime::named_by(&program)) {
         Some(named) => runtime::find(&[named])?,
@@ -53,27 +50,22 @@ fn prepare_bundle(call: &Call, loaded: &Loaded, mode: Mode) -> Result<()> {
     };
     // An engine that knows CDI has acted on the annotations already, and left them.
     let is_served =
-        !bundle.asker().cdi_annotations.is_empty() && bundle.has_cdi_hooks() && mode != Mode::Cdi;
+        mode != Mode::Cdi && bundle.has_cdi_hooks() && !bundle.cdi_annotations().is_empty();
     let request = if is_served { None } else { request::read(&bundle, loaded, mode)? };
     let Some((mut request, config)) = request else { return bundle.save() };
+    // The hook would refuse a root that is missing, or is the host's.
     bundle.rootfs()?;
-    let host = request::load_host(config, &mut request, false)?;
+    let host = request::host_for(config, &mut request, false)?;
     let hook = super::hook_entry(loaded)?;
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
-    let way = if call.action == Action::Create {
-        Way::Create(bundle.key())
-    } else {
-        Way::Run(bundle.key())
-    };
-    let (devices, lease) =
-        allocate::for_container(&request, &host, config, &bundle, (way, &call.id, Life::ours()?))?;
-    let mut nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
+    let way = if call.action == Action::Create { Way::Create } else { Way::Run };
+    let holder = Holder::container(way(bundle.key()), &bundle, &call.id, Life::ours()?);
+    let (devices, lease) = allocate::for_container(&request, &host, config, &bundle, holder)?;
+    let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
     // A rootless runtime can neither make nodes nor filter them, and some fail if they are asked
     // to. The hook binds them.
-    if user::is_rootless() {
-        nodes = Nodes::default();
-    }
+    let nodes = if user::is_rootless() { Nodes::default() } else { nodes };
     nodes.link_for_systemd();
 
     let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();

@@ -1,10 +1,10 @@
 //! Carrying out prepared work from inside the container's mount namespace.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +18,9 @@ use super::rootfs::{Rootfs, same_mount};
 use crate::file;
 use crate::tree::{Node, split};
 
-pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<()> {
+/// Returns a warning for each optional task that failed. Nothing is logged from here, where a
+/// path may lead into the image.
+pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<Vec<String>> {
     let mut site = Site {
         rootfs,
         mounter,
@@ -26,15 +28,16 @@ pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<()> {
         dirs: HashMap::new(),
         temporary: file::temporary_name()?,
     };
+    let mut warnings = Vec::new();
     for Task { path, optional, job } in work.tasks {
-        log::debug!("providing {}", path.display());
         match site.run(&path, job).with_context(|| format!("cannot provide {}", path.display())) {
-            Err(error) if optional => log::warn!("{error:#}"),
+            Err(error) if optional => warnings.push(format!("{error:#}")),
             done => done?,
         }
     }
     // Otherwise they would be writable places, on the loader's path, in a read-only root.
-    site.mounts.iter().try_for_each(|mount| mounter.seal(mount))
+    site.mounts.iter().try_for_each(|mount| mounter.seal(mount))?;
+    Ok(warnings)
 }
 
 struct Site<'a> {
@@ -43,7 +46,7 @@ struct Site<'a> {
     /// The file systems that we have mounted.
     mounts: Vec<Rc<Node>>,
     /// Each directory is resolved once.
-    dirs: HashMap<PathBuf, Rc<Node>>,
+    dirs: HashMap<OsString, Rc<Node>>,
     /// The name under which a file is made before it is renamed into place.
     temporary: String,
 }
@@ -72,7 +75,7 @@ impl Site<'_> {
                 // Never through a link, which would let the image choose what gets hidden.
                 let point = subdirectory(&dir, name)?;
                 let tmpfs = Rc::new(self.mounter.tmpfs(self.rootfs, &dir, name, &point)?);
-                self.dirs.insert(path.to_owned(), Rc::clone(&tmpfs));
+                self.dirs.insert(path.into(), Rc::clone(&tmpfs));
                 self.mounts.push(tmpfs);
                 Ok(())
             }
@@ -81,7 +84,7 @@ impl Site<'_> {
 
     /// The directory at `path`, which is made if it is missing.
     fn dir(&mut self, path: &Path) -> Result<Rc<Node>> {
-        if let Some(dir) = self.dirs.get(path) {
+        if let Some(dir) = self.dirs.get(path.as_os_str()) {
             return Ok(Rc::clone(dir));
         }
         let nearest = self.rootfs.tree.nearest(path)?;
@@ -92,12 +95,12 @@ impl Site<'_> {
             dir = subdirectory(&dir, &name)?;
         }
         self.check_ours(&dir, path)?;
-        Ok(Rc::clone(self.dirs.entry(path.to_owned()).or_insert(Rc::new(dir))))
+        Ok(Rc::clone(self.dirs.entry(path.into()).or_insert(Rc::new(dir))))
     }
 
     fn check_ours(&self, dir: &Node, path: &Path) -> Result<()> {
         let ours =
-            self.mounts.iter().any(|mount| same_mount(dir, &**mount)) || self.rootfs.owns(dir);
+            self.rootfs.owns(dir) || self.mounts.iter().any(|mount| same_mount(dir, &**mount));
         ensure!(ours, "{} is on a mount that is not the container's own", path.display());
         Ok(())
     }
@@ -108,17 +111,12 @@ impl Site<'_> {
         }
         let create =
             |name: &OsStr| fs::mknodat(dir, name, FileType::RegularFile, Mode::from(0o644), 0);
-        let point = match dir.child(name)? {
-            Some(point) if !point.kind().is_symlink() => Some(point),
-            Some(_) => {
-                self.replace(dir, name, |temporary| Ok(create(temporary)?))?;
-                dir.child(name)?
-            }
-            None => {
-                unless_present(create(name))?;
-                dir.child(name)?
-            }
-        };
+        unless_present(create(name))?;
+        let mut point = dir.child(name)?;
+        if point.as_ref().is_some_and(|point| point.kind().is_symlink()) {
+            self.replace(dir, name, |temporary| Ok(create(temporary)?))?;
+            point = dir.child(name)?;
+        }
         let point = point.filter(|point| !point.is_dir() && !point.kind().is_symlink());
         self.mounter.bind(source, dir, name, &point.context("the image has a directory there")?)
     }
@@ -160,15 +158,13 @@ impl Site<'_> {
 
 /// A directory in `dir`, which is made if it is missing. A link is not one.
 pub fn subdirectory(dir: &Node, name: &OsStr) -> Result<Node> {
-    let existing = dir.child(name)?;
-    if existing.is_none() {
-        unless_present(fs::mkdirat(dir, name, Mode::from(0o755)))?;
-    }
-    let found = existing.map_or_else(|| dir.child(name), |node| Ok(Some(node)))?;
+    unless_present(fs::mkdirat(dir, name, Mode::from(0o755)))?;
+    let found = dir.child(name)?;
     found.filter(Node::is_dir).with_context(|| format!("{} is not a directory", name.display()))
 }
 
-/// Whether something was created. Another container with the same root may have been first.
+/// Whether something was created. The kernel says that a name is taken before it says that the
+/// directory cannot be written.
 fn unless_present(created: rustix::io::Result<()>) -> rustix::io::Result<bool> {
     match created {
         Err(Errno::EXIST) => Ok(false),

@@ -11,10 +11,9 @@ use rustix::process::{Resource, getrlimit, setrlimit};
 use super::{Process, systemd};
 use crate::format::device_filter::{self, DeviceNumber, Rule};
 use crate::format::{mountinfo, text};
+use crate::host::kernel::{CGROUPS, Cgroupfs};
 use crate::sys::bpf;
 use crate::user;
-
-const ROOT: &str = "/sys/fs/cgroup";
 
 /// The cgroup that decides which devices a container can open.
 pub struct Cgroup {
@@ -33,9 +32,7 @@ impl Cgroup {
                 .find(|(controllers, _)| controllers.split(',').any(|c| c == wanted))
                 .map(|line| line.1)
         };
-        // A hybrid host has both, and filters with v1. The runtimes tell by what is mounted.
-        let only_v2 =
-            rustix::fs::statfs(ROOT).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC);
+        let only_v2 = Cgroupfs::filtering() == Some(Cgroupfs::V2);
         let (name, unified) = match (member_of("devices").filter(|_| !only_v2), member_of("")) {
             (Some(name), _) => (Path::new(name), false),
             (None, Some(name)) => (Path::new(name), true),
@@ -47,7 +44,7 @@ impl Cgroup {
             pids.contains(&process.pid).then_some((path, pids))
         };
         // The mount table of a busy host is long, so the usual place is tried first.
-        let usual = Path::new(ROOT).join(if unified { "" } else { "devices" });
+        let usual = Path::new(CGROUPS).join(if unified { "" } else { "devices" });
         let usual = name.strip_prefix("/").ok().and_then(|name| members(usual.join(name)));
         let found = usual.or_else(|| mounted_at(name, unified).into_iter().find_map(members));
         let own = found.filter(|(_, pids)| pids.iter().all(|&pid| process.has_member(pid)));

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::loader::{self, Scanner};
+use super::loader;
 use super::rootfs::{Rootfs, same_mount};
+use super::scan::Scanner;
 use crate::format::elf::{Abi, Object};
 use crate::format::version::Version;
 use crate::format::{ld_cache, ld_conf};
 use crate::host::kernel::PROC;
 use crate::plan::{self, Compat, Image};
+use crate::request::Capabilities;
 use crate::tree::split;
 
 /// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
@@ -40,7 +42,12 @@ pub fn cache_file(rootfs: &Rootfs) -> Result<Vec<u8>> {
     rootfs.read(Path::new(ld_cache::PATH), ld_cache::MAX_SIZE)
 }
 
-pub fn read_image<'a>(rootfs: &Rootfs, cache_file: &'a [u8], compat32: bool) -> Result<Image<'a>> {
+pub fn read_image<'a>(
+    rootfs: &Rootfs,
+    cache_file: &'a [u8],
+    wanted: Capabilities,
+) -> Result<Image<'a>> {
+    let compat32 = wanted.has_any(Capabilities::COMPAT32);
     let link_dir = link_dir(rootfs)?;
     let musl = format!("/lib/ld-musl-{}.so.1", Abi::NATIVE.processor());
     let has_musl = rootfs.tree.resolve(musl)?.is_some();
@@ -94,15 +101,12 @@ fn link_dir(rootfs: &Rootfs) -> Result<PathBuf> {
 fn libc_dirs(rootfs: &Rootfs, abi: Abi) -> Result<Vec<PathBuf>> {
     for dir in abi.system_dirs() {
         let mut twins = vec![PathBuf::from(format!("/usr{dir}")), PathBuf::from(dir)];
-        let mut has_libc = false;
         for twin in &twins {
             let libc = rootfs.tree.file(twin.join("libc.so.6"))?;
-            has_libc |=
-                libc.is_some_and(|libc| Object::open(&libc).is_some_and(|libc| libc.abi == abi));
-        }
-        if has_libc {
-            twins.retain(|twin| matches!(rootfs.tree.dir(twin), Ok(Some(_))));
-            return Ok(twins);
+            if libc.is_some_and(|libc| Object::open(&libc).is_some_and(|libc| libc.abi == abi)) {
+                twins.retain(|twin| matches!(rootfs.tree.dir(twin), Ok(Some(_))));
+                return Ok(twins);
+            }
         }
     }
     Ok(Vec::new())

@@ -3,29 +3,19 @@
 //! Images rely on NVIDIA's toolkit to run it. We look only at what the cache cannot know: a
 //! directory that it lacks, or that has changed since it was written.
 
-use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Result;
 use rustix::fs::Stat;
-use rustix::time::{ClockId, clock_gettime};
 
-use super::rootfs::Rootfs;
-use crate::format::elf::Object;
-use crate::format::ld_cache::{Cache, Entry, compare_names};
+use super::scan::Scanner;
+use crate::format::ld_cache::{Cache, Entry};
 use crate::format::{ld_cache, ld_conf};
 use crate::host::Library;
 use crate::plan::{CONF_FILE, Glibc};
 use crate::tree::{Node, identity, split};
-
-/// Processor time, so that a slow disk does not change the outcome.
-const MAX_WORK: Duration = Duration::from_millis(600);
-const MAX_NAMES: usize = 100_000;
-/// The most that the names and paths of scanned libraries may add up to.
-const MAX_BYTES: usize = 8 << 20;
 
 pub fn read<'a>(
     scanner: &Scanner,
@@ -86,9 +76,11 @@ impl Directory {
 fn distinct(scanner: &Scanner, paths: Vec<PathBuf>) -> Vec<Directory> {
     let mut dirs: Vec<Directory> = Vec::new();
     for path in paths {
+        if dirs.iter().any(|dir| dir.paths.contains(&path)) {
+            continue;
+        }
         let Some(node) = scanner.resolve(&path).filter(Node::is_dir) else { continue };
         match dirs.iter_mut().find(|dir| identity(&dir.node.stat) == identity(&node.stat)) {
-            Some(dir) if dir.paths.contains(&path) => {}
             Some(dir) => dir.paths.push(path),
             None => dirs.push(Directory { node, paths: vec![path] }),
         }
@@ -97,9 +89,7 @@ fn distinct(scanner: &Scanner, paths: Vec<PathBuf>) -> Vec<Directory> {
 }
 
 fn refresh(scanner: &Scanner, cache: &mut Cache, dirs: &[Directory], written: (i64, i64)) {
-    let mut cached_dirs: Vec<&[u8]> = cache.entries().iter().map(|e| e.split_path().0).collect();
-    cached_dirs.dedup();
-    let cached_dirs: HashSet<&[u8]> = cached_dirs.into_iter().collect();
+    let cached_dirs = cache.directories();
     let cached_as =
         |dir: &Directory| dir.paths.iter().find(|p| cached_dirs.contains(bytes(p))).cloned();
     let cached_paths: Vec<Option<PathBuf>> = dirs.iter().map(cached_as).collect();
@@ -140,73 +130,6 @@ fn is_known(mut name: &str, known: &HashSet<&[u8]>) -> bool {
     true
 }
 
-/// Reads the image within a limit on the work and the memory that it can cost us.
-pub struct Scanner<'a> {
-    rootfs: &'a Rootfs,
-    deadline: Duration,
-    bytes: Cell<usize>,
-}
-
-impl<'a> Scanner<'a> {
-    pub fn new(rootfs: &'a Rootfs) -> Self {
-        Self { rootfs, deadline: processor_time() + MAX_WORK, bytes: Cell::new(0) }
-    }
-
-    /// The cache entries for the libraries among `names`, which are in `dir`.
-    ///
-    /// `ldconfig` would make a missing SONAME link. We leave the image alone, and let the entry
-    /// name the file itself.
-    pub fn libraries(&self, dir: &Path, names: &[String]) -> Vec<Entry<'static>> {
-        let mut best: BTreeMap<(String, u32), &str> = BTreeMap::new();
-        for name in names.iter().filter(|name| is_library_name(name)) {
-            let Some((soname, flags)) = self.identify(&dir.join(name)) else { continue };
-            let soname = soname.unwrap_or_else(|| name.clone());
-            let for_linkers = name.ends_with(".so") && soname.starts_with(name.as_str());
-            let key = if for_linkers { name.clone() } else { soname };
-            self.bytes.set(self.bytes.get() + key.len() + bytes(dir).len() + name.len());
-            let preferred = |old: &str| {
-                *name == key || old != key && compare_names(name.as_bytes(), old.as_bytes()).is_gt()
-            };
-            if best.get(&(key.clone(), flags)).is_none_or(|old| preferred(old)) {
-                best.insert((key, flags), name);
-            }
-        }
-        let entry = |((key, flags), name)| {
-            Entry::new(key, dir.join(name).into_os_string().into_vec(), flags)
-        };
-        best.into_iter().map(entry).collect()
-    }
-
-    fn identify(&self, path: &Path) -> Option<(Option<String>, u32)> {
-        let file = self.resolve(path)?.open().ok()??;
-        let object = Object::open(&file)?;
-        Some((object.soname()?, object.abi.cache_flags()))
-    }
-
-    /// The names in a directory, unless there are too many to know them all.
-    fn names(&self, dir: &Node) -> Option<Vec<String>> {
-        let (mut names, mut size) = (Vec::new(), 0);
-        for (count, name) in dir.names().ok()?.enumerate() {
-            size += name.len();
-            if count >= MAX_NAMES || size > MAX_BYTES {
-                self.bytes.set(MAX_BYTES);
-                return None;
-            }
-            names.push(name);
-        }
-        Some(names)
-    }
-
-    /// What cannot be reached is passed over, as `ldconfig` passes it over.
-    fn resolve(&self, path: &Path) -> Option<Node> {
-        (!self.is_spent()).then(|| self.rootfs.tree.resolve(path).ok()?)?
-    }
-
-    fn is_spent(&self) -> bool {
-        self.bytes.get() >= MAX_BYTES || processor_time() > self.deadline
-    }
-}
-
 /// The image's configuration as it will be once our file is among it.
 struct ConfFiles<'a> {
     scanner: &'a Scanner<'a>,
@@ -238,18 +161,10 @@ impl ld_conf::Files for ConfFiles<'_> {
     }
 }
 
-fn is_library_name(name: &str) -> bool {
-    (name.starts_with("lib") || name.starts_with("ld-")) && name.contains(".so")
-}
-
 fn modified(file: &Stat) -> (i64, i64) {
     (file.st_mtime, i64::try_from(file.st_mtime_nsec).unwrap_or(0))
 }
 
 fn bytes(path: &Path) -> &[u8] {
     path.as_os_str().as_bytes()
-}
-
-fn processor_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }

@@ -9,15 +9,16 @@ mod cgroup;
 mod image;
 mod loader;
 mod mount;
+mod namespaces;
 mod overlay;
 mod prepare;
 mod process;
 mod rootfs;
+mod scan;
 mod systemd;
 
-use anyhow::{Context, Result, ensure};
-use nix::sched::{CloneFlags, setns, unshare};
-use rustix::fs::{CWD, Gid, Mode, OFlags, ResolveFlags, Uid, openat2};
+use anyhow::{Result, ensure};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 pub use cgroup::Cgroup;
 pub use image::{cache_file, is_served, proc_dir, read_image};
@@ -26,10 +27,10 @@ pub use rootfs::Rootfs;
 
 use crate::oci::bundle::Bundle;
 use crate::plan::Step;
-use crate::sys::child;
-use crate::{logging, user};
+use crate::user;
+use mount::Mounter;
 
-/// Carries out a plan. Joining a namespace cannot be undone, so a child does it.
+/// Carries out a plan.
 pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<Step>) -> Result<()> {
     let pivoted = process.has_pivoted(&rootfs.tree)?;
     // Without it, resolving a path takes a procfs that knows us, and the container's does not.
@@ -40,32 +41,22 @@ pub fn inject(process: &Process, bundle: &Bundle, rootfs: &Rootfs, steps: Vec<St
         "before Linux 5.6 a container cannot be served after `runc create`; run rungpu-hook as a \
          hook"
     );
-    let (users, mounts) = process.namespaces()?;
-    let join_users = |users| {
-        setns(users, CloneFlags::CLONE_NEWUSER)
-            .context("cannot join the container's user namespace")
-    };
+    let namespaces = process.namespaces()?;
     // After pivot_root the sources must be cloned on the host. An ordinary user may do that only
     // in a copy of the host's mounts that belongs to the container's user namespace.
-    let join_early = pivoted && user::is_rootless();
-    logging::open_before_leaving_host();
-    child::run(|| {
-        if let Some(users) = users.as_ref().filter(|_| join_early) {
-            join_users(users)?;
-            unshare(CloneFlags::CLONE_NEWNS).context("cannot copy the host's mounts")?;
+    let on_copy = pivoted && user::is_rootless();
+    let left_out = namespaces.visit(|| {
+        if on_copy {
+            namespaces.copy_hosts_mounts()?;
         }
         // Once we are in the container's mount namespace, host paths may lead anywhere.
         let work = prepare::prepare(rootfs, steps)?;
-        let mounter = mount::Mounter::new(bundle.mount_label())?;
-        users.iter().filter(|_| !join_early).try_for_each(join_users)?;
-        setns(&mounts, CloneFlags::CLONE_NEWNS)
-            .context("cannot join the container's mount namespace")?;
-        if users.is_some() {
-            become_container_root(bundle.user())?;
-        }
-        rustix::process::umask(Mode::empty());
+        let mounter = Mounter::new(bundle.mount_label())?;
+        namespaces.join(bundle.user())?;
         apply::apply(rootfs, &mounter.start()?, work)
-    })
+    })?;
+    left_out.iter().for_each(|warning| log::warn!("{warning}"));
+    Ok(())
 }
 
 /// The same for a process that the runtime has started in the container's namespaces.
@@ -76,14 +67,7 @@ pub fn apply_from_inside(bundle: &Bundle, rootfs: &Rootfs, steps: Vec<Step>) -> 
         "this must run as a createContainer hook"
     );
     let work = prepare::prepare(rootfs, steps)?;
-    rustix::process::umask(Mode::empty());
-    apply::apply(rootfs, &mount::Mounter::new(bundle.mount_label())?.start()?, work)
-}
-
-/// So that what we create is the container's own. One whose root is not mapped has only its user.
-fn become_container_root([uid, gid]: [u32; 2]) -> Result<()> {
-    let set_gid = |id| rustix::thread::set_thread_gid(Gid::from_raw_unchecked(id));
-    let set_uid = |id| rustix::thread::set_thread_uid(Uid::from_raw_unchecked(id));
-    set_gid(0).or_else(|_| set_gid(gid)).context("cannot take the container's group")?;
-    set_uid(0).or_else(|_| set_uid(uid)).context("cannot become the container's user")
+    let left_out = apply::apply(rootfs, &Mounter::new(bundle.mount_label())?.start()?, work)?;
+    left_out.iter().for_each(|warning| log::warn!("{warning}"));
+    Ok(())
 }

@@ -1,7 +1,8 @@
 //! What must be done for a plan while we are still on the host: getting hold of the sources,
 //! and seeing what the container has already.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
@@ -42,25 +43,22 @@ struct Parent {
 }
 
 pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
-    let mut parents: HashMap<PathBuf, Option<Parent>> = HashMap::new();
-    let mut tasks: Vec<Task> = Vec::new();
+    let mut parents: HashMap<OsString, Option<Parent>> = HashMap::new();
+    let mut tasks: Vec<Task> = Vec::with_capacity(steps.len());
     let mut covered: Vec<PathBuf> = Vec::new();
     for Step { path, action, optional } in steps {
         let context = || format!("cannot provide {}", path.display());
         let (dir, name) = split(&path).with_context(context)?;
-        // What the image has beneath a tmpfs of ours is of no account.
-        let mut parent = match covered.iter().any(|tmpfs| dir.starts_with(tmpfs)) {
-            true => None,
-            false if parents.contains_key(dir) => parents.get_mut(dir).and_then(Option::as_mut),
-            false => parents
-                .entry(dir.to_owned())
-                .or_insert(parent_at(rootfs, dir).with_context(context)?)
-                .as_mut(),
+        let parent = match parents.entry(dir.into()) {
+            Entry::Occupied(known) => known.into_mut(),
+            // What the image has beneath a tmpfs of ours is of no account.
+            Entry::Vacant(new) if covered.iter().any(|tmpfs| dir.starts_with(tmpfs)) => {
+                new.insert(None)
+            }
+            Entry::Vacant(new) => new.insert(parent_at(rootfs, dir).with_context(context)?),
         };
-        let present = parent
-            .as_ref()
-            .filter(|parent| parent.complete)
-            .map(|parent| parent.dir.stat_child(name));
+        let own_dir = parent.as_ref().filter(|parent| parent.complete);
+        let present = own_dir.map(|parent| parent.dir.stat_child(name));
         let present = present.transpose().with_context(context)?.flatten();
         let ours = parent.as_ref().is_none_or(|parent| parent.ours);
 
@@ -74,13 +72,15 @@ pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
             }
             Err(error) => return Err(error).with_context(context),
         };
-        if let Some(parent) = &mut parent {
+        if let Some(parent) = parent {
             let has_mount_point = present.is_some_and(|file| !kind(&file).is_symlink());
             parent.needed |= !(has_mount_point && matches!(job, Job::Bind(_) | Job::Tmpfs));
         }
         if matches!(job, Job::Tmpfs) {
+            parents.retain(|dir, _| !Path::new(dir).starts_with(&path));
             covered.push(path.clone());
         }
+        log::debug!("providing {}", path.display());
         tasks.push(Task { path, optional, job });
     }
     let needed = parents.into_values().flatten().filter(|parent| parent.needed && parent.ours);

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io;
-
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags};
 
+use super::namespaces::Namespaces;
 use crate::file;
 use crate::tree::{Node, Tree, identity};
 
@@ -56,17 +56,16 @@ impl Process {
         Ok(identity(&Node::at(&self.dir, "root")?.stat) == identity(&rustix::fs::fstat(root)?))
     }
 
-    /// Its user namespace, unless that is ours, and its mount namespace. Once in the first, we may
-    /// no longer open the second.
-    pub fn namespaces(&self) -> Result<(Option<File>, File)> {
+    /// Both are opened now: once in its user namespace, we may no longer open the other.
+    pub fn namespaces(&self) -> Result<Namespaces> {
         let users = (!self.shares("user")?).then(|| self.open_file("ns/user"));
-        Ok((users.transpose()?, self.open_file("ns/mnt")?))
+        Ok(Namespaces::new(users.transpose()?, self.open_file("ns/mnt")?))
     }
 
     /// Whether another process is in this container.
     pub fn has_member(&self, pid: u32) -> bool {
-        let theirs = rustix::fs::stat(format!("/proc/{pid}/ns/mnt"));
-        pid == self.pid || self.is_in("mnt", theirs).unwrap_or(false)
+        let theirs = || rustix::fs::stat(format!("/proc/{pid}/ns/mnt"));
+        pid == self.pid || self.is_in("mnt", theirs()).unwrap_or(false)
     }
 
     pub fn read(&self, name: &str) -> Result<String> {

@@ -84,12 +84,13 @@ impl Rootfs {
     /// No link is followed on the way. The runtime trusts what it finds in procfs, so an image
     /// must have no say in what gets covered there.
     pub fn in_procfs(&self, path: &Path) -> io::Result<Option<Node>> {
-        let (Ok(rest), Some(root)) = (path.strip_prefix("/proc"), self.tree.dir("/")?) else {
+        let Ok(rest) = path.strip_prefix("/proc") else {
             return Ok(None);
         };
         let is_procfs =
             |dir: &Node| fs::fstatfs(dir).is_ok_and(|fs| fs.f_type == fs::PROC_SUPER_MAGIC);
-        let procfs = root.child("proc")?.filter(|dir| is_procfs(dir) && !self.is_bound(&dir.stat));
+        let procfs = Node::child_of(&self.tree, "proc")?;
+        let procfs = procfs.filter(|dir| is_procfs(dir) && !self.is_bound(&dir.stat));
         let dir = procfs.map(|procfs| procfs.descend(rest)).transpose()?.flatten();
         Ok(dir.filter(Node::is_dir))
     }
@@ -100,12 +101,9 @@ impl Rootfs {
     /// the path where the user mounted it, not where a link in the image leads to it.
     pub fn read(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
         let read = || -> io::Result<Vec<u8>> {
-            let Some((dir, name)) = self.tree.holder(path)? else {
-                return Ok(Vec::new());
-            };
             let placed = self.bound.iter().any(|(destination, _)| path.starts_with(destination));
-            match dir.child(name)? {
-                Some(file) if placed || self.owns(&dir) && !self.is_bound(&file.stat) => {
+            match self.tree.with_holder(path)? {
+                Some((file, dir)) if placed || self.owns(&dir) && !self.is_bound(&file.stat) => {
                     file.read(limit)
                 }
                 _ => Ok(Vec::new()),

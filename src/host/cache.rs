@@ -1,13 +1,13 @@
 //! The last [`Host`] that was discovered, so that a warm start loads no NVML.
 //!
 //! ```text
-//! /run/rungpu/host.json   root's; another user has $XDG_RUNTIME_DIR/rungpu/host.json
+//! /run/rungpu/host        root's; another user has $XDG_RUNTIME_DIR/rungpu/host
 //! /run/rungpu/host.lock   held while discovering, so that cold starts share one answer
 //! ```
 //!
-//! The file is disposable. One that is stale, damaged, or from another release is made anew.
+//! The file is a checksum on a line of its own, and then JSON. It is disposable: one that is
+//! stale, damaged, or from another release is made anew.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
@@ -16,10 +16,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-
 use serde::{Deserialize, Serialize};
 
-use super::kernel::{PCI_DEVICES, PROC};
+use super::kernel::{self, PCI_DEVICES, PROC};
 use super::search::{Search, Stamp, stamp};
 use super::{Host, Refresh, Wanted};
 use crate::config::Config;
@@ -27,6 +26,7 @@ use crate::format::version::Version;
 use crate::sys::since_boot;
 use crate::{file, user};
 
+const NAME: &str = "host";
 /// A lost GPU can come back, after a reset, without leaving a trace.
 const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
 
@@ -35,7 +35,7 @@ struct Entry {
     /// Sums of what was asked, and of what the kernel said then.
     question: u64,
     fingerprint: u64,
-    consulted: BTreeMap<PathBuf, Stamp>,
+    consulted: Vec<(PathBuf, Stamp)>,
     /// When discovery began, since boot.
     begun: Duration,
     host: Host,
@@ -106,7 +106,7 @@ fn question(config: &Config, wanted: &Wanted, driver: &Version) -> u64 {
 /// Sums up what the kernel shows of the GPUs without waking the driver.
 fn fingerprint() -> u64 {
     let mut sum = DefaultHasher::new();
-    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut sum);
+    kernel::boot_id().hash(&mut sum);
     // A reloaded module gets a new directory, and may number the GPUs differently.
     fs::metadata("/sys/module/nvidia").ok().map(|module| module.ino()).hash(&mut sum);
     for gpu in file::names(format!("{PROC}/gpus")) {
@@ -123,11 +123,21 @@ fn fingerprint() -> u64 {
 }
 
 fn read(dir: &Path) -> Option<Entry> {
-    serde_json::from_slice(&fs::read(dir.join("host.json")).ok()?).ok()
+    let text = fs::read_to_string(dir.join(NAME)).ok()?;
+    let (sum, json) = text.split_once('\n')?;
+    (sum == checksum(json)).then(|| serde_json::from_str(json).ok())?
 }
 
 fn write(dir: &Path, entry: &Entry) -> std::io::Result<()> {
-    file::replace(&dir.join("host.json"), &serde_json::to_vec(entry)?, None)
+    let json = serde_json::to_string(entry)?;
+    file::replace(&dir.join(NAME), format!("{}\n{json}", checksum(&json)).as_bytes(), None)
+}
+
+/// One wrong digit would still be JSON, and would give a container another's GPU.
+fn checksum(json: &str) -> String {
+    let mut sum = DefaultHasher::new();
+    json.hash(&mut sum);
+    format!("{:016x}", sum.finish())
 }
 
 /// Without the lock we only ask NVML once more than was needed.

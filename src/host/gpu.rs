@@ -127,12 +127,8 @@ impl<'a> Device<'a> {
     pub fn list(devices: &[Self]) -> String {
         let whole = text::ranges(devices.iter().filter(|d| d.mig.is_none()).map(|d| d.gpu.index));
         let migs = devices.iter().filter(|d| d.mig.is_some()).map(Self::to_string);
-        Some(whole)
-            .filter(|whole| !whole.is_empty())
-            .into_iter()
-            .chain(migs)
-            .collect::<Vec<_>>()
-            .join(",")
+        let whole = Some(whole).filter(|whole| !whole.is_empty());
+        Vec::from_iter(whole.into_iter().chain(migs)).join(",")
     }
 
     pub fn memory(&self) -> Option<u64> {
@@ -160,10 +156,10 @@ pub(super) fn identify_lost(lost: &mut [LostGpu], found: &[Gpu]) {
         return;
     }
     let mut missing = kernel::gpus();
-    missing.retain(|(bus_id, _)| found.iter().all(|gpu| gpu.bus_id != *bus_id));
+    missing.retain(|listed| found.iter().all(|gpu| gpu.bus_id != listed.bus_id));
     if missing.len() == lost.len() {
-        for (gpu, (bus_id, uuid)) in lost.iter_mut().zip(missing) {
-            (gpu.bus_id, gpu.uuid) = (Some(bus_id), uuid);
+        for (gpu, listed) in lost.iter_mut().zip(missing) {
+            (gpu.bus_id, gpu.uuid) = (Some(listed.bus_id), listed.uuid);
         }
     }
 }

@@ -1,9 +1,11 @@
-//! What the kernel module says of itself, and loading it.
+//! What the kernel says of itself and of the driver's modules, and loading those.
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -16,6 +18,7 @@ use crate::sys::child;
 use crate::user;
 
 pub const PROC: &str = "/proc/driver/nvidia";
+pub const CGROUPS: &str = "/sys/fs/cgroup";
 pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 
 /// The version of the `nvidia` module, which is loaded if need be.
@@ -83,24 +86,79 @@ pub(super) fn load_module(config: &Config, module: &str) -> Result<()> {
     })
 }
 
-/// The GPUs that the module drives, with their UUIDs where it knows them.
-pub(super) fn gpus() -> Vec<(BusId, Option<String>)> {
+/// A GPU as the module lists it.
+pub struct Listed {
+    pub bus_id: BusId,
+    pub model: String,
+    /// The module does not know it before the GPU has first been opened.
+    pub uuid: Option<String>,
+}
+
+/// The GPUs that the module drives.
+pub fn gpus() -> Vec<Listed> {
     let describe = |name: &String| {
         let text =
             fs::read_to_string(format!("{PROC}/gpus/{name}/information")).unwrap_or_default();
-        let uuid = text::field(&text, "GPU UUID").filter(|uuid| !uuid.contains('?'));
-        let excluded = text::field(&text, "GPU Excluded") == Some("Yes");
-        Some((BusId::parse(name).filter(|_| !excluded)?, uuid.map(str::to_owned)))
+        let field = |key| text::field(&text, key);
+        Some(Listed {
+            bus_id: BusId::parse(name).filter(|_| field("GPU Excluded") != Some("Yes"))?,
+            model: field("Model").unwrap_or_default().into(),
+            uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
+        })
     };
     file::names(format!("{PROC}/gpus")).iter().filter_map(describe).collect()
 }
 
-pub fn models() -> Vec<String> {
-    let model = |name: &String| {
-        let text = fs::read_to_string(format!("{PROC}/gpus/{name}/information")).ok()?;
-        text::field(&text, "Model").map(str::to_owned)
-    };
-    file::names(format!("{PROC}/gpus")).iter().filter_map(model).collect()
+pub fn boot_id() -> &'static str {
+    static ID: LazyLock<String> =
+        LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
+    ID.trim()
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cgroupfs {
+    V1,
+    V2,
+}
+
+impl Cgroupfs {
+    /// The one that a directory is on.
+    pub fn of(dir: impl AsFd) -> Option<Self> {
+        match rustix::fs::fstatfs(dir).ok()?.f_type {
+            libc::CGROUP_SUPER_MAGIC => Some(Self::V1),
+            libc::CGROUP2_SUPER_MAGIC => Some(Self::V2),
+            _ => None,
+        }
+    }
+
+    /// The one that filters devices here. A hybrid host has both, and filters with v1. The
+    /// runtimes tell by what is mounted.
+    pub fn filtering() -> Option<Self> {
+        let at = |path: &str| Self::of(fs::File::open(path).ok()?);
+        at(CGROUPS).filter(|root| *root == Self::V2).or_else(|| at(&format!("{CGROUPS}/devices")))
+    }
+}
+
+/// The majors of character devices, with their drivers' names.
+pub(super) struct Majors(Vec<(u32, String)>);
+
+impl Majors {
+    pub fn read() -> Result<Self> {
+        let text = fs::read_to_string("/proc/devices").context("cannot read /proc/devices")?;
+        let lines = text.lines().take_while(|line| !line.starts_with("Block"));
+        let pairs = lines.filter_map(|line| line.trim().split_once(' '));
+        let pairs = pairs.filter_map(|(major, name)| Some((text::number(major)?, name.to_owned())));
+        Ok(Self(pairs.collect()))
+    }
+
+    /// That of the driver which has one of these names.
+    pub fn of(&self, names: &[&str]) -> Option<u32> {
+        self.0.iter().find(|(_, name)| names.contains(&name.as_str())).map(|(major, _)| *major)
+    }
+
+    pub fn is_taken(&self, major: u32) -> bool {
+        self.0.iter().any(|(taken, _)| *taken == major)
+    }
 }
 
 /// The module's files that a container gets copies of, by name.

@@ -7,6 +7,7 @@ pub mod kernel;
 mod libraries;
 pub mod nodes;
 mod nvml;
+pub mod processes;
 mod search;
 
 use std::path::PathBuf;

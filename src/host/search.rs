@@ -40,8 +40,8 @@ impl Search {
         })
     }
 
-    pub fn consulted(self) -> BTreeMap<PathBuf, Stamp> {
-        self.consulted.into_inner()
+    pub fn consulted(self) -> Vec<(PathBuf, Stamp)> {
+        self.consulted.into_inner().into_iter().collect()
     }
 
     /// A directory, as its path in the driver root without links, and the names in it.

@@ -5,6 +5,7 @@
 //! nothing needs to run when a container stops, and nothing leaks when a start is killed.
 
 mod acquire;
+mod cgroup;
 mod choice;
 mod decide;
 mod ledger;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result, ensure};
 
 pub use acquire::{Ask, Patience, acquire};
 pub use ledger::Ledger;
-pub use life::{Life, State, all_processes, process_name};
+pub use life::{Life, State};
 pub use name::Phase;
 pub use refusal::short;
 pub use survey::{Entry, everyone};

@@ -16,6 +16,7 @@ use crate::host::{Library, kernel};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::state::State;
 use crate::plan::mounted;
+use crate::request::Capabilities;
 use crate::tree::Node;
 
 /// The flags of all the hooks together.
@@ -38,10 +39,6 @@ struct Cli {
     mode: Option<String>,
     #[arg(long)]
     path: Vec<PathBuf>,
-}
-
-pub fn run_alone() -> Result<()> {
-    run(std::env::args_os().skip(1).collect())
 }
 
 pub fn run(args: Vec<OsString>) -> Result<()> {
@@ -87,7 +84,7 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
             let libraries: Vec<Library> =
                 in_folders.filter_map(|mount| Library::at(&mount.bound?)).collect();
             let cache_file = container::cache_file(&rootfs)?;
-            let image = container::read_image(&rootfs, &cache_file, false)?;
+            let image = container::read_image(&rootfs, &cache_file, Capabilities::NONE)?;
             mounted::loader(&libraries, compat_driver(&bundle).as_ref(), image)
         }
     };
@@ -96,9 +93,10 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
 
 /// The host's driver, if the spec asks for forward compatibility and the GPUs have it.
 fn compat_driver(bundle: &Bundle) -> Option<Version> {
-    let is_consumer = |model: &String| model.contains("GeForce") || model.contains("TITAN");
+    let is_consumer =
+        |gpu: &kernel::Listed| gpu.model.contains("GeForce") || gpu.model.contains("TITAN");
     let version = bundle
         .hook_arguments()
         .find_map(|argument| argument.strip_prefix("--host-driver-version="))?;
-    Version::parse(version).filter(|_| !kernel::models().iter().any(is_consumer))
+    Version::parse(version).filter(|_| !kernel::gpus().iter().any(is_consumer))
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 
-use crate::command::ctl::print;
 use crate::command::hook;
+use crate::command::load_host;
+use crate::command::print;
 use crate::config::{Config, Loaded};
 use crate::format::elf::Abi;
 use crate::host::nodes::Nodes;
@@ -126,7 +127,7 @@ pub fn run() -> Result<()> {
     config.load_modules &= cli.load_kmods;
     config.driver_root = cli.root.unwrap_or(config.driver_root);
     crate::logging::add_debug_log(cli.debug.as_deref());
-    let host = || Host::load(&config, &table::wanted(), Refresh::Always);
+    let host = || load_host(&config, Refresh::Always);
     match cli.command.context("no command was given; see --help")? {
         Command::Info { csv } => print(&info(&host()?, csv)),
         Command::List(args) => print(&list(&args, &host()?, &config)?),

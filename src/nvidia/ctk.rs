@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 
 use super::{cdi_hook, ctk_config};
-use crate::command::ctl::{cdi, print, register, warm};
+use crate::command::ctl::{cdi, register, warm};
+use crate::command::print;
 use crate::config::Loaded;
 use crate::engine::Engine;
 use crate::host::nodes::{Need, Nodes};

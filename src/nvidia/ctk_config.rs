@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
-use crate::command::ctl::print;
+use crate::command::print;
 use crate::config::nvidia;
 use crate::{engine, file};
 

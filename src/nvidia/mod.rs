@@ -1,29 +1,26 @@
 //! NVIDIA's command lines, translated into ours. Each name is a link to one of our programs.
 
-mod cdi_hook;
-mod cli;
-mod ctk;
+pub mod cdi_hook;
+pub mod cli;
+pub mod ctk;
 mod ctk_config;
 
+use std::convert::Infallible;
 use std::env;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use crate::command;
 use crate::config::Loaded;
 use crate::oci::edit::Mode;
+use crate::{command, logging};
 
 /// The release of NVIDIA's toolkit whose interface we have. Scripts compare it with a minimum.
 const INTERFACE: &str = "1.20.0";
-const RUNTIME: &str = "nvidia-container-runtime";
+pub const RUNTIME: &str = "nvidia-container-runtime";
 
-pub fn shim() -> ExitCode {
-    if called_as() != RUNTIME {
-        return command::shim::main(Mode::Plain);
-    }
+pub fn runtime() -> Result<Infallible> {
     if env::args_os().nth(1).is_some_and(|flag| flag == "--version") {
         // The runtime beneath then prints its own.
         let _ = writeln!(std::io::stdout(), "NVIDIA Container Runtime version {}\n", version());
@@ -31,29 +28,9 @@ pub fn shim() -> ExitCode {
     command::shim::main(Mode::Everything)
 }
 
-pub fn hook() -> ExitCode {
-    match called_as().as_str() {
-        "nvidia-container-runtime-hook" | "nvidia-container-toolkit" => {
-            crate::logging::init(Default::default(), true);
-            command::finish(runtime_hook())
-        }
-        _ => command::hook::main(),
-    }
-}
-
-pub fn ctl() -> ExitCode {
-    let run = match called_as().as_str() {
-        "nvidia-container-cli" => cli::run,
-        "nvidia-ctk" => ctk::run,
-        "nvidia-cdi-hook" => cdi_hook::run_alone,
-        _ => return command::ctl::main(),
-    };
-    crate::logging::init(Default::default(), false);
-    command::finish(run())
-}
-
 /// `[-config FILE] [-debug] [-version] COMMAND`, with one dash or two.
-fn runtime_hook() -> Result<()> {
+pub fn runtime_hook() -> Result<()> {
+    logging::init(logging::Options::default(), true);
     let (mut args, mut config) = (env::args_os().skip(1), None::<PathBuf>);
     while let Some(arg) = args.next() {
         let arg = arg.to_string_lossy();
@@ -64,10 +41,8 @@ fn runtime_hook() -> Result<()> {
             }
             Some("debug") => log::set_max_level(log::LevelFilter::Debug),
             Some("version") => {
-                return command::ctl::print(&format!(
-                    "NVIDIA Container Runtime Hook version {}\n",
-                    version()
-                ));
+                let line = format!("NVIDIA Container Runtime Hook version {}\n", version());
+                return command::print(&line);
             }
             None if arg == "prestart" => {
                 return command::hook::prestart(&Loaded::read_with(config), None, Mode::Plain);
@@ -99,7 +74,7 @@ fn parse_from<T: clap::Parser>(args: impl Iterator<Item = std::ffi::OsString>) -
     })
 }
 
-fn called_as() -> String {
+pub fn called_as() -> String {
     let program = env::args_os().next().unwrap_or_default();
     Path::new(&program).file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

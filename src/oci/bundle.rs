@@ -23,8 +23,9 @@ pub struct Bundle {
     pub dir: PathBuf,
     pub spec_path: PathBuf,
     pub(super) tree: Value,
-    /// The tree as it is on disk, from the first edit on.
-    pub(super) saved: Option<Value>,
+    /// The file as it is on disk.
+    text: Vec<u8>,
+    pub(super) is_edited: bool,
 }
 
 /// One of the mounts that the runtime makes.
@@ -46,7 +47,7 @@ impl Bundle {
         let tree: Value = serde_json::from_str(&text::decode(&bytes))
             .with_context(|| format!("{shown} is not valid JSON"))?;
         ensure!(tree.is_object(), "{shown} is not a JSON object");
-        Ok(Self { dir, spec_path, tree, saved: None })
+        Ok(Self { dir, spec_path, tree, text: bytes, is_edited: false })
     }
 
     /// For a caller that has only a root. Its `/dev` is its own unless it is the host's.
@@ -57,17 +58,30 @@ impl Bundle {
             "root": {"path": rootfs.to_string_lossy()},
             "mounts": [{"destination": "/dev", "type": "tmpfs"}, hosts],
         });
-        Self { dir: rootfs.to_owned(), spec_path: PathBuf::new(), tree, saved: None }
+        Self { dir: rootfs.to_owned(), ..Self::of(tree) }
+    }
+
+    pub(super) fn of(tree: Value) -> Self {
+        let (dir, spec_path) = Default::default();
+        Self { dir, spec_path, tree, text: Vec::new(), is_edited: false }
     }
 
     /// If the tree has changed, replaces the file or the one that it links to. That keeps its
     /// owner and mode.
     pub fn save(&self) -> Result<()> {
-        if self.saved.as_ref().is_none_or(|saved| *saved == self.tree) {
+        if !self.is_edited {
             return Ok(());
         }
-        let json = serde_json::to_string_pretty(&self.tree)? + "\n";
-        file::save(&self.spec_path, json.as_bytes())
+        // An engine writes one line, which the runtime parses sooner. A person's stays readable.
+        let mut json = match self.text.trim_ascii().contains(&b'\n') {
+            true => serde_json::to_vec_pretty(&self.tree)?,
+            false => serde_json::to_vec(&self.tree)?,
+        };
+        json.push(b'\n');
+        if json == self.text {
+            return Ok(());
+        }
+        file::save(&self.spec_path, &json)
             .with_context(|| format!("cannot update {}", self.spec_path.display()))
     }
 
@@ -210,7 +224,7 @@ impl Bundle {
     }
 
     /// The CDI devices that annotations name.
-    fn cdi_annotations(&self) -> Vec<&str> {
+    pub fn cdi_annotations(&self) -> Vec<&str> {
         let all = self.tree.get("annotations").and_then(Value::as_object).into_iter().flatten();
         let lists = all
             .filter(|(key, _)| key.starts_with("cdi.k8s.io/"))

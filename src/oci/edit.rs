@@ -113,7 +113,7 @@ impl Bundle {
             return Ok(false);
         };
         let added = Grant::parse(record)?.added;
-        self.begin_edit();
+        self.is_edited = true;
         self.remove_last(PRESTART, |hook| grant_of(hook).is_some());
         for path in &added.nodes {
             self.remove_last(DEVICES, |device| path_of(device) == Some(path));
@@ -154,7 +154,7 @@ impl Bundle {
 
     /// Adds the devices and our hook, which takes the place of any other GPU hook.
     pub fn grant(&mut self, mut grant: Grant, nodes: &Nodes, hook: Hook) -> Result<()> {
-        self.begin_edit();
+        self.is_edited = true;
         let added = &mut grant.added;
         for node in &nodes.nodes {
             let listed = self.items(DEVICES).iter().any(|d| path_of(d) == Some(&node.path));
@@ -187,10 +187,6 @@ impl Bundle {
             "env": hook.env,
         }));
         Ok(())
-    }
-
-    fn begin_edit(&mut self) {
-        self.saved.get_or_insert_with(|| self.tree.clone());
     }
 
     /// The array at `pointer`, which is created with its parents if it is missing or `null`.
@@ -266,10 +262,6 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn bundle(tree: Value) -> Bundle {
-        Bundle { dir: "/b".into(), spec_path: "/b/config.json".into(), tree, saved: None }
-    }
-
     fn node(minor: u32) -> DeviceNode {
         let path = PathBuf::from(format!("/dev/nvidia{minor}"));
         DeviceNode {
@@ -288,7 +280,7 @@ mod tests {
             "log":{"file":null,"json":false,"debug":false},
             "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
                      "parents":["/linux/devices","/process","/process/env","/hooks","/hooks/prestart"]}}"#;
-        let mut bundle = bundle(json!({
+        let mut bundle = Bundle::of(json!({
             "linux": {
                 "resources": {"devices": [
                     {"allow": false},
@@ -324,7 +316,7 @@ mod tests {
                 "x": {},
             });
             tree.as_object_mut().unwrap().retain(|key, _| present.contains(&key.as_str()));
-            let mut bundle = bundle(tree.clone());
+            let mut bundle = Bundle::of(tree.clone());
             let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
             let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
             let grant = Grant::new(Vec::new(), None, PathBuf::new(), logging::Options::default());

@@ -130,6 +130,11 @@ impl Request {
         Ok(Self { capabilities: policy.allow_capabilities, nodes, only_warn: true, ..request })
     }
 
+    /// Every part of the driver that a container may get, and no GPU yet.
+    pub fn for_everything(policy: &Policy) -> Result<Self> {
+        Self::for_cdi(&Asker::default(), policy, Vec::new())
+    }
+
     /// What `rungpuctl run` asks for: GPUs, and nothing to be put anywhere.
     pub fn for_command(claim: Claim) -> Result<Self> {
         Ok(Self { claim, ..Self::of(&Asker::default(), "--count", DeviceList::All)? })

@@ -6,6 +6,7 @@ pub mod bpf;
 pub mod child;
 pub mod mount;
 pub mod signals;
+pub mod start;
 
 use std::io;
 use std::time::{Duration, SystemTime};

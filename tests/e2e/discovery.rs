@@ -1,10 +1,8 @@
 //! Finding the GPUs and the driver.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 
-use crate::sim::{Host, LIBDIR, Layout, Library, Way, as_user, command, sh};
+use crate::sim::{Host, LIBDIR, Layout, Library, Way, as_user, sh};
 
 fn list() -> Value {
     serde_json::from_str(&sh("rungpuctl list --json")).unwrap()
@@ -13,23 +11,26 @@ fn list() -> Value {
 #[test]
 fn list_shows_the_gpus() {
     Host::with_minors(&[1, 0]).run(|sim| {
-        let expected = "\
-Driver 550.54.14, CUDA 12.4: 22 libraries, 11 other files
-
-GPU  MODEL                  MEMORY     ARCH  DEVICE        BUS ID        UUID
-0    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia1  0000:1a:00.0  GPU-5d3c91e7-6b1f-4c8e-a2d4-70e3c95b8a00
-1    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia0  0000:1e:00.0  GPU-ba7923ce-6b1f-4c8e-a2d4-70e3c95b8a01";
+        let expected = format!(
+            "Driver 550.54.14, CUDA 12.4: 22 libraries, 11 other files\n\n\
+             GPU  MODEL                  MEMORY     ARCH  DEVICE        BUS ID        UUID\n\
+             0    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia1  0000:1a:00.0  {}\n\
+             1    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia0  0000:1e:00.0  {}",
+            sim.uuid(0),
+            sim.uuid(1)
+        );
         assert_eq!(sh("rungpuctl list"), expected);
         assert_eq!(sh(&format!("{} rungpuctl list", as_user(1000, None))), expected);
         let files = sh("rungpuctl list --files | tr -s ' '");
-        assert!(files.contains(&format!("\n{LIBDIR}/libcuda.so.550.54.14 compute,video\n")), "{files}");
+        let libcuda = format!("\n{LIBDIR}/libcuda.so.550.54.14 compute,video\n");
+        assert!(files.contains(&libcuda), "{files}");
 
         let list = list();
-        assert_eq!((&list["driver_version"], &list["cuda_version"]), (&json!("550.54.14"), &json!("12.4")));
+        assert_eq!([&list["driver_version"], &list["cuda_version"]], ["550.54.14", "12.4"]);
         let gpu = json!({
-            "index": 0, "uuid": sim.uuid(0), "minor": 1, "device": "/dev/nvidia1", "bus_id": "0000:1a:00.0",
-            "model": "NVIDIA A100-SXM4-80GB", "brand": "Nvidia", "arch": "8.0", "memory_bytes": 80u64 << 30,
-            "mig_enabled": false, "mig_devices": [],
+            "index": 0, "uuid": sim.uuid(0), "minor": 1, "device": "/dev/nvidia1",
+            "bus_id": "0000:1a:00.0", "model": "NVIDIA A100-SXM4-80GB", "brand": "Nvidia",
+            "arch": "8.0", "memory_bytes": 80u64 << 30, "mig_enabled": false, "mig_devices": [],
         });
         assert_eq!(list["gpus"][0], gpu);
     });
@@ -88,55 +89,5 @@ fn only_libraries_of_the_loaded_version_are_given() {
         let seen =
             sim.bundle().gpus("0").output(Way::Shim, "probe load libcuda.so.1 libnvidia-nscq.so.2");
         assert_eq!(seen, "libcuda 550.54.14\nunloadable");
-    });
-}
-
-#[test]
-fn a_warm_start_loads_no_nvml_and_cold_ones_share_it() {
-    Host { nvml_delay: Duration::from_millis(300), ..Host::with_gpus(2) }.run(|sim| {
-        let bundles = Way::BOTH
-            .repeat(3)
-            .into_iter()
-            .map(|way| sim.bundle().gpus("1").run_command(way, "true"));
-        let commands: Vec<_> = bundles.collect();
-        let children: Vec<_> =
-            commands.into_iter().map(|mut start| start.spawn().unwrap()).collect();
-        children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
-        assert_eq!(sim.bundle().gpus("all").output(Way::Shim, "gpus"), "0,1");
-        assert_eq!(sim.nvml_loads(), 1);
-    });
-}
-
-#[test]
-fn the_cache_follows_every_change_of_the_host() {
-    Host::with_gpus(2).run(|sim| {
-        let bundle = sim.bundle().gpus("0");
-        let seen = || bundle.output(Way::Shim, "gpus; probe load libcuda.so.1 libnvidia-nscq.so.2");
-        assert_eq!(seen(), "0\nlibcuda 550.54.14\nunloadable");
-
-        Library::new("libnvidia-nscq.so.2", "added")
-            .install(format!("{LIBDIR}/libnvidia-nscq.so.550.54.14"));
-        assert_eq!(seen(), "0\nlibcuda 550.54.14\nadded");
-
-        sh("rmdir /sys/module/nvidia");
-        sim.change(|host| (host.gpus[0].minor, host.gpus[1].minor) = (1, 0));
-        assert_eq!(seen(), "1\nlibcuda 550.54.14\nadded");
-
-        for version in ["570.86.10", "535.54.03"] {
-            sim.replace_driver_files(version);
-            sim.change(|host| host.version = Some(version));
-            assert_eq!(seen(), format!("1\nlibcuda {version}\nunloadable"));
-        }
-        sh("truncate -s 100 /run/rungpu/host.json");
-        assert_eq!(seen(), "1\nlibcuda 535.54.03\nunloadable");
-    });
-}
-
-#[test]
-fn root_does_not_trust_a_cache_that_another_user_can_write() {
-    Host::with_gpus(2).run(|sim| {
-        assert!(command("rungpuctl list").output().unwrap().status.success());
-        sh("chown 1000 /run/rungpu; sed -i 's/\"minor\":0/\"minor\":1/' /run/rungpu/host.json");
-        assert_eq!(sim.bundle().gpus("0").output(Way::Shim, "gpus"), "0");
     });
 }

@@ -4,6 +4,7 @@
 mod sim;
 
 mod allocator;
+mod cache;
 mod capabilities;
 mod compat;
 mod devices;

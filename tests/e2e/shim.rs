@@ -86,6 +86,36 @@ fn the_file_keeps_its_owner_its_mode_and_a_link_to_it() {
 }
 
 #[test]
+fn an_engines_one_line_stays_one_and_an_unchanged_file_is_not_replaced() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().gpus("none");
+        let mut start = bundle.run_command(Way::Shim, "true");
+        write(bundle.spec_path(), bundle.spec().to_string());
+        run(&mut start).success();
+        let first = file_identity(&bundle);
+        assert_eq!(String::from_utf8_lossy(&first.1).lines().count(), 1);
+        assert!(bundle.spec().to_string().contains("--grant"));
+        run(&mut start).success();
+        assert_eq!(file_identity(&bundle), first);
+    });
+}
+
+#[test]
+fn closed_streams_and_broken_pipes_do_no_harm() {
+    Host::with_gpus(1).run(|sim| {
+        sim.config("debug-log = '/run/debug.log'");
+        let bundle = sim.bundle().gpus("7");
+        sh(&format!("! rungpu create -b {} x <&- >&- 2>&-", bundle.dir.display()));
+        assert_eq!(sh("grep -c 'names GPU 7' /run/debug.log"), "1", "the log is not stderr too");
+
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let status = bundle.call(Way::Shim, "create").stderr(writer).status().unwrap();
+        assert_eq!(status.code(), Some(1));
+    });
+}
+
+#[test]
 fn other_gpu_hooks_give_way_and_the_rest_stay() {
     Host::with_gpus(1).run(|sim| {
         let bundle = sim

@@ -252,6 +252,19 @@ fn a_container_in_the_hosts_mount_namespace_is_refused() {
 }
 
 #[test]
+fn a_failure_inside_the_container_is_recorded_on_the_host() {
+    Host::with_gpus(1).run(|sim| {
+        for (number, way) in Way::ALL.into_iter().enumerate() {
+            let bundle = sim.bundle().gpus("0");
+            bundle.build_step(&format!("mkdir /run {LIBDIR}/libcuda.so.550.54.14"));
+            bundle.refused(way, &["the image has a directory there"]);
+            assert_eq!(sim.status()["failures"][number]["container"], bundle.id, "{way:?}");
+            assert_eq!(bundle.build_step("ls -A /run"), "", "{way:?}");
+        }
+    });
+}
+
+#[test]
 fn special_files_and_loops_are_skipped_or_refused() {
     Host::with_gpus(1).run(|sim| {
         for path in touched_paths() {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
+use crate::command::load_host;
 use crate::config::{Config, Loaded};
 use crate::file;
 use crate::format::elf::Abi;
@@ -11,8 +12,8 @@ use crate::host::nodes::{self, Nodes};
 use crate::host::{Device, Host, Refresh};
 use crate::oci::cdi::{self, DeviceNode, Edits, Hook, Mount, Spec};
 use crate::oci::edit::{CDI_FLAG, HOOK_NAME};
-use crate::plan::{self, Access, Action, Image, Inputs, table};
-use crate::request::{Asker, Capabilities, DeviceList, Request};
+use crate::plan::{self, Access, Action, Image, Inputs};
+use crate::request::{Capabilities, DeviceList, Request};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,8 +28,8 @@ pub struct Args {
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let config = loaded.strict()?;
-    let host = Host::load(config, &table::wanted(), Refresh::Always)?;
-    let request = Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?;
+    let host = load_host(config, Refresh::Always)?;
+    let request = Request::for_everything(&config.policy)?;
     let all = plan::select(&DeviceList::All, "the spec", &host)?;
     let find = |devices: &[Device]| {
         Ok::<_, anyhow::Error>(Nodes::find(&plan::needs(&request, devices), config)?.nodes)

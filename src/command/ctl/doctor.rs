@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::Serialize;
 
+use crate::command::load_host;
 use crate::config::{Config, Loaded};
 use crate::engine::Engine;
 use crate::format::text::OneLine;
@@ -14,8 +15,8 @@ use crate::host::nodes::Nodes;
 use crate::host::{Host, Refresh, kernel};
 use crate::lease::{self, Ledger, State};
 use crate::oci::{cdi, runtime};
-use crate::plan::{self, table};
-use crate::request::{Asker, Capabilities, Request};
+use crate::plan::{self};
+use crate::request::{Capabilities, Request};
 use crate::user;
 
 #[derive(clap::Args)]
@@ -148,7 +149,7 @@ fn driver(found: &mut Findings, config: &Config) -> Option<Host> {
             return None;
         }
     }
-    match Host::load(config, &table::wanted(), Refresh::Always) {
+    match load_host(config, Refresh::Always) {
         Ok(host) => {
             found.ok("libraries", format!("{} of version {}", host.libraries.len(), host.driver));
             Some(host)
@@ -175,10 +176,8 @@ fn devices(found: &mut Findings, host: &Host, config: &Config) -> Result<()> {
         found.add("gpus", "error", "the driver finds no GPU", "lspci -k -d 10de:");
     }
     found.otherwise("gpus", format!("{} answer", host.gpus.len()));
-    let usual = Request {
-        capabilities: Capabilities::DEFAULT,
-        ..Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?
-    };
+    let usual =
+        Request { capabilities: Capabilities::DEFAULT, ..Request::for_everything(&config.policy)? };
     let whole = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.whole()));
     match Nodes::preview(&plan::needs(&usual, &whole), config) {
         Ok(nodes) if nodes.missing.is_empty() => found.ok("nodes", "all are there"),

@@ -7,7 +7,7 @@ use rustix::fs::CWD;
 use serde_json::{Value, json};
 
 use super::table::Table;
-use crate::command::allocate::{self, Way};
+use crate::command::allocate::{self, Holder, Way};
 use crate::command::request;
 use crate::config::{Config, Loaded};
 use crate::container::{self, Rootfs};
@@ -56,13 +56,13 @@ fn report(
     config: &Config,
 ) -> Result<Value> {
     let config = &config.without_loading();
-    let host = request::load_host(config, &mut request, false)?;
+    let host = request::host_for(config, &mut request, false)?;
     let (devices, _) = allocate::for_container(
         &request,
         &host,
         config,
         bundle,
-        (Way::Preview, "", Life::ours()?),
+        Holder::container(Way::Preview, bundle, "", Life::ours()?),
     )?;
     let nodes = Nodes::preview(&plan::needs(&request, &devices), config)?;
 
@@ -71,11 +71,7 @@ fn report(
         .transpose()?;
     let cache_file = rootfs.as_ref().map(container::cache_file).transpose()?.unwrap_or_default();
     let image = match &rootfs {
-        Some(rootfs) => container::read_image(
-            rootfs,
-            &cache_file,
-            request.capabilities.has_any(Capabilities::COMPAT32),
-        )?,
+        Some(rootfs) => container::read_image(rootfs, &cache_file, request.capabilities)?,
         None => Image {
             libdirs: vec![(Abi::NATIVE, "/usr/lib64".into())],
             link_dir: "/usr/lib/rungpu".into(),

@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use super::table::{Table, memory};
+use crate::command::load_host;
 use crate::config::Config;
 use crate::format::elf::Abi;
 use crate::host::{Host, Refresh};
@@ -21,7 +22,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let host = Host::load(config, &driver_files::wanted(), Refresh::Always)?;
+    let host = load_host(config, Refresh::Always)?;
     if args.json {
         return super::print_json(&as_json(&host));
     }

@@ -10,14 +10,13 @@ mod status;
 mod table;
 pub mod warm;
 
-use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use super::print;
 use crate::config::Loaded;
-use crate::logging;
 
 /// Shows and shares out the NVIDIA GPUs that rungpu gives to containers.
 #[derive(Parser)]
@@ -65,14 +64,9 @@ enum Command {
     Manual { dir: std::path::PathBuf },
 }
 
-pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    logging::init(logging::Options::default(), false);
-    run(cli.command, &Loaded::read()).unwrap_or_else(|error| super::finish(Err(error)))
-}
-
-fn run(command: Command, config: &Loaded) -> Result<ExitCode> {
-    match command {
+pub fn main() -> Result<ExitCode> {
+    let (cli, config) = (Cli::parse(), &Loaded::read());
+    match cli.command {
         Command::List(args) => list::run(&args, config.strict()?)?,
         Command::Status(args) => status::run(&args, config.strict()?)?,
         Command::Run(args) => return run::run(&args, config.strict()?),
@@ -92,14 +86,6 @@ fn run(command: Command, config: &Loaded) -> Result<ExitCode> {
         Command::Manual { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// A reader such as `head` may stop early, which is no error.
-pub fn print(text: &str) -> Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
 }
 
 fn print_json(value: &serde_json::Value) -> Result<()> {

@@ -8,10 +8,10 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 
 use crate::command::allocate::{self, Holder, Way};
-use crate::command::request::load_host;
+use crate::command::request::host_for;
 use crate::config::Config;
-use crate::file;
-use crate::lease::{self, Life};
+use crate::host::processes;
+use crate::lease::Life;
 use crate::request::requirement::Requirement;
 use crate::request::{Claim, LEASE, Request, Wait, parse_count};
 use crate::sys::signals::{self, Relay};
@@ -41,7 +41,7 @@ pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
         matching: matching.transpose()?,
         ..Claim::default()
     })?;
-    let host = load_host(config, &mut request, false)?;
+    let host = host_for(config, &mut request, false)?;
     let name = Path::new(program).file_name().unwrap_or(program).display();
     let label = format!("{name}[{}]", std::process::id());
     let holder = Holder { way: Way::Command, label, id: None, life: Life::ours()? };
@@ -82,7 +82,7 @@ fn warn_of(passed: Result<()>) {
 /// The command's processes that outlive it. A daemon that it happened to start, such as
 /// Podman's, has a session of its own, and counts only if it has a GPU open.
 fn left_behind() -> Vec<u32> {
-    let (me, all) = (std::process::id(), Vec::from_iter(lease::all_processes()));
+    let (me, all) = (std::process::id(), Vec::from_iter(processes::all()));
     let session = all.iter().find(|(pid, _)| *pid == me).map(|(_, stat)| stat.session);
     let mut family = vec![me];
     let mut next = 0;
@@ -90,14 +90,8 @@ fn left_behind() -> Vec<u32> {
         family.extend(all.iter().filter(|(_, stat)| stat.parent == parent).map(|(pid, _)| pid));
         next += 1;
     }
-    let has_gpu_open = |pid: u32| {
-        let target = |fd| std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).unwrap_or_default();
-        file::names(format!("/proc/{pid}/fd"))
-            .iter()
-            .any(|fd| target(fd).to_string_lossy().starts_with("/dev/nvidia"))
-    };
     let ours = all.iter().filter(|(pid, stat)| *pid != me && family.contains(pid) && !stat.is_dead);
-    ours.filter(|(pid, stat)| Some(stat.session) == session || has_gpu_open(*pid))
+    ours.filter(|(pid, stat)| Some(stat.session) == session || processes::has_gpu_open(*pid))
         .map(|(pid, _)| *pid)
         .take(1024)
         .collect()

@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::cdi;
+use crate::command::load_host;
 use crate::config::{Config, Loaded};
+use crate::host::Refresh;
 use crate::host::nodes::Nodes;
-use crate::host::{Host, Refresh};
 use crate::lease::Ledger;
-use crate::plan::{self, table};
-use crate::request::{Asker, DeviceList, Request};
+use crate::plan::{self};
+use crate::request::{DeviceList, Request};
 use crate::{file, oci, user};
 
 /// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
@@ -40,8 +41,8 @@ pub fn run(loaded: &Loaded) -> Result<()> {
 
 /// Fills the cache, and makes every node with its link.
 pub fn prepare_devices(config: &Config) -> Result<()> {
-    let host = Host::load(config, &table::wanted(), Refresh::Always)?;
-    let everything = Request::for_cdi(&Asker::default(), &config.policy, Vec::new())?;
+    let host = load_host(config, Refresh::Always)?;
+    let everything = Request::for_everything(&config.policy)?;
     let devices = plan::select(&DeviceList::All, "the warm-up", &host)?;
     Nodes::find(&plan::needs(&everything, &devices), config).map(|nodes| nodes.link_for_systemd())
 }

@@ -17,6 +17,7 @@ mod write;
 
 use std::borrow::Cow;
 use std::cmp::Ordering;
+use std::collections::HashSet;
 
 pub const PATH: &str = "/etc/ld.so.cache";
 /// The largest file that is read, and the most that its entries' strings may add up to.
@@ -24,14 +25,21 @@ pub const MAX_SIZE: usize = 12 << 20;
 const MAX_ENTRIES: usize = 150_000;
 
 const OLD_MAGIC: &[u8] = b"ld.so-1.7.0";
+const OLD_COUNT: usize = 12;
 const OLD_HEADER: usize = 16;
 const OLD_ENTRY: usize = 12;
 const NEW_MAGIC: &[u8] = b"glibc-ld.so.cache1.1";
+/// The offsets of the header's fields. The size of the strings follows the count.
+const NEW_COUNT: usize = 20;
+const NEW_BYTE_ORDER: usize = 28;
+const NEW_EXTENSIONS: usize = 32;
 const NEW_HEADER: usize = 48;
 const NEW_ENTRY: usize = 24;
 /// The header's mark for this machine's byte order. Before glibc 2.33 it was left zero.
 const BYTE_ORDER: u8 = if cfg!(target_endian = "little") { 2 } else { 3 };
 const EXTENSION_MAGIC: u32 = 0xeaa4_2174;
+const EXTENSIONS_HEADER: usize = 8;
+const EXTENSION: usize = 16;
 const HWCAPS_TAG: u32 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -100,6 +108,18 @@ impl Entry<'_> {
 impl<'a> Cache<'a> {
     pub fn entries(&self) -> &[Entry<'a>] {
         &self.entries
+    }
+
+    /// The directories that hold its libraries.
+    pub fn directories(&self) -> HashSet<&[u8]> {
+        // Neighbours mostly share theirs, and comparing is cheaper than hashing.
+        let (mut all, mut last) = (HashSet::new(), None);
+        for dir in self.entries.iter().map(|entry| entry.split_path().0) {
+            if last.replace(dir) != Some(dir) {
+                all.insert(dir);
+            }
+        }
+        all
     }
 
     /// The entries that the loader finds as good as this one.

@@ -17,7 +17,7 @@ impl<'a> Cache<'a> {
         if !file.starts_with(OLD_MAGIC) {
             return None;
         }
-        let table = table::<OLD_ENTRY>(file, OLD_HEADER, offset(file, 12)?)?;
+        let table = table::<OLD_ENTRY>(file, OLD_HEADER, offset(file, OLD_COUNT)?)?;
         let end = OLD_HEADER + table.len() * OLD_ENTRY;
         if let Some(new) = file.get(end.next_multiple_of(8)..)
             && new.starts_with(NEW_MAGIC)
@@ -41,14 +41,14 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new_format(&mut self, new: &'a [u8], layout: Layout) -> Option<Cache<'a>> {
-        if ![0, BYTE_ORDER].contains(&(new.get(28)? & 3)) {
+        if ![0, BYTE_ORDER].contains(&(new.get(NEW_BYTE_ORDER)? & 3)) {
             return None;
         }
-        let table = table::<NEW_ENTRY>(new, NEW_HEADER, offset(new, 20)?)?;
+        let table = table::<NEW_ENTRY>(new, NEW_HEADER, offset(new, NEW_COUNT)?)?;
         Some(Cache {
             layout,
             entries: self.entries(table, new)?,
-            extensions: match offset(new, 32)? {
+            extensions: match offset(new, NEW_EXTENSIONS)? {
                 0 => Vec::new(),
                 at => self.extensions(self.file.get(at..)?, new)?,
             },
@@ -80,7 +80,7 @@ impl<'a> Reader<'a> {
         if word(directory, 0)? != EXTENSION_MAGIC || count > MAX_EXTENSIONS {
             return None;
         }
-        let sections = table::<16>(directory, 8, count)?.iter().map(|raw| {
+        let sections = table::<EXTENSION>(directory, EXTENSIONS_HEADER, count)?.iter().map(|raw| {
             let data = self.file.get(offset(raw, 8)?..)?.get(..offset(raw, 12)?)?;
             self.allowance = self.allowance.checked_sub(data.len())?;
             let (tag, flags) = (word(raw, 0)?, word(raw, 4)?);

@@ -1,151 +1,128 @@
 //! Writing a cache in the layout that it was read in.
+//!
+//! The file can take megabytes, so it is built in one buffer: the tables are left blank, and
+//! filled in as their strings are appended.
 
 use super::*;
 
 impl Cache<'_> {
     pub fn to_bytes(&self) -> Vec<u8> {
-        // Strings count from the end of the old table, which is also where the new header is.
-        let mut strings = Strings {
-            list: Vec::with_capacity(self.entries.len()),
-            end: match self.layout {
-                Layout::Old => 0,
-                _ => NEW_HEADER + self.entries.len() * NEW_ENTRY,
-            },
-        };
-        let start = strings.end;
-        if self.layout == Layout::Old {
-            // A path in the place of the combined layout's second header could pass for one.
-            strings.add(&[0; 7]);
-        }
-        let placed: Vec<Placed> = self.entries.iter().map(|e| strings.place(e)).collect();
-        let sections: Vec<Vec<u8>> = self.extensions.iter().map(|e| strings.section(e)).collect();
+        let (has_old, has_new) = (self.layout != Layout::New, self.layout != Layout::Old);
+        let is_in_old = |entry: &Entry| has_old && entry.hwcap == 0;
+        // 32-bit and 64-bit loaders align the new header differently. After an even number
+        // of old entries both look in the same place.
+        let step = if has_new { 2 } else { 1 };
+        let old_count = self.entries.iter().filter(|e| is_in_old(e)).count().next_multiple_of(step);
+        let base = if has_old { OLD_HEADER + old_count * OLD_ENTRY } else { 0 };
+        // Without a gap, a path in the place of the new header could pass for one.
+        let strings = base + if has_new { NEW_HEADER + self.entries.len() * NEW_ENTRY } else { 8 };
 
-        let mut out = Output(Vec::with_capacity(strings.end + placed.len() * OLD_ENTRY + 4096));
-        if self.layout != Layout::New {
-            out.old_table(&placed, self.layout);
+        let most: usize = self.entries.iter().map(|e| e.path.len() + e.name.len() + 2).sum();
+        let mut out = Output { bytes: Vec::with_capacity(strings + most + 4096), base };
+        out.bytes.resize(strings, 0);
+        let (mut old, mut new) = (OLD_HEADER, base + NEW_HEADER);
+        for entry in &self.entries {
+            let [name, path] = out.add_strings(entry);
+            if is_in_old(entry) {
+                old = out.put_words(old, &[entry.flags, name, path]);
+            }
+            if has_new {
+                new = out.put_words(new, &[entry.flags, name, path, entry.os_version]);
+                new = out.put(new, &entry.hwcap.to_ne_bytes());
+            }
         }
-        if self.layout != Layout::Old {
-            let extensions_at = match self.extensions.is_empty() {
-                true => 0,
-                false => (out.0.len() + strings.end).next_multiple_of(4),
-            };
-            out.new_table(&placed, strings.end - start, extensions_at);
+        if old < base {
+            // The last entry fills the spare place too.
+            out.bytes.copy_within(old - OLD_ENTRY..old, old);
         }
+        let sections: Vec<Vec<u8>> = self.extensions.iter().map(|e| out.section(e)).collect();
 
-        for string in strings.list {
-            out.0.extend_from_slice(string);
-            out.0.push(0);
+        if has_old {
+            out.put(0, OLD_MAGIC);
+            out.put_words(OLD_COUNT, &[word(old_count)]);
         }
-        if !self.extensions.is_empty() {
-            out.extensions(&self.extensions, &sections);
+        if has_new {
+            let sizes = [self.entries.len(), out.bytes.len() - strings].map(word);
+            let extensions = out.add_extensions(&self.extensions, &sections);
+            out.put(base, NEW_MAGIC);
+            out.put_words(base + NEW_COUNT, &sizes);
+            out.put(base + NEW_BYTE_ORDER, &[BYTE_ORDER]);
+            out.put_words(base + NEW_EXTENSIONS, &[extensions]);
         }
-        out.0
+        out.bytes
     }
 }
 
-/// An entry with the offsets of its strings.
-struct Placed<'a> {
-    entry: &'a Entry<'a>,
-    name: usize,
-    path: usize,
+struct Output {
+    bytes: Vec<u8>,
+    /// Where the offsets of strings count from.
+    base: usize,
 }
-
-struct Strings<'a> {
-    list: Vec<&'a [u8]>,
-    end: usize,
-}
-
-impl<'a> Strings<'a> {
-    fn add(&mut self, string: &'a [u8]) -> usize {
-        let at = self.end;
-        self.list.push(string);
-        self.end += string.len() + 1;
-        at
-    }
-
-    fn place(&mut self, entry: &'a Entry) -> Placed<'a> {
-        let path = self.add(&entry.path);
-        let name = match entry.path.strip_suffix(&*entry.name) {
-            Some(directory) => path + directory.len(),
-            None => self.add(&entry.name),
-        };
-        Placed { entry, name, path }
-    }
-
-    fn section(&mut self, extension: &'a Extension) -> Vec<u8> {
-        let mut data = Output(Vec::new());
-        match &extension.content {
-            Content::Opaque(bytes) => data.0.extend_from_slice(bytes),
-            Content::Hwcaps(names) => names.iter().for_each(|name| data.size(self.add(name))),
-        }
-        data.0
-    }
-}
-
-struct Output(Vec<u8>);
 
 impl Output {
-    fn old_table(&mut self, placed: &[Placed], layout: Layout) {
-        let mut plain: Vec<&Placed> = placed.iter().filter(|p| p.entry.hwcap == 0).collect();
-        // 32-bit and 64-bit loaders align the new header differently. After an even number
-        // of entries both look in the same place.
-        if layout == Layout::Combined && plain.len() % 2 == 1 {
-            plain.extend(plain.last().copied());
-        }
-        self.0.extend_from_slice(OLD_MAGIC);
-        self.align();
-        self.size(plain.len());
-        plain.into_iter().for_each(|placed| self.entry(placed));
+    /// Returns the offsets of the name and the path.
+    fn add_strings(&mut self, entry: &Entry) -> [u32; 2] {
+        let path = self.add_string(&entry.path);
+        let name = match entry.path.strip_suffix(&*entry.name) {
+            Some(directory) => path + word(directory.len()),
+            None => self.add_string(&entry.name),
+        };
+        [name, path]
     }
 
-    fn new_table(&mut self, placed: &[Placed], strings_size: usize, extensions_at: usize) {
-        self.0.extend_from_slice(NEW_MAGIC);
-        self.size(placed.len());
-        self.size(strings_size);
-        self.0.extend_from_slice(&[BYTE_ORDER, 0, 0, 0]);
-        self.size(extensions_at);
-        self.0.extend_from_slice(&[0; 12]);
-        for placed in placed {
-            self.entry(placed);
-            self.word(placed.entry.os_version);
-            self.0.extend_from_slice(&placed.entry.hwcap.to_ne_bytes());
+    fn add_string(&mut self, string: &[u8]) -> u32 {
+        let offset = word(self.bytes.len() - self.base);
+        self.bytes.extend_from_slice(string);
+        self.bytes.push(0);
+        offset
+    }
+
+    /// An extension's data. Its strings go with the others.
+    fn section(&mut self, extension: &Extension) -> Vec<u8> {
+        match &extension.content {
+            Content::Opaque(bytes) => bytes.to_vec(),
+            Content::Hwcaps(names) => {
+                names.iter().flat_map(|name| self.add_string(name).to_ne_bytes()).collect()
+            }
         }
     }
 
-    fn extensions(&mut self, extensions: &[Extension], sections: &[Vec<u8>]) {
-        self.align();
-        self.word(EXTENSION_MAGIC);
-        self.size(extensions.len());
-        let mut at = self.0.len() + extensions.len() * 16;
+    /// Returns where their directory is, which is 0 if there are none.
+    fn add_extensions(&mut self, extensions: &[Extension], sections: &[Vec<u8>]) -> u32 {
+        if extensions.is_empty() {
+            return 0;
+        }
+        let directory = self.align();
+        self.bytes.resize(directory + EXTENSIONS_HEADER + extensions.len() * EXTENSION, 0);
+        let mut at = self.put_words(directory, &[EXTENSION_MAGIC, word(extensions.len())]);
         for (extension, data) in extensions.iter().zip(sections) {
-            self.word(extension.tag);
-            self.word(extension.flags);
-            self.size(at);
-            self.size(data.len());
-            at += data.len().next_multiple_of(4);
+            let [start, size] = [self.align(), data.len()].map(word);
+            self.bytes.extend_from_slice(data);
+            at = self.put_words(at, &[extension.tag, extension.flags, start, size]);
         }
-        for data in sections {
-            self.align();
-            self.0.extend_from_slice(data);
+        word(directory)
+    }
+
+    fn put_words(&mut self, at: usize, words: &[u32]) -> usize {
+        words.iter().fold(at, |at, word| self.put(at, &word.to_ne_bytes()))
+    }
+
+    /// Fills in a blank, and returns where that ends.
+    fn put(&mut self, at: usize, bytes: &[u8]) -> usize {
+        let end = at + bytes.len();
+        if let Some(blank) = self.bytes.get_mut(at..end) {
+            blank.copy_from_slice(bytes);
         }
+        end
     }
 
-    fn entry(&mut self, placed: &Placed) {
-        self.word(placed.entry.flags);
-        self.size(placed.name);
-        self.size(placed.path);
+    fn align(&mut self) -> usize {
+        self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
+        self.bytes.len()
     }
+}
 
-    fn word(&mut self, word: u32) {
-        self.0.extend_from_slice(&word.to_ne_bytes());
-    }
-
-    /// The limits on what is read and scanned keep every size far below 4 GiB.
-    fn size(&mut self, size: usize) {
-        self.word(u32::try_from(size).unwrap_or(u32::MAX));
-    }
-
-    fn align(&mut self) {
-        self.0.resize(self.0.len().next_multiple_of(4), 0);
-    }
+/// The limits on what is read and scanned keep every size far below 4 GiB.
+fn word(size: usize) -> u32 {
+    u32::try_from(size).unwrap_or(u32::MAX)
 }

@@ -4,7 +4,8 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 
 use super::{Status, holder_state};
-use crate::command::ctl::{print, print_json};
+use crate::command::ctl::print_json;
+use crate::command::print;
 use crate::format::mountinfo;
 use crate::format::text::{OneLine, Quoted};
 use crate::lease::Entry;

@@ -7,11 +7,11 @@ mod text;
 
 use anyhow::{Context, Result};
 
+use crate::command::load_host;
 use crate::config::Config;
 use crate::failures::{self, Failure};
-use crate::host::{Device, Host, Refresh};
+use crate::host::{self, Device, Host, Refresh};
 use crate::lease::{self, Entry, Ledger, Phase, State};
-use crate::plan::table;
 use crate::request::Hold;
 use crate::user;
 
@@ -49,7 +49,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         // The group may have been created since the ledger was.
         Ledger::set_up().context("cannot set up the ledger")?;
     }
-    let host = Host::load(config, &table::wanted(), Refresh::IfMigIsOn)?;
+    let host = load_host(config, Refresh::IfMigIsOn)?;
     let processes = host.processes(config).unwrap_or_else(|error| {
         log::warn!("cannot tell which processes are computing: {error:#}");
         Vec::new()
@@ -64,7 +64,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         };
         let pids = processes.iter().filter(|(on, pid)| *on == device && !leased(*pid));
         Row {
-            outsiders: pids.map(|&(_, pid)| (pid, lease::process_name(pid))).collect(),
+            outsiders: pids.map(|&(_, pid)| (pid, host::processes::name(pid))).collect(),
             device,
             holders,
         }
