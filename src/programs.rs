@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::nvidia::{self, called_as};
-use crate::oci::edit::Mode;
+use crate::oci::grant::Mode;
 use crate::{command, logging, sys};
 
 pub fn shim() -> c_int {

@@ -11,7 +11,7 @@ use crate::host::nodes::capability_path;
 use crate::host::{Device, Gpu, Host, Refresh};
 use crate::oci::bundle::Bundle;
 use crate::oci::cdi;
-use crate::oci::edit::Mode;
+use crate::oci::grant::Mode;
 use crate::plan::{self};
 use crate::request::{Asker, COUNT, DeviceList, Request, Selector};
 

@@ -14,7 +14,7 @@ use crate::config::Loaded;
 use crate::host::nodes::Nodes;
 use crate::lease::Life;
 use crate::oci::bundle::Bundle;
-use crate::oci::edit::{Grant, Mode};
+use crate::oci::grant::{Grant, Mode};
 use crate::oci::runtime::{self, Action, Call};
 use crate::request::Request;
 use crate::{failures, logging, plan, user};

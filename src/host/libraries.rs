@@ -50,9 +50,10 @@ impl Library {
 
     /// Whether a file of this name may be a library of some NVIDIA driver.
     pub fn looks_like_one(name: &[u8]) -> bool {
-        let vendor = name.contains(&b'_') && name.windows(10).any(|part| part == b"_nvidia.so");
+        let mut endings = memchr::memchr_iter(b'_', name).filter_map(|at| name.get(at..));
         let prefixes = ["libcuda.", "libcudadebugger.", "libnvidia", "libnvcuvid.", "libnvoptix."];
-        vendor || prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+        prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+            || endings.any(|ending| ending.starts_with(b"_nvidia.so"))
     }
 
     /// The library at a path on the host.

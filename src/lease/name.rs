@@ -48,7 +48,7 @@ impl Name {
 
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.split('.');
-        let token = parts.next()?.parse().ok()?;
+        let token = Token::parse(parts.next()?)?;
         let (phase, number) = parts.next()?.split_once('-')?;
         let phase = match (phase, text::number(number)?) {
             ("waiting", arrival) => Phase::Waiting { arrival },

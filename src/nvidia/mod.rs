@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use crate::config::Loaded;
-use crate::oci::edit::Mode;
+use crate::oci::grant::Mode;
 use crate::{command, logging};
 
 /// The release of NVIDIA's toolkit whose interface we have. Scripts compare it with a minimum.

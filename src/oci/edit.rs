@@ -1,25 +1,19 @@
 //! What the shim writes into `config.json`, and how it takes that out again.
-//!
-//! The record of it is an argument of the shim's own hook entry, which an image cannot forge
-//! as it could a variable or an annotation. Bundles outlive releases: see [`VERSION`].
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::bundle::Bundle;
+use super::grant::{Added, Grant};
 use crate::format::device_filter::DeviceNumber;
 use crate::host::nodes::{DeviceNode, Nodes};
-use crate::logging;
 
 pub const HOOK_NAME: &str = "rungpu-hook";
 pub const GRANT_FLAG: &str = "--grant";
 /// Tells the hook that the nodes in the bundle are the request.
 pub const CDI_FLAG: &str = "--cdi";
-/// The format of [`Grant`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
 
 const DEVICES: &str = "/linux/devices";
 const RULES: &str = "/linux/resources/devices";
@@ -32,78 +26,11 @@ const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
 const CREATE_RUNTIME: &str = "/hooks/createRuntime";
 const CREATE_CONTAINER: &str = "/hooks/createContainer";
 
-/// How a bundle's request is read.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    #[default]
-    Plain,
-    /// As `nvidia-container-runtime` does: every capability, and no refusal for a requirement.
-    Everything,
-    /// The engine has applied a CDI spec, so the bundle's nodes are the request.
-    Cdi,
-}
-
-/// What the shim has decided, for its hook.
-#[derive(Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub struct Grant {
-    version: u32,
-    /// The UUIDs of the GPUs and MIG devices.
-    pub devices: Vec<String>,
-    /// The token of their lease, if there is one.
-    pub lease: Option<String>,
-    pub mode: Mode,
-    /// The bundle's configuration, which crun lets have any name.
-    pub spec: PathBuf,
-    pub log: logging::Options,
-    added: Added,
-}
-
-#[derive(Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-struct Added {
-    nodes: Vec<PathBuf>,
-    /// Each a major and a minor.
-    rules: Vec<[u32; 2]>,
-    env: Option<String>,
-    /// Pointers to the objects and arrays that we had to create, parents first.
-    parents: Vec<String>,
-}
-
 /// How to run the hook.
 pub struct Hook {
     pub path: PathBuf,
     /// Never empty: a runtime would then pass on its own.
     pub env: Vec<String>,
-}
-
-impl Grant {
-    pub fn new(
-        devices: Vec<String>,
-        lease: Option<String>,
-        spec: PathBuf,
-        log: logging::Options,
-    ) -> Self {
-        Self { version: VERSION, devices, lease, spec, log, ..Self::default() }
-    }
-
-    /// Tells the container its GPUs, which it did not choose itself.
-    pub fn announce(&mut self) {
-        self.added.env = Some(format!("RUNGPU_ASSIGNED={}", self.devices.join(",")));
-    }
-
-    pub fn parse(json: &str) -> Result<Self> {
-        let remedy = "remove the rungpu-hook entry and the GPU devices from config.json";
-        let grant: Self = serde_json::from_str(json)
-            .with_context(|| format!("the record in rungpu's hook entry is damaged; {remedy}"))?;
-        ensure!(
-            grant.version == VERSION,
-            "the bundle was edited by a newer rungpu (record version {}); {remedy}",
-            grant.version
-        );
-        Ok(grant)
-    }
 }
 
 impl Bundle {
@@ -147,33 +74,27 @@ impl Bundle {
 
     /// For `explain`, which never saves.
     pub fn add_variables(&mut self, entries: &[String]) -> Result<()> {
-        let env = self.array(ENV, &mut Added::default())?;
-        env.extend(entries.iter().map(|entry| entry.as_str().into()));
-        Ok(())
+        let entries = entries.iter().map(|entry| entry.as_str().into()).collect();
+        self.append(ENV, entries, &mut Added::default())
     }
 
     /// Adds the devices and our hook, which takes the place of any other GPU hook.
     pub fn grant(&mut self, mut grant: Grant, nodes: &Nodes, hook: Hook) -> Result<()> {
         self.is_edited = true;
         let added = &mut grant.added;
-        for node in &nodes.nodes {
-            let listed = self.items(DEVICES).iter().any(|d| path_of(d) == Some(&node.path));
-            // In a user namespace the runtime binds the host's node of the same path. The
-            // hook brings those that are elsewhere.
-            let reachable = node.source == node.path || !self.has_user_namespace();
-            if reachable && !listed {
-                let device = device(node, self.user());
-                self.array(DEVICES, added)?.push(device);
-                added.nodes.push(node.path.clone());
-            }
-        }
-        for number in nodes.numbers() {
-            self.array(RULES, added)?.push(rule(number));
-            added.rules.push([number.major, number.minor]);
-        }
-        if let Some(entry) = added.env.clone() {
-            self.array(ENV, added)?.push(entry.into());
-        }
+        let listed = Vec::from_iter(self.items(DEVICES).iter().filter_map(path_of));
+        // In a user namespace the runtime binds the host's node of the same path. The hook brings
+        // those that are elsewhere.
+        let (binds, user) = (self.has_user_namespace(), self.user());
+        let is_reachable = |node: &&DeviceNode| !binds || node.source == node.path;
+        let new = nodes.nodes.iter().filter(is_reachable);
+        let new = Vec::from_iter(new.filter(|node| !listed.contains(&node.path.as_path())));
+        let numbers = nodes.numbers();
+        added.nodes = new.iter().map(|node| node.path.clone()).collect();
+        added.rules = numbers.iter().map(|number| [number.major, number.minor]).collect();
+        self.append(DEVICES, new.iter().map(|node| device(node, user)).collect(), added)?;
+        self.append(RULES, numbers.into_iter().map(rule).collect(), added)?;
+        self.append(ENV, added.env.iter().map(|entry| entry.as_str().into()).collect(), added)?;
         for stage in [PRESTART, CREATE_RUNTIME, CREATE_CONTAINER] {
             if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
                 hooks.retain(|hook| !is_one_of(hook, &GPU_HOOKS) && !is_one_of(hook, &CDI_HOOKS));
@@ -186,6 +107,13 @@ impl Bundle {
             "args": [HOOK_NAME, "prestart", GRANT_FLAG, serde_json::to_string(&grant)?],
             "env": hook.env,
         }));
+        Ok(())
+    }
+
+    fn append(&mut self, pointer: &str, items: Vec<Value>, added: &mut Added) -> Result<()> {
+        if !items.is_empty() {
+            self.array(pointer, added)?.extend(items);
+        }
         Ok(())
     }
 
@@ -253,8 +181,8 @@ fn device(node: &DeviceNode, [uid, gid]: [u32; 2]) -> Value {
     })
 }
 
-fn rule(number: DeviceNumber) -> Value {
-    json!({"allow": true, "type": "c", "major": number.major, "minor": number.minor, "access": "rwm"})
+fn rule(DeviceNumber { major, minor }: DeviceNumber) -> Value {
+    json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm"})
 }
 
 #[cfg(test)]
@@ -276,10 +204,12 @@ mod tests {
     /// This is what the first release stored. It must open in every later one.
     #[test]
     fn a_bundle_with_record_version_1_is_restored() {
-        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","mode":"plain","spec":"/b/config.json",
-            "log":{"file":null,"json":false,"debug":false},
+        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","mode":"plain",
+            "spec":"/b/config.json","log":{"file":null,"json":false,"debug":false},
             "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
-                     "parents":["/linux/devices","/process","/process/env","/hooks","/hooks/prestart"]}}"#;
+                     "parents":["/linux/devices","/process","/process/env","/hooks",
+                                "/hooks/prestart"]}}"#;
+        let args = ["rungpu-hook", "prestart", "--grant", record];
         let mut bundle = Bundle::of(json!({
             "linux": {
                 "resources": {"devices": [
@@ -289,9 +219,7 @@ mod tests {
                 "devices": [{"path": "/dev/nvidia2", "type": "c", "major": 195, "minor": 2}],
             },
             "process": {"env": ["RUNGPU_ASSIGNED=GPU-1"]},
-            "hooks": {"prestart": [
-                {"path": "/usr/bin/rungpu-hook", "args": ["rungpu-hook", "prestart", "--grant", record]},
-            ]},
+            "hooks": {"prestart": [{"path": "/usr/bin/rungpu-hook", "args": args}]},
         }));
         assert!(bundle.revoke().unwrap());
         assert_eq!(bundle.tree, json!({"linux": {"resources": {"devices": [{"allow": false}]}}}));
@@ -307,10 +235,11 @@ mod tests {
             present in prop::sample::subsequence(vec!["linux", "hooks", "x"], 0..=3),
         ) {
             let theirs: Vec<_> = theirs.into_iter().map(node).collect();
+            let rules: Value = theirs.iter().map(|node| rule(node.number)).collect();
             let mut tree = json!({
                 "linux": {
                     "devices": theirs.iter().map(|n| device(n, [0, 0])).collect::<Value>(),
-                    "resources": {"devices": theirs.iter().map(|n| rule(n.number)).collect::<Value>()},
+                    "resources": {"devices": rules},
                 },
                 "hooks": {"prestart": [{"path": "/bin/true"}]},
                 "x": {},
@@ -319,7 +248,7 @@ mod tests {
             let mut bundle = Bundle::of(tree.clone());
             let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
             let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
-            let grant = Grant::new(Vec::new(), None, PathBuf::new(), logging::Options::default());
+            let grant = Grant::new(Vec::new(), None, PathBuf::new(), Default::default());
             bundle.grant(grant, &nodes, hook).unwrap();
             prop_assert!(bundle.revoke().unwrap());
             prop_assert_eq!(bundle.tree.to_string(), tree.to_string());

@@ -3,5 +3,6 @@
 pub mod bundle;
 pub mod cdi;
 pub mod edit;
+pub mod grant;
 pub mod runtime;
 pub mod state;

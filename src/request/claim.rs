@@ -140,13 +140,18 @@ impl FromStr for Wait {
     }
 }
 
+impl Token {
+    pub fn parse(text: &str) -> Option<Self> {
+        let well_formed = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+        u128::from_str_radix(text, 16).ok().filter(|_| well_formed).map(Self)
+    }
+}
+
 impl FromStr for Token {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let well_formed = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-        ensure!(well_formed, "a lease is the 32 digits that `rungpuctl run` sets");
-        Ok(Self(u128::from_str_radix(text, 16)?))
+        Self::parse(text).context("a lease is the 32 digits that `rungpuctl run` sets")
     }
 }
 

@@ -17,7 +17,7 @@ use crate::host::nodes::Nodes;
 use crate::host::{Device, Host, kernel};
 use crate::lease::Life;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::edit::Mode;
+use crate::oci::grant::Mode;
 use crate::plan::{self, Access, Action, Image, Inputs, Step, table};
 use crate::request::{Capabilities, Request};
 use crate::tree::Node;

@@ -92,9 +92,9 @@ impl Entry<'_> {
 
     /// The directory and the file name of the path.
     pub fn split_path(&self) -> (&[u8], &[u8]) {
-        let mut parts = self.path.rsplitn(2, |&byte| byte == b'/');
-        let file = parts.next().unwrap_or_default();
-        (parts.next().unwrap_or_default(), file)
+        let start = memchr::memrchr(b'/', &self.path).map_or(0, |slash| slash + 1);
+        let (dir, file) = self.path.split_at(start);
+        (dir.strip_suffix(b"/").unwrap_or(dir), file)
     }
 
     /// The order of the table. Of entries that it finds equal, the loader takes the first.

@@ -1,7 +1,5 @@
 //! Reading a cache in any of its three layouts.
 
-use std::ffi::CStr;
-
 use super::*;
 
 const MAX_EXTENSIONS: usize = 64;
@@ -98,7 +96,8 @@ impl<'a> Reader<'a> {
     }
 
     fn string(&mut self, strings: &'a [u8], at: usize) -> Option<&'a [u8]> {
-        let string = CStr::from_bytes_until_nul(strings.get(at..)?).ok()?.to_bytes();
+        let rest = strings.get(at..)?;
+        let string = rest.get(..memchr::memchr(0, rest)?)?;
         self.allowance = self.allowance.checked_sub(string.len())?;
         Some(string)
     }
