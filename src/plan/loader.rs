@@ -1,6 +1,5 @@
 //! Telling the image's loader about the driver.
 
-use std::collections::HashSet;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
@@ -51,15 +50,8 @@ fn cache(glibc: Glibc, chosen: &[&Library], compat: Option<Compat>, image: &Imag
             entries.push(Entry::new(name, path, library.abi.cache_flags()));
         }
     }
-    let ours: HashSet<(&[u8], u32)> = entries.iter().map(|e| (&*e.name, e.flags)).collect();
     let mut cache = glibc.cache;
-    // Comparing the letter after `lib` is much cheaper than hashing each of the image's names.
-    let mut starts: Vec<Option<&u8>> = ours.iter().map(|(name, _)| name.get(3)).collect();
-    starts.sort_unstable();
-    starts.dedup();
-    cache.retain(|entry| {
-        !(starts.contains(&entry.name.get(3)) && ours.contains(&(&*entry.name, entry.flags)))
-    });
+    entries.iter().for_each(|entry| cache.remove_like(entry));
     cache.insert(entries, |_, _| false);
     cache.to_bytes()
 }

@@ -99,9 +99,11 @@ impl Entry<'_> {
 
     /// The order of the table. Of entries that it finds equal, the loader takes the first.
     fn table_order(&self, other: &Self) -> Ordering {
-        compare_names(&other.name, &self.name)
-            .then(other.flags.cmp(&self.flags))
-            .then((self.hwcap == 0).cmp(&(other.hwcap == 0)))
+        self.key_order(other).then((self.hwcap == 0).cmp(&(other.hwcap == 0)))
+    }
+
+    fn key_order(&self, other: &Self) -> Ordering {
+        compare_names(&other.name, &self.name).then(other.flags.cmp(&self.flags))
     }
 }
 
@@ -131,6 +133,14 @@ impl<'a> Cache<'a> {
 
     pub fn retain(&mut self, keep: impl FnMut(&Entry) -> bool) {
         self.entries.retain(keep);
+    }
+
+    /// Removes the entries with this one's name and ABI, for whichever processor they are.
+    pub fn remove_like(&mut self, entry: &Entry) {
+        let start = self.entries.partition_point(|other| other.key_order(entry).is_lt());
+        let like =
+            self.entries.iter().skip(start).take_while(|other| other.key_order(entry).is_eq());
+        self.entries.drain(start..start + like.count());
     }
 
     /// Adds entries where the loader will find them, and moves no other.

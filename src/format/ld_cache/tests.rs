@@ -102,6 +102,19 @@ proptest! {
     }
 
     #[test]
+    fn removing_takes_all_of_a_name_and_abi_and_no_other(
+        mut cache in cache(),
+        other in entry(),
+        which: prop::sample::Index,
+    ) {
+        let gone = which.get(&[cache.entries(), &[other]].concat()).clone();
+        let mut expected = cache.clone();
+        expected.retain(|e| e.flags != gone.flags || compare_names(&e.name, &gone.name).is_ne());
+        cache.remove_like(&gone);
+        prop_assert_eq!(cache, expected);
+    }
+
+    #[test]
     fn a_damaged_file_is_refused_or_survives_rewriting(
         cache in cache(),
         damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..4),
