@@ -29,6 +29,10 @@ impl Case {
             [Way::Plain, Way::Shim, Way::Hook].map(|way| Contender { image: image.clone(), way });
         let floor = shim.floor();
         let other = other.map(|path| Contender { image: image.runtime(path), way: Way::Plain });
+        // One that left the work undone would look fast.
+        for rival in [&hook, &floor].into_iter().chain(&other) {
+            assert_eq!(rival.gives(), shim.gives());
+        }
         Self { contenders: [plain, shim, hook, floor].into_iter().chain(other).collect() }
     }
 
@@ -104,11 +108,12 @@ impl Contender {
                 *hook = json!({"path": program, "args": ["floor", "hook", plan]});
             }
         });
-        let floor = Self { image: image.runtime(program.to_str().unwrap()), way: Way::Plain };
-        let seen = "gpus; probe load libcuda.so.1";
-        let [ours, its] = [self, &floor].map(|one| one.fresh("checked").0.output(one.way, seen));
-        assert_eq!(its, ours);
-        floor
+        Self { image: image.runtime(program.to_str().unwrap()), way: Way::Plain }
+    }
+
+    fn gives(&self) -> String {
+        let fresh = self.fresh("checked");
+        fresh.0.start(self.way, "gpus; probe load libcuda.so.1").unwrap().finish().stdout
     }
 }
 
