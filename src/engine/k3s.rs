@@ -33,7 +33,7 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
         "k3s sets the default itself; register without --default, and start it with \
          `--default-runtime {ours}`"
     );
-    if text.contains(&format!("runtimes.{ours}]")) {
+    if has_runtime(text, ours) {
         return Ok(Edited { text: text.to_owned(), notes: Vec::new() });
     }
     let [v1, v2, v3] = PLUGINS;
@@ -53,12 +53,18 @@ pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<
     Ok(Edited { text, notes: Vec::new() })
 }
 
-pub fn unregister(text: &str) -> String {
-    let parts =
-        text.split_once(BEGIN).and_then(|(before, rest)| Some((before, rest.split_once(END)?.1)));
-    match parts {
-        Some((BASE, "")) => String::new(),
-        Some((before, after)) => format!("{before}{after}"),
+pub fn unregister(text: &str, ours: &str) -> String {
+    let mut blocks = text.match_indices(BEGIN).filter_map(|(start, _)| {
+        let (before, rest) = text.split_at(start);
+        rest.split_once(END).map(|(block, after)| (before, block, after))
+    });
+    match blocks.find(|(_, block, _)| has_runtime(block, ours)) {
+        Some((BASE, _, "")) => String::new(),
+        Some((before, _, after)) => format!("{before}{after}"),
         None => text.to_owned(),
     }
+}
+
+fn has_runtime(text: &str, name: &str) -> bool {
+    text.contains(&format!("runtimes.{name}]"))
 }

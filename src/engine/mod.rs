@@ -21,6 +21,7 @@ use anyhow::{Context, Result};
 pub use names::container_name;
 
 use crate::format::text;
+use crate::oci::runtime;
 use crate::{file, user};
 
 const MAX_SIZE: usize = 4 << 20;
@@ -48,6 +49,16 @@ pub struct Edited {
 }
 
 impl Engine {
+    /// As the command line spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Docker => "docker",
+            Self::Containerd => "containerd",
+            Self::Crio => "crio",
+            Self::Podman => "podman",
+        }
+    }
+
     /// The file that we edit unless we are told another.
     pub fn config_path(self) -> PathBuf {
         let base = user::config_dir();
@@ -77,7 +88,7 @@ impl Engine {
         edit_as_saved(path, old, |text| {
             let text = match self {
                 Self::Docker => docker::unregister(text, name)?,
-                Self::Containerd if k3s::is_template(path) => k3s::unregister(text),
+                Self::Containerd if k3s::is_template(path) => k3s::unregister(text, name),
                 Self::Containerd => containerd::unregister(text, name)?,
                 Self::Crio => crio::unregister(text, name)?,
                 Self::Podman => podman::unregister(text, name)?,
@@ -115,26 +126,19 @@ impl Engine {
     }
 
     pub fn is_installed(self) -> bool {
-        let program = if self == Self::Docker {
-            "dockerd".into()
-        } else {
-            format!("{self:?}").to_lowercase()
-        };
-        crate::oci::runtime::find(&[program]).is_ok()
+        runtime::find(&[if self == Self::Docker { "dockerd" } else { self.name() }]).is_ok()
     }
 
-    /// The paths of the shim in the file, under our name or NVIDIA's. It fails if that cannot be parsed.
+    /// The paths of the shim in the file, under our name or NVIDIA's.
     pub fn registered_programs(self, path: &Path) -> Result<Vec<String>> {
         let text = read(path)?;
+        // Only for the error that a file gets if it cannot be parsed.
         self.unregister(path, &text, "rungpu")?;
         let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
         let is_shim =
             |word: &&str| word.ends_with("/rungpu") || word.ends_with("nvidia-container-runtime");
-        Ok(lines
-            .flat_map(|line| line.split(['"', '\'']))
-            .filter(is_shim)
-            .map(str::to_owned)
-            .collect())
+        let strings = lines.flat_map(|line| line.split(['"', '\'']));
+        Ok(strings.filter(is_shim).map(str::to_owned).collect())
     }
 }
 

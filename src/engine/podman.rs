@@ -17,16 +17,14 @@ const SYSTEM_FILES: [&str; 2] =
 pub fn register(text: &str, registration: &Registration) -> Result<Edited> {
     let ours = registration.name;
     let mut file = TomlFile::parse(text)?;
-    let system = SYSTEM_FILES
-        .iter()
-        .map(|path| TomlFile::read(Path::new(path)))
-        .collect::<Result<Vec<_>>>()?;
+    let system = SYSTEM_FILES.iter().map(|path| TomlFile::read(Path::new(path)));
+    let system = system.collect::<Result<Vec<_>>>()?;
     let all: Vec<&TomlFile> = system.iter().chain([&file]).collect();
 
     let installed = |name: &str| {
         let listed = merged(&all, &["engine", "runtimes", name]).and_then(Item::as_array);
         let paths = listed.into_iter().flatten().filter_map(|path| path.as_str());
-        let found = runtime::find(&Vec::from_iter(paths.chain([name]).map(str::to_owned))).ok()?;
+        let found = runtime::find(&Vec::from_iter(paths.chain([name]))).ok()?;
         found.to_str().map(str::to_owned).filter(|path| is_like_runc(path))
     };
     let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT, ours));

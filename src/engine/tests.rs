@@ -91,7 +91,9 @@ fn toml(text: &str) -> toml::Value {
 fn docker_gets_the_default_runtimes_program_and_arguments() {
     let new: serde_json::Value =
         serde_json::from_str(&register(Engine::Docker, "d", DOCKER, true).unwrap()).unwrap();
-    let ours = serde_json::json!({"path": "shim over /opt/crun", "runtimeArgs": ["--debug"], "previous-default": "fast"});
+    let ours = serde_json::json!({
+        "path": "shim over /opt/crun", "runtimeArgs": ["--debug"], "previous-default": "fast",
+    });
     assert_eq!((&new["runtimes"]["rungpu"], &new["default-runtime"]), (&ours, &"rungpu".into()));
     let over_nvidias = register(
         Engine::Docker,
@@ -173,6 +175,17 @@ fn the_k3s_template_gets_a_block_at_its_end() {
 }
 
 #[test]
+fn unregistering_from_k3s_takes_only_the_block_of_that_name() {
+    let (engine, path) = (Engine::Containerd, Path::new("config.toml.tmpl"));
+    let other = Registration { name: "other", as_default: false, shim_over: &str::to_owned };
+    let first = engine.register(path, "", &other).unwrap().text;
+    let both = register_at(engine, path, &first, false).unwrap().text;
+    assert_ne!(both, first);
+    assert_eq!(engine.unregister(path, &both, "absent").unwrap().text, both);
+    assert_eq!(engine.unregister(path, &both, NAME).unwrap().text, first);
+}
+
+#[test]
 fn a_crio_drop_in_takes_the_monitor_from_the_files_before_it() {
     let dir = tempfile::tempdir().unwrap();
     let drop_ins = dir.path().join("crio.conf.d");
@@ -218,7 +231,8 @@ proptest! {
         }
         prop_assert!(new.starts_with(&mark) && new.contains("shim over"));
         prop_assert!(!old.contains('\r') || !new.replace("\r\n", "").contains('\n'));
-        prop_assert_eq!(&engine.unregister(Path::new(name), &new, NAME).unwrap().text, &old, "from {}", new);
+        let restored = engine.unregister(Path::new(name), &new, NAME).unwrap().text;
+        prop_assert_eq!(&restored, &old, "from {}", new);
         prop_assert_eq!(&engine.unregister(Path::new(name), &old, NAME).unwrap().text, &old);
     }
 }

@@ -123,7 +123,8 @@ pub fn named_by(program: &OsStr) -> Option<String> {
 
 /// The first of `names` that is installed. That is never this program, which may be installed
 /// under the name `runc`.
-pub fn find(names: &[String]) -> Result<PathBuf> {
+pub fn find(names: &[impl AsRef<str>]) -> Result<PathBuf> {
+    let names = Vec::from_iter(names.iter().map(AsRef::as_ref));
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(env::split_paths(STANDARD_PATH));
     // The working directory may be a bundle.
