@@ -12,7 +12,7 @@ use crate::host::{Device, Gpu, Host, Refresh};
 use crate::oci::bundle::Bundle;
 use crate::oci::cdi;
 use crate::oci::grant::Mode;
-use crate::plan::{self};
+use crate::plan;
 use crate::request::{Asker, COUNT, DeviceList, Request, Selector};
 
 /// The request, and the config, which needs to be sound only if there is one.

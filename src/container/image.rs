@@ -16,8 +16,9 @@ use crate::plan::{self, Compat, Image};
 use crate::request::Capabilities;
 use crate::tree::split;
 
+pub const LINK_DIR: &str = "/usr/lib/rungpu";
 /// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
-const LINK_DIRS: [&str; 2] = ["/usr/lib/rungpu", "/dev/.rungpu"];
+const LINK_DIRS: [&str; 2] = [LINK_DIR, "/dev/.rungpu"];
 const COMPAT_DIR: &str = "/usr/local/cuda/compat";
 const MAX_COMPAT_FILES: usize = 128;
 

@@ -119,7 +119,8 @@ fn refresh(scanner: &Scanner, cache: &mut Cache, dirs: &[Directory], written: (i
     }
 }
 
-/// Whether the cache has this file, or a SONAME that begins its name: `libz.so.1` for `libz.so.1.3`.
+/// Whether the cache has this file, or a SONAME that begins its name, as `libz.so.1` begins
+/// `libz.so.1.3`.
 fn is_known(mut name: &str, known: &HashSet<&[u8]>) -> bool {
     while !known.contains(name.as_bytes()) {
         match name.rsplit_once('.') {

@@ -21,7 +21,7 @@ use anyhow::{Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 pub use cgroup::Cgroup;
-pub use image::{cache_file, is_served, proc_dir, read_image};
+pub use image::{LINK_DIR, cache_file, is_served, proc_dir, read_image};
 pub use process::Process;
 pub use rootfs::Rootfs;
 

@@ -3,11 +3,10 @@
 //! It is called with a pointer in r1 to three words: the access and device type, the major and
 //! the minor. It returns 1 to allow.
 
-use serde::{Deserialize, Serialize};
 use std::collections::VecDeque;
 
 /// The number of a character device.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct DeviceNumber {
     pub major: u32,
     pub minor: u32,
@@ -68,13 +67,8 @@ impl Rule {
         // Built from the end, so that each jump knows how much it skips.
         let mut code = VecDeque::from(answering(self.allow.into()));
         for (offset, mask, jump, value) in tests.into_iter().rev() {
-            code.push_front(instruction(
-                jump,
-                2,
-                0,
-                i16::try_from(code.len()).unwrap_or(i16::MAX),
-                value,
-            ));
+            let skipped = i16::try_from(code.len()).unwrap_or(i16::MAX);
+            code.push_front(instruction(jump, 2, 0, skipped, value));
             if mask != u32::MAX {
                 code.push_front(instruction(AND_32, 2, 0, 0, mask));
             }
@@ -161,32 +155,44 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
+    fn rule() -> impl Strategy<Value = Rule> {
+        use prop::option::of;
+        (any::<bool>(), of(1..3u32), of(7..9u32), of(0..2u32), 1..8u32).prop_map(
+            |(allow, kind, major, minor, access)| Rule { allow, kind, major, minor, access },
+        )
+    }
+
+    fn number() -> impl Strategy<Value = DeviceNumber> {
+        (0..3u32, 0..3u32).prop_map(|(major, minor)| DeviceNumber { major, minor })
+    }
+
     proptest! {
         #![proptest_config(crate::format::seeded())]
 
         #[test]
         fn the_last_rule_that_matches_counts(
-            rules in prop::collection::vec((any::<bool>(), prop::option::of(1..3u32), prop::option::of(7..9u32), prop::option::of(0..2u32), 1..8u32), 0..6),
-            (access, kind, major, minor) in (prop_oneof![Just(READ), Just(WRITE)], 1..3u32, 7..9u32, 0..2u32),
+            rules in prop::collection::vec(rule(), 0..6),
+            access in prop_oneof![Just(READ), Just(WRITE)],
+            (kind, major, minor) in (1..3u32, 7..9u32, 0..2u32),
         ) {
-            let rules: Vec<Rule> = rules.into_iter().map(|(allow, kind, major, minor, access)| Rule { allow, kind, major, minor, access }).collect();
+            let fits = |wanted: Option<u32>, actual| wanted.is_none_or(|wanted| wanted == actual);
             let matches = |rule: &&Rule| {
-                let mut pairs = [rule.kind, rule.major, rule.minor].into_iter().zip([kind, major, minor]);
-                rule.access & access != 0 && pairs.all(|(wanted, actual)| wanted.is_none_or(|wanted| wanted == actual))
+                let numbers = fits(rule.major, major) && fits(rule.minor, minor);
+                rule.access & access != 0 && fits(rule.kind, kind) && numbers
             };
             let expected = rules.iter().rfind(matches).is_some_and(|rule| rule.allow);
-            prop_assert_eq!(interpret(&from_rules(&rules), [access << 16 | kind, major, minor]), Some(expected.into()));
+            let answer = interpret(&from_rules(&rules), [access << 16 | kind, major, minor]);
+            prop_assert_eq!(answer, Some(expected.into()));
         }
 
         #[test]
         fn only_the_named_character_devices_change_their_answer(
-            numbers in prop::collection::vec((0..3u32, 0..3u32), 0..5),
-            (access, kind, major, minor) in (1..8u32, 1..3u32, 0..3u32, 0..3u32),
+            devices in prop::collection::vec(number(), 0..5),
+            (access, kind, opened) in (1..8u32, 1..3u32, number()),
         ) {
-            let devices: Vec<_> = numbers.iter().map(|&(major, minor)| DeviceNumber { major, minor }).collect();
             let program = allowing(&devices, &answering(7));
-            let named = kind == CHARACTER && numbers.contains(&(major, minor));
-            let answer = interpret(&program, [access << 16 | kind, major, minor]);
+            let named = kind == CHARACTER && devices.contains(&opened);
+            let answer = interpret(&program, [access << 16 | kind, opened.major, opened.minor]);
             prop_assert_eq!(answer, Some(if named { 1 } else { 7 }));
         }
     }

@@ -131,7 +131,10 @@ mod tests {
 
         #[test]
         fn blanks_comments_and_line_ends_change_nothing(
-            lines in prop::collection::vec(("[ \t]*", "(/[a-z]{1,4}){1,3}", "/?[ \t]*(#.*)?\r?\n+"), 0..8),
+            lines in prop::collection::vec(
+                ("[ \t]*", "(/[a-z]{1,4}){1,3}", "/?[ \t]*(#.*)?\r?\n+"),
+                0..8,
+            ),
             mark in "\u{feff}?",
         ) {
             let text: String = lines.iter().map(|(a, dir, b)| format!("{a}{dir}{b}")).collect();
@@ -140,7 +143,9 @@ mod tests {
         }
 
         #[test]
-        fn any_text_gives_absolute_directories(text in "(include |/|\\.\\.|\\*|\\[|etc|a|\n|.){0,40}") {
+        fn any_text_gives_absolute_directories(
+            text in "(include |/|\\.\\.|\\*|\\[|etc|a|\n|.){0,40}",
+        ) {
             let found = walk(&[(PATH, &text), ("/etc/a", &text)]);
             prop_assert!(found.iter().all(|directory| directory.is_absolute()));
         }

@@ -53,7 +53,10 @@ mod tests {
         #![proptest_config(crate::format::seeded())]
 
         #[test]
-        fn escaped_paths_come_back(path in "/[a-z0-7 \t\n\\\\-]*", tags in "( shared:1| master:2){0,2}") {
+        fn escaped_paths_come_back(
+            path in "/[a-z0-7 \t\n\\\\-]*",
+            tags in "( shared:1| master:2){0,2}",
+        ) {
             let escape = |c: char| match c {
                 ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(c)),
                 _ => c.to_string(),

@@ -58,10 +58,18 @@ mod tests {
         #![proptest_config(crate::format::seeded())]
 
         #[test]
-        fn a_process_cannot_name_itself_dead(name in "(\\) Z |[() \n0-9a-z]){0,15}", threads in 1..3u32, state in "[SZ]") {
-            let line = format!("7 ({name}) {state} 1 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 {threads} 0 99 0 0 0 0 0 0 0 0 0 0\n");
+        fn a_process_cannot_name_itself_dead(
+            name in "(\\) Z |[() \n0-9a-z]){0,15}",
+            threads in 1..3u32,
+            state in "[SZ]",
+        ) {
+            let line = format!(
+                "7 ({name}) {state} 1 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 {threads} 0 99 \
+                 0 0 0 0 0 0 0 0 0 0\n"
+            );
             let stat = Stat::parse(line.as_bytes()).unwrap();
-            prop_assert_eq!((stat.name, stat.start, stat.is_dead), (name, 99, state == "Z" && threads == 1));
+            prop_assert_eq!((stat.name, stat.start), (name, 99));
+            prop_assert_eq!(stat.is_dead, state == "Z" && threads == 1);
         }
     }
 }

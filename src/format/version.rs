@@ -84,7 +84,10 @@ mod tests {
         #![proptest_config(crate::format::seeded())]
 
         #[test]
-        fn versions_compare_as_padded_numbers(a in [0..12u32, 0..12], b in [0..12u32, 0..12, 0..2]) {
+        fn versions_compare_as_padded_numbers(
+            a in [0..12u32, 0..12],
+            b in [0..12u32, 0..12, 0..2],
+        ) {
             let short = Version::parse(&format!("{}.{:02}", a[0], a[1])).unwrap();
             let long = Version::parse(&format!("{}.{}.{}", b[0], b[1], b[2])).unwrap();
             prop_assert_eq!(short.cmp(&long), [a[0], a[1], 0].cmp(&b));

@@ -226,7 +226,8 @@ impl<'a> Waiter<'_, 'a> {
         Ok(chosen)
     }
 
-    /// Sleeps a little, and says whether another attempt is worth the lock. Fails when our time is up.
+    /// Sleeps a little, and says whether another attempt is worth the lock. Fails when our time is
+    /// up.
     fn pause(&mut self) -> Result<bool> {
         let waited = self.began.elapsed();
         let asked = self.patience.wait.map_or(DEFAULT_WAIT, |wait| wait.0);

@@ -163,7 +163,10 @@ mod tests {
 
         #[test]
         fn any_history_agrees_with_a_lock_for_each_gpu(
-            events in prop::collection::vec((0..4u8, request(), any::<prop::sample::Index>()), 0..60),
+            events in prop::collection::vec(
+                (0..4u8, request(), any::<prop::sample::Index>()),
+                0..60,
+            ),
         ) {
             let (mut holders, mut queue) = (Vec::<Party>::new(), Vec::new());
             for (event, request, which) in events {

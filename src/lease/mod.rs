@@ -17,7 +17,7 @@ mod survey;
 use anyhow::{Context, Result, ensure};
 
 pub use acquire::{Ask, Patience, acquire};
-pub use ledger::Ledger;
+pub use ledger::{DIR, Ledger};
 pub use life::{Life, State};
 pub use name::Phase;
 pub use refusal::short;

@@ -105,7 +105,8 @@ mod tests {
 
         #[test]
         fn a_name_is_read_as_it_was_written(
-            text in "[0-9a-f]{32}\\.(waiting|reserved|held)-[1-9][0-9]{0,18}\\.(exclusive|shared|monitor)\\.(0|1-3)(,5|,7-8)?(,10-254)?",
+            text in "[0-9a-f]{32}\\.(waiting|reserved|held)-[1-9][0-9]{0,18}\\.\
+                     (exclusive|shared|monitor)\\.(0|1-3)(,5|,7-8)?(,10-254)?",
         ) {
             prop_assert_eq!(Name::parse(&text).unwrap().to_string(), text);
         }

@@ -1,16 +1,19 @@
 //! `nvidia-ctk`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use log::LevelFilter;
 
 use super::{cdi_hook, ctk_config};
 use crate::command::ctl::{cdi, register, warm};
 use crate::command::print;
 use crate::config::Loaded;
 use crate::engine::Engine;
+use crate::host::kernel;
 use crate::host::nodes::{Need, Nodes};
 use crate::oci;
 
@@ -51,18 +54,22 @@ enum Command {
 #[derive(Subcommand)]
 enum Runtime {
     /// Add the runtime to an engine's config
-    Configure {
-        #[arg(long, default_value = "docker")]
-        runtime: Engine,
-        #[arg(long, value_name = "FILE")]
-        config: Option<PathBuf>,
-        #[arg(long, default_value = "nvidia", value_name = "NAME")]
-        nvidia_runtime_name: String,
-        #[arg(long, alias = "nvidia-set-as-default", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-        set_as_default: Option<bool>,
-        #[arg(long)]
-        dry_run: bool,
-    },
+    Configure(Configure),
+}
+
+#[derive(clap::Args)]
+struct Configure {
+    #[arg(long, default_value = "docker")]
+    runtime: Engine,
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[arg(long = "nvidia-runtime-name", default_value = "nvidia")]
+    name: String,
+    #[arg(long, alias = "nvidia-set-as-default")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    set_as_default: Option<bool>,
+    #[arg(long)]
+    dry_run: bool,
 }
 
 #[derive(Subcommand)]
@@ -106,62 +113,50 @@ pub fn run() -> Result<()> {
         return print(&format!("NVIDIA Container Toolkit CLI version {}\n", super::version()));
     }
     if cli.debug || cli.quiet {
-        log::set_max_level(if cli.debug {
-            log::LevelFilter::Debug
-        } else {
-            log::LevelFilter::Error
-        });
+        log::set_max_level(if cli.debug { LevelFilter::Debug } else { LevelFilter::Error });
     }
     match cli.command.context("no command was given; see --help")? {
-        Command::Runtime(Runtime::Configure {
-            runtime,
-            config,
-            nvidia_runtime_name,
-            set_as_default,
-            dry_run,
-        }) => {
-            let args =
-                register::Args { engine: runtime, config, dry_run, name: nvidia_runtime_name };
-            register::register(
-                &args,
-                super::RUNTIME,
-                set_as_default == Some(true),
-                Loaded::read().strict()?,
-            )
-        }
-        Command::Cdi(Cdi::Generate { output, format, .. }) => {
-            let named = |path: PathBuf| {
-                if oci::cdi::is_spec_name(&path) {
-                    path
-                } else {
-                    format!("{}.{format}", path.display()).into()
-                }
-            };
-            cdi::run(
-                &cdi::Args { output: output.map(named), self_contained: false },
-                &Loaded::read(),
-            )
-        }
-        Command::Cdi(Cdi::List) => {
-            let specs = oci::cdi::installed().into_iter().filter_map(|(_, spec)| spec.ok());
-            let names = specs.flat_map(|spec| {
-                spec.devices
-                    .into_iter()
-                    .map(move |device| format!("{}={}\n", spec.kind, device.name))
-            });
-            print(&String::from_iter(std::collections::BTreeSet::from_iter(names)))
-        }
+        Command::Runtime(Runtime::Configure(args)) => configure(args),
+        Command::Cdi(Cdi::Generate { output, format, .. }) => generate_spec(output, &format),
+        Command::Cdi(Cdi::List) => list_devices(),
         Command::Config(args) => ctk_config::run(&args),
         Command::System(System::CreateDevCharSymlinks { .. }) => {
             warm::prepare_devices(Loaded::read().strict()?)
         }
         Command::System(System::CreateDeviceNodes { load_kernel_modules, .. }) => {
-            let mut config = Loaded::read().strict()?.clone();
-            config.load_modules = load_kernel_modules;
-            crate::host::kernel::module_version(&config)?;
-            Nodes::find(&[Need::Control, Need::Uvm { required: true }, Need::Modeset], &config)
-                .map(drop)
+            create_control_nodes(load_kernel_modules)
         }
         Command::Hook { args } => cdi_hook::run(args),
     }
+}
+
+fn configure(args: Configure) -> Result<()> {
+    let Configure { runtime: engine, config, name, set_as_default, dry_run } = args;
+    let args = register::Args { engine, config, dry_run, name };
+    let as_default = set_as_default == Some(true);
+    register::register(&args, super::RUNTIME, as_default, Loaded::read().strict()?)
+}
+
+fn generate_spec(output: Option<PathBuf>, format: &str) -> Result<()> {
+    let output = output.map(|path| match oci::cdi::is_spec_name(&path) {
+        true => path,
+        false => format!("{}.{format}", path.display()).into(),
+    });
+    cdi::run(&cdi::Args { output, self_contained: false }, &Loaded::read())
+}
+
+fn list_devices() -> Result<()> {
+    let mut lines = BTreeSet::new();
+    for spec in oci::cdi::installed().into_iter().filter_map(|(_, spec)| spec.ok()) {
+        lines.extend(spec.devices.iter().map(|device| format!("{}={}\n", spec.kind, device.name)));
+    }
+    print(&String::from_iter(lines))
+}
+
+fn create_control_nodes(load_modules: bool) -> Result<()> {
+    let mut config = Loaded::read().strict()?.clone();
+    config.load_modules = load_modules;
+    // This loads the module.
+    kernel::module_version(&config)?;
+    Nodes::find(&[Need::Control, Need::Uvm { required: true }, Need::Modeset], &config).map(drop)
 }

@@ -70,17 +70,11 @@ fn set(document: &mut DocumentMut, setting: &str) -> Result<()> {
     let (key, text) =
         setting.split_once('=').map_or((setting, None), |(key, text)| (key, Some(text)));
     let defaults: DocumentMut = DEFAULTS.parse()?;
-    let model = key
-        .split('.')
-        .try_fold(defaults.as_item(), |item, key| item.get(key))
-        .and_then(Item::as_value);
-    let value: Value = match (
-        model.context(
-            "rungpu does not support that key; `nvidia-ctk config default` lists those that it \
-             does",
-        )?,
-        text,
-    ) {
+    let model = key.split('.').try_fold(defaults.as_item(), |item, key| item.get(key));
+    let model = model.and_then(Item::as_value).context(
+        "rungpu does not support that key; `nvidia-ctk config default` lists those that it does",
+    )?;
+    let value: Value = match (model, text) {
         (Value::Boolean(_), text) => {
             text.map_or(Ok(true), str::parse).context("it is `true` or `false`")?.into()
         }

@@ -79,19 +79,13 @@ impl Spec {
 
     /// All that must exist on the host for its devices to work.
     pub fn host_paths(&self) -> impl Iterator<Item = &Path> {
-        let all = self
-            .devices
-            .iter()
-            .map(|device| &device.container_edits)
-            .chain([&self.container_edits]);
-        all.flat_map(|edits| {
+        let of_devices = self.devices.iter().map(|device| &device.container_edits);
+        of_devices.chain([&self.container_edits]).flat_map(|edits| {
             let nodes =
                 edits.device_nodes.iter().map(|node| node.host_path.as_ref().unwrap_or(&node.path));
             let mounts = edits.mounts.iter().map(|mount| &mount.host_path);
-            nodes
-                .chain(mounts)
-                .chain(edits.hooks.iter().map(|hook| &hook.path))
-                .map(PathBuf::as_path)
+            let hooks = edits.hooks.iter().map(|hook| &hook.path);
+            nodes.chain(mounts).chain(hooks).map(PathBuf::as_path)
         })
     }
 }
@@ -163,19 +157,26 @@ mod tests {
         #![proptest_config(crate::format::seeded())]
 
         #[test]
-        fn a_name_is_text_however_yaml_spells_it(name in "[0-7]|[0-7]:[0-6]|all|GPU-[0-9a-f]{8}", quote in "[\"']?", end in "\r?\n") {
+        fn a_name_is_text_however_yaml_spells_it(
+            name in "[0-7]|[0-7]:[0-6]|all|GPU-[0-9a-f]{8}",
+            quote in "[\"']?",
+            end in "\r?\n",
+        ) {
             let lines = [
                 "---".to_owned(),
                 "cdiVersion: 0.5.0 # comment".into(),
                 "kind: nvidia.com/gpu".into(),
                 "devices:".into(),
                 format!("- name: {quote}{name}{quote}"),
-                "  containerEdits: {deviceNodes: [{path: /dev/nvidia0, major: 195}], additionalGids: [44]}".into(),
+                "  containerEdits:".into(),
+                "    deviceNodes: [{path: /dev/nvidia0, major: 195}]".into(),
+                "    additionalGids: [44]".into(),
                 "containerEdits: {hooks: [{hookName: createContainer}]}".into(),
             ];
-            let spec = parse(&lines.join(&end)).unwrap();
-            prop_assert_eq!(&spec.devices[0].name, &name);
-            prop_assert_eq!(&spec.devices[0].container_edits.device_nodes[0].path, Path::new("/dev/nvidia0"));
+            let device = &parse(&lines.join(&end)).unwrap().devices[0];
+            prop_assert_eq!(&device.name, &name);
+            let node = &device.container_edits.device_nodes[0];
+            prop_assert_eq!(&node.path, Path::new("/dev/nvidia0"));
         }
     }
 }

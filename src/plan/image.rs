@@ -6,7 +6,6 @@ use crate::format::elf::Abi;
 use crate::format::ld_cache::{Cache, Entry};
 use crate::format::version::Version;
 
-#[derive(Default)]
 pub struct Image<'a> {
     /// Where the loader of each ABI looks by default, if we may put files there.
     pub libdirs: Vec<(Abi, PathBuf)>,
@@ -43,6 +42,18 @@ pub struct Compat {
 }
 
 impl Image<'_> {
+    /// For a plan that is made without an image to look at.
+    pub fn unknown(libdir: &str, link_dir: &str) -> Self {
+        Self {
+            libdirs: vec![(Abi::NATIVE, libdir.into())],
+            link_dir: link_dir.into(),
+            proc_dir: None,
+            glibc: None,
+            musl_path: None,
+            compat: None,
+        }
+    }
+
     /// Where the libraries go: among our links, if the image's own directory is not ours.
     pub fn libdir(&self, abi: Abi) -> PathBuf {
         let own = self.libdirs.iter().find(|(its, _)| *its == abi);

@@ -28,7 +28,7 @@ impl Capabilities {
     /// Those that draw.
     pub const DRAWING: Self = Self::GRAPHICS.or(Self::DISPLAY);
 
-    pub const NAMES: [(&str, Self); 7] = [
+    const NAMES: [(&str, Self); 7] = [
         ("compat32", Self::COMPAT32),
         ("compute", Self::COMPUTE),
         ("display", Self::DISPLAY),

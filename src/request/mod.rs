@@ -59,7 +59,7 @@ pub struct Request {
     pub claim: Claim,
     /// CDI devices, each `<kind>=<name>`.
     pub cdi_names: Vec<String>,
-    /// The device nodes that CDI gives. Those of GPUs are added to `devices` once the host is known.
+    /// The device nodes that CDI gives. Their GPUs join `devices` once the host is known.
     pub nodes: Vec<PathBuf>,
     /// Under CDI, images have never been refused for their requirements.
     pub only_warn: bool,

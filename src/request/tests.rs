@@ -184,9 +184,8 @@ proptest! {
         let items: Vec<String> = items.into_iter().collect();
         let typed = format!("{}{separator}{}{tail}", items.join(&separator), items[0]);
         let typed = if upper { typed.to_uppercase() } else { typed.to_lowercase() };
-        let Some(DeviceList::These(read)) = devices(&format!(" {quote}{typed}{quote}\r")).unwrap() else {
-            panic!("not a list");
-        };
+        let list = devices(&format!(" {quote}{typed}{quote}\r")).unwrap();
+        let Some(DeviceList::These(read)) = list else { panic!("not a list") };
         prop_assert_eq!(read.iter().map(Selector::to_string).collect::<Vec<_>>(), items);
     }
 
@@ -201,7 +200,7 @@ proptest! {
         alternatives in prop::collection::vec(prop::collection::vec(10..15u32, 1..4), 1..4),
     ) {
         let term = |major| format!("cuda>={major}");
-        let text = alternatives.iter().map(|terms| terms.iter().map(term).collect::<Vec<_>>().join(","));
+        let text = alternatives.iter().map(|all| Vec::from_iter(all.iter().map(term)).join(","));
         let expected = alternatives.iter().any(|terms| terms.iter().all(|&major| major <= 12));
         prop_assert_eq!(holds(&text.collect::<Vec<_>>().join("  ")), expected);
     }

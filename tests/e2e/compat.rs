@@ -12,9 +12,8 @@ fn image(sim: &Sim, version: &str, branches: Option<&str>) -> Bundle {
     bundle.link("/usr/local/cuda", "/etc/alternatives/cuda");
     bundle.link("/etc/alternatives/cuda", "/usr/local/cuda-12");
     let note = |branches| {
-        format!(
-            r#"{{"format":1,"CUDA version":"12.9","driver":[{branches}],"device":[1,2,7,8,9,10,11,12,13,14]}}"#
-        )
+        let brands = "1,2,7,8,9,10,11,12,13,14";
+        format!(r#"{{"format":1,"CUDA version":"12.9","driver":[{branches}],"device":[{brands}]}}"#)
     };
     for stem in ["libcuda", "libnvidia-ptxjitcompiler"] {
         let library = Library {

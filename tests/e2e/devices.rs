@@ -1,8 +1,6 @@
 //! A container can open the GPUs that it asks for, and no others.
 
-use serde_json::json;
-
-use crate::sim::{Cgroups, Host, Way, command, downloaded, majors, run, sh};
+use crate::sim::{Cgroups, Host, Way, command, downloaded, majors, other_device, run, sh};
 
 const CGROUPS: [Cgroups; 2] = [Cgroups::V1, Cgroups::V2];
 
@@ -69,10 +67,11 @@ fn void_gives_nothing_and_the_last_value_wins() {
 fn what_the_user_allowed_stays_allowed_and_the_rest_stays_denied() {
     for cgroups in CGROUPS {
         Host::with_gpus(2).cgroups(cgroups).run(|sim| {
-            let rule = json!({"allow": true, "type": "c", "major": majors::OTHER, "minor": 4, "access": "rw"});
+            let rule = other_device(4, "rw");
             let script = format!("probe gpus {}; probe open /dev/null; gpus", majors::OTHER);
             for way in Way::BOTH {
-                let bundle = sim.bundle().gpus("1").push(&["linux", "resources", "devices"], rule.clone());
+                let bundle =
+                    sim.bundle().gpus("1").push(&["linux", "resources", "devices"], rule.clone());
                 assert_eq!(bundle.output(way, &script), "4\nopen\n1", "{way:?}");
             }
         });

@@ -93,6 +93,9 @@ fn explain_works_from_variables_alone() {
     Host::with_gpus(2).run(|_| {
         assert_eq!(explain("-e RUNGPU_COUNT=2")["gpus"].as_array().unwrap().len(), 2);
         assert!(sh("rungpuctl explain -e A=b").starts_with("It asks for no GPU"));
+        sh("rungpuctl cdi --output /etc/cdi/rungpu.json");
+        let unmet = "-e NVIDIA_VISIBLE_DEVICES=nvidia.com/gpu=0 -e 'NVIDIA_REQUIRE_CUDA=cuda>=99'";
+        assert!(sh(&format!("rungpuctl explain {unmet}")).contains("_CUDA is not enforced\n"));
         run(&mut command("rungpuctl explain -e NVIDIA_VISIBLE_DEVICES=5"))
             .refusal(&["names GPU 5"]);
     });

@@ -10,7 +10,11 @@ sudo() { "$@"; }
 make() { :; }
 apt() { :; }
 usermod() { :; }
-systemctl() { [ "$2" != docker ] || { kill -HUP $(cat /run/docker.pid); until docker info | grep -q rungpu; do sleep 0.1; done; }; }
+systemctl() {
+    [ "$2" = docker ] || return 0
+    kill -HUP $(cat /run/docker.pid)
+    until docker info | grep -q rungpu; do sleep 0.1; done
+}
 cd /run/sim/bundles/mine
 "#;
 

@@ -136,6 +136,13 @@ fn the_low_level_command() {
             sh("nvidia-container-cli list").contains(&format!("\n{LIBDIR}/libcuda.so.550.54.14\n"))
         );
 
+        // The nodes are not beneath a root that has no `dev` of its own.
+        sh(&format!("mkdir -p /run/root/lib; cp -a {LIBDIR}/libnvidia-ml* /run/root/lib"));
+        assert_eq!(
+            sh("nvidia-container-cli --root /run/root list -d 0 --libraries | sed -n '1p; $p'"),
+            "/dev/nvidiactl\n/lib/libnvidia-ml.so.550.54.14"
+        );
+
         // Its bundle is not above its root, so all that the command has is its flags.
         let bundle = sim.bundle().twin("elsewhere");
         sh("rm /run/sim/bundles/c0/config.json");
@@ -207,10 +214,14 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
     with_nvidias_names(|sim| {
         engines::install(sim);
         engines::configure_podman();
-        let mount = |path: String| json!({"hostPath": path, "containerPath": path, "options": ["ro", "nosuid", "nodev", "rbind", "rprivate"]});
+        let options = ["ro", "nosuid", "nodev", "rbind", "rprivate"];
+        let mount = |path| json!({"hostPath": path, "containerPath": path, "options": options});
         let hook = |line: String| {
             let args: Vec<&str> = line.split(' ').collect();
-            json!({"hookName": "createContainer", "path": format!("/usr/local/bin/{}", args[0]), "args": args, "env": ["NVIDIA_CTK_DEBUG=false"]})
+            json!({
+                "hookName": "createContainer", "path": format!("/usr/local/bin/{}", args[0]),
+                "args": args, "env": ["NVIDIA_CTK_DEBUG=false"],
+            })
         };
         let hooks = [
             format!(
@@ -228,8 +239,13 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
             ["libcuda", "libnvidia-ml"].map(|stem| mount(format!("{LIBDIR}/{stem}.so.550.54.14")));
         let spec = json!({
             "cdiVersion": "0.5.0", "kind": "nvidia.com/gpu",
-            "devices": [{"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia3"}]}}],
-            "containerEdits": {"env": ["NVIDIA_VISIBLE_DEVICES=void"], "hooks": hooks.map(hook), "mounts": libraries},
+            "devices": [
+                {"name": "0", "containerEdits": {"deviceNodes": [{"path": "/dev/nvidia3"}]}},
+            ],
+            "containerEdits": {
+                "env": ["NVIDIA_VISIBLE_DEVICES=void"], "hooks": hooks.map(hook),
+                "mounts": libraries,
+            },
         });
         write("/etc/cdi/nvidia.yaml", spec.to_string());
 

@@ -14,8 +14,9 @@ const VICTIM: &str = "/run/victim";
 /// Every place of an image that we read or write.
 fn touched_paths() -> Vec<String> {
     let in_libdir = ["libcuda.so.550.54.14", "libcuda.so.1", "libcuda.so", "gbm", "vdpau"];
-    let others = "/etc /etc/ld.so.cache /etc/ld.so.conf /etc/ld.so.conf.d /etc/ld.so.conf.d/00-rungpu.conf \
-         /etc/nvidia /etc/nvidia/nvidia-application-profiles-rc.d /etc/vulkan /usr/bin/nvidia-smi \
+    let others = "/etc /etc/ld.so.cache /etc/ld.so.conf /etc/ld.so.conf.d /etc/nvidia \
+         /etc/ld.so.conf.d/00-rungpu.conf /etc/nvidia/nvidia-application-profiles-rc.d \
+         /etc/vulkan /usr/bin/nvidia-smi \
          /usr/lib/rungpu /usr/lib/firmware /usr/local/cuda/compat /usr/local/lib /usr/share";
     in_libdir
         .iter()

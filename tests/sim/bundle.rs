@@ -55,9 +55,9 @@ impl Bundle {
             Self { id: id.into(), dir, rootfs, runtime: "runc".into(), wrapper: String::new() };
         bundle.edit(|spec| {
             // What Docker gives, as far as the tests need it.
-            let capabilities = json!(["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_KILL", "CAP_MKNOD"]);
+            let set = json!(["CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_KILL", "CAP_MKNOD"]);
             spec["process"]["capabilities"] =
-                json!({"bounding": capabilities, "effective": capabilities, "permitted": capabilities});
+                json!({"bounding": set, "effective": set, "permitted": set});
             spec["process"]["terminal"] = false.into();
             spec["root"]["readonly"] = false.into();
         })

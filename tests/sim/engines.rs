@@ -41,7 +41,10 @@ pub fn install(sim: &Sim) {
         "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" },
         "os": "linux",
         "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", &digest[..64])]},
-        "config": {"Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"], "Cmd": ["sh", "-c", "exec sleep 600"]},
+        "config": {
+            "Env": ["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"],
+            "Cmd": ["sh", "-c", "exec sleep 600"],
+        },
     });
     write("/run/sim/image.json", config.to_string());
     write(

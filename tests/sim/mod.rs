@@ -28,6 +28,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
 pub use bundle::{Bundle, Running, Way};
 pub use driver::{LIBDIR, Layout, stand_in_nvml};
 pub use fixture::Library;
@@ -198,7 +200,7 @@ impl Sim {
     }
 
     /// `rungpuctl status --json`.
-    pub fn status(&self) -> serde_json::Value {
+    pub fn status(&self) -> Value {
         serde_json::from_str(&sh("rungpuctl status --json")).unwrap()
     }
 
@@ -218,6 +220,12 @@ impl Sim {
     pub fn nvml_loads(&self) -> u64 {
         std::fs::metadata("/run/sim/nvml-loads").unwrap().len()
     }
+}
+
+/// The rule of a spec that allows a device which is no GPU.
+pub fn other_device(minor: u32, access: &str) -> Value {
+    let major = majors::OTHER;
+    json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": access})
 }
 
 /// The words that run a command as on a kernel that lacks these system calls.

@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use crate::command::load_host;
+use crate::command::{hook_entry, load_host};
 use crate::config::{Config, Loaded};
 use crate::file;
-use crate::format::elf::Abi;
 use crate::host::nodes::{self, Nodes};
 use crate::host::{Device, Host, Refresh};
 use crate::oci::cdi::{self, DeviceNode, Edits, Hook, Mount, Spec};
@@ -27,59 +26,49 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
-    let config = loaded.strict()?;
-    let host = load_host(config, Refresh::Always)?;
-    let request = Request::for_everything(&config.policy)?;
-    let all = plan::select(&DeviceList::All, "the spec", &host)?;
-    let find = |devices: &[Device]| {
-        Ok::<_, anyhow::Error>(Nodes::find(&plan::needs(&request, devices), config)?.nodes)
-    };
-
-    // What no GPU needs alone goes with all. Looking for those of all first makes any that are missing.
-    find(&all)?;
-    let common = find(&[])?;
-    let mut devices = Vec::new();
-    let named = all.iter().flat_map(|device| {
-        [device.to_string(), device.uuid().into()].map(|name| (name, vec![*device]))
-    });
-    for (name, members) in named.chain([("all".into(), all.clone())]) {
-        let own = find(&members)?.into_iter().filter(|node| !common.contains(node));
-        devices.push(cdi::Device {
-            name,
-            container_edits: Edits { device_nodes: own.map(node).collect(), ..Edits::default() },
-        });
-    }
-
-    let mut edits = Edits {
-        // So that no hook or shim adds the GPUs that the image names.
-        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
-        device_nodes: common.into_iter().map(node).collect(),
-        ..Edits::default()
-    };
-    if args.self_contained {
-        edits.mounts = mounts(&request, &host, config);
-    } else {
-        let hook = crate::command::hook_entry(loaded)?;
-        let args = [HOOK_NAME, "prestart", CDI_FLAG].map(String::from).into();
-        edits.hooks.push(Hook {
-            hook_name: "createRuntime".into(),
-            path: hook.path,
-            args,
-            env: hook.env,
-        });
-    }
-    let spec = Spec {
-        cdi_version: cdi::VERSION.into(),
-        kind: cdi::KIND.into(),
-        devices,
-        container_edits: edits,
-    };
-    let json = serde_json::to_string_pretty(&spec)? + "\n";
+    let json = serde_json::to_string_pretty(&spec(loaded, args.self_contained)?)? + "\n";
     match &args.output {
         Some(path) => file::save(path, json.as_bytes())
             .with_context(|| format!("cannot write {}", path.display())),
         None => super::print(&json),
     }
+}
+
+fn spec(loaded: &Loaded, self_contained: bool) -> Result<Spec> {
+    let config = loaded.strict()?;
+    let host = load_host(config, Refresh::Always)?;
+    let request = Request::for_everything(&config.policy)?;
+    let all = plan::select(&DeviceList::All, "the spec", &host)?;
+    let find = |devices: &[Device]| Nodes::find(&plan::needs(&request, devices), config);
+
+    // Without a GPU some nodes are optional. This fails if one of those cannot be made.
+    find(&all)?;
+    let common = find(&[])?.nodes;
+    let device = |name: String, members: &[Device]| {
+        let own = find(members)?.nodes.into_iter().filter(|node| !common.contains(node));
+        let container_edits = Edits { device_nodes: own.map(node).collect(), ..Edits::default() };
+        anyhow::Ok(cdi::Device { name, container_edits })
+    };
+    let mut devices = Vec::new();
+    for one in &all {
+        devices.extend([device(one.to_string(), &[*one])?, device(one.uuid().into(), &[*one])?]);
+    }
+    devices.push(device("all".into(), &all)?);
+
+    let container_edits = Edits {
+        // So that no hook or shim adds the GPUs that the image names.
+        env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
+        device_nodes: common.into_iter().map(node).collect(),
+        mounts: if self_contained { mounts(&request, &host, config) } else { Vec::new() },
+        hooks: if self_contained { Vec::new() } else { vec![hook(loaded)?] },
+    };
+    Ok(Spec { cdi_version: cdi::VERSION.into(), kind: cdi::KIND.into(), devices, container_edits })
+}
+
+fn hook(loaded: &Loaded) -> Result<Hook> {
+    let entry = hook_entry(loaded)?;
+    let args = [HOOK_NAME, "prestart", CDI_FLAG].map(String::from).into();
+    Ok(Hook { hook_name: "createRuntime".into(), path: entry.path, args, env: entry.env })
 }
 
 fn node(node: nodes::DeviceNode) -> DeviceNode {
@@ -99,13 +88,8 @@ fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
     let nodes = &Nodes::default();
     let inputs = Inputs { request: &request, host, config, devices: &[], nodes, module_files: &[] };
     let mut mounts = Vec::new();
-    for libdir in ["/usr/lib", "/usr/lib64"].map(PathBuf::from) {
-        let image = Image {
-            libdirs: vec![(Abi::NATIVE, libdir.clone())],
-            link_dir: libdir,
-            ..Image::default()
-        };
-        for step in plan::steps(&inputs, image) {
+    for libdir in ["/usr/lib", "/usr/lib64"] {
+        for step in plan::steps(&inputs, Image::unknown(libdir, libdir)) {
             // A socket that is missing at a start would stop it.
             if let Action::Bind { source, access: Access::ReadOnly } | Action::Link { source, .. } =
                 step.action

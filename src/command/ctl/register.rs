@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::config::Config;
 use crate::engine::{self, Edited, Engine, Registration};
@@ -34,7 +34,7 @@ pub fn register(args: &Args, program: &str, as_default: bool, config: &Config) -
     // Engines give a runtime no settings of its own, so where the shim would pick another runtime
     // than the engine's, the path by which it is called says which.
     let shim_over = |name: &str| {
-        let theirs = runtime::find(&[name.to_owned()]).ok();
+        let theirs = runtime::find(&[name]).ok();
         let theirs = theirs.or_else(|| name.starts_with('/').then(|| name.into()));
         let differs =
             |theirs: &PathBuf| usual.as_ref().is_none_or(|usual| !file::is_same(usual, theirs));
@@ -43,34 +43,32 @@ pub fn register(args: &Args, program: &str, as_default: bool, config: &Config) -
             theirs.filter(differs).map(|theirs| runtime::link_over(&base, &theirs, program));
         link.borrow().as_ref().unwrap_or(&shim).display().to_string()
     };
-    let edited = args.engine.register(
-        &path,
-        &old,
-        &Registration { name: &args.name, as_default, shim_over: &shim_over },
-    )?;
-    if let Some(link) =
-        link.take().filter(|link| !args.dry_run && edited.text.contains(&*link.to_string_lossy()))
-    {
-        let make = || {
-            fs::create_dir_all(link.parent().unwrap_or(&link))?;
-            file::create_by_rename(&link, |temporary| std::os::unix::fs::symlink(&shim, temporary))
-        };
-        make().with_context(|| format!("cannot create {}", link.display()))?;
+    let registration = Registration { name: &args.name, as_default, shim_over: &shim_over };
+    let edited = args.engine.register(&path, &old, &registration)?;
+    // An entry that was there already has kept its own path.
+    let is_named = |link: &PathBuf| edited.text.contains(&*link.to_string_lossy());
+    if let Some(link) = link.take().filter(|link| !args.dry_run && is_named(link)) {
+        make_link(&link, &shim).with_context(|| format!("cannot create {}", link.display()))?;
     }
-    let trial = format!("Then try it:\n    {}\n", args.engine.trial_command(&args.name));
-    finish(args, &path, &old, &edited, "is registered in", &trial)
+    let trial = args.engine.trial_command(&args.name);
+    finish(args, &path, &old, &edited, "is registered in", Some(trial))
 }
 
 pub fn unregister(args: &Args) -> Result<()> {
     let (path, old) = read(args)?;
     let edited = args.engine.unregister(&path, &old, &args.name)?;
-    finish(args, &path, &old, &edited, "is not registered in", "")
+    finish(args, &path, &old, &edited, "is not registered in", None)
+}
+
+fn make_link(link: &Path, target: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(link.parent().unwrap_or(link))?;
+    file::create_by_rename(link, |temporary| std::os::unix::fs::symlink(target, temporary))
 }
 
 fn read(args: &Args) -> Result<(PathBuf, String)> {
     let is_plain = !args.name.is_empty()
         && args.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
-    anyhow::ensure!(is_plain, "a runtime's name is made of letters, digits, `-` and `_`");
+    ensure!(is_plain, "a runtime's name is made of letters, digits, `-` and `_`");
     let path =
         std::path::absolute(args.config.clone().unwrap_or_else(|| args.engine.config_path()))?;
     engine::read(&path).map(|text| (path, text))
@@ -82,7 +80,7 @@ fn finish(
     old: &str,
     edited: &Edited,
     outcome: &str,
-    trial: &str,
+    trial: Option<String>,
 ) -> Result<()> {
     let shown = path.display().to_string();
     if args.dry_run {
@@ -96,16 +94,12 @@ fn finish(
         file::save(path, edited.text.as_bytes())
             .with_context(|| format!("cannot write {shown}"))?;
     }
-    let notes: String = edited.notes.iter().map(|note| format!("{note}\n")).collect();
-    let reload = args
-        .engine
-        .reload_command(path)
-        .map(|command| format!("Have the engine read it:\n    {command}\n"));
     let unchanged = if changed { "" } else { " Nothing was changed." };
-    let trial = if reload.is_none() { trial.replace("Then try", "Try") } else { trial.into() };
-    super::print(&format!(
-        "The runtime {} {outcome} {shown}.{unchanged}\n{notes}{}{trial}",
-        args.name,
-        reload.unwrap_or_default()
-    ))
+    let mut lines = vec![format!("The runtime {} {outcome} {shown}.{unchanged}", args.name)];
+    lines.extend(edited.notes.iter().cloned());
+    let reload = args.engine.reload_command(path);
+    let verb = if reload.is_some() { "Then try" } else { "Try" };
+    lines.extend(reload.map(|command| format!("Have the engine read it:\n    {command}")));
+    lines.extend(trial.map(|command| format!("{verb} it:\n    {command}")));
+    super::print(&(lines.join("\n") + "\n"))
 }

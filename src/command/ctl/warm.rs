@@ -1,6 +1,6 @@
 //! `rungpuctl warm`: what the first container after a boot would otherwise wait for.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
@@ -10,7 +10,7 @@ use crate::config::{Config, Loaded};
 use crate::host::Refresh;
 use crate::host::nodes::Nodes;
 use crate::lease::Ledger;
-use crate::plan::{self};
+use crate::plan;
 use crate::request::{DeviceList, Request};
 use crate::{file, oci, user};
 
@@ -23,20 +23,23 @@ pub fn run(loaded: &Loaded) -> Result<()> {
         return Ok(());
     }
     Ledger::set_up().context("cannot set up the ledger")?;
-    let ours = oci::cdi::installed()
-        .into_iter()
-        .filter(|(_, spec)| spec.as_ref().is_ok_and(oci::cdi::Spec::calls_our_hook));
-    let mut paths: Vec<_> = ours.map(|(path, _)| path).collect();
-    let replaces_toolkit = file::is_same(
-        &std::env::current_exe()?.with_file_name("nvidia-ctk"),
-        Path::new("/proc/self/exe"),
-    );
+    for path in our_specs()? {
+        cdi::run(&cdi::Args { output: Some(path), self_contained: false }, loaded)?;
+    }
+    Ok(())
+}
+
+/// Those that call our hook, and NVIDIA's if we are installed in the place of its toolkit.
+fn our_specs() -> Result<Vec<PathBuf>> {
+    let mut specs = oci::cdi::installed();
+    specs.retain(|(_, spec)| spec.as_ref().is_ok_and(oci::cdi::Spec::calls_our_hook));
+    let mut paths = Vec::from_iter(specs.into_iter().map(|(path, _)| path));
+    let this = std::env::current_exe()?;
+    let replaces_toolkit = file::is_same(&this.with_file_name("nvidia-ctk"), &this);
     if replaces_toolkit && !paths.iter().any(|path| path.starts_with("/var/run/cdi")) {
         paths.push(NVIDIAS_SPEC.into());
     }
-    paths.into_iter().try_for_each(|path| {
-        cdi::run(&cdi::Args { output: Some(path), self_contained: false }, loaded)
-    })
+    Ok(paths)
 }
 
 /// Fills the cache, and makes every node with its link.

@@ -23,15 +23,17 @@ GPU  MODEL                  MEMORY     STATE  HOLDER  USER  HOLD       AGE
 
 QUEUE  WAITER  USER  WANTS       HOLD       AGE  STATE
 1      c2      root  2 of 0-1,3  exclusive  Ns   waiting";
+        let any_age = "sed -E 's/ [0-9]s/ Ns/; s/ [0-9]{2}s ?/ Ns  /; s/ +$//'";
         for user in [String::new(), as_user(1000, None)] {
-            assert_eq!(sh(&format!("{user} rungpuctl status | sed -E 's/ [0-9]s/ Ns/; s/ [0-9]{{2}}s ?/ Ns  /; s/ +$//'")), expected);
+            assert_eq!(sh(&format!("{user} rungpuctl status | {any_age}")), expected);
         }
         let mut holder = sim.status()["gpus"][0]["holders"][0].clone();
         let since = holder["since"].take().as_u64().unwrap();
         assert!(std::time::UNIX_EPOCH.elapsed().unwrap().as_secs().abs_diff(since) < 600);
         let expected = json!({
-            "name": "c0", "container_id": "c0", "pid": job.pid(), "uid": 0, "user": "root", "hold": "exclusive",
-            "state": "running", "since": null, "count": 1, "uuids": [sim.uuid(0)], "record": holder["record"],
+            "name": "c0", "container_id": "c0", "pid": job.pid(), "uid": 0, "user": "root",
+            "hold": "exclusive", "state": "running", "since": null, "count": 1,
+            "uuids": [sim.uuid(0)], "record": holder["record"],
         });
         assert_eq!(holder, expected);
         waiter.kill().and_then(|()| waiter.wait()).unwrap();

@@ -144,10 +144,13 @@ fn the_shim_and_the_hook_resolve_names_through_the_hosts_specs() {
                         format!("{minors}\nlibnvcuvid 550.54.14\n{capabilities}")
                     );
                 }
-                let node = json!({"path": "/dev/nvidia2", "type": "c", "major": majors::NVIDIA, "minor": 2});
-            let with_its_own_node = annotated("example.com/nic=0").gpus("0").push(&["linux", "devices"], node);
-            assert_eq!(with_its_own_node.output(way, "probe load libcuda.so.1"), CUDA);
-            assert_eq!(annotated("example.com/nic=0").output(way, "gpus"), "none");
+                let node = json!({
+                    "path": "/dev/nvidia2", "type": "c", "major": majors::NVIDIA, "minor": 2,
+                });
+                let with_its_own_node =
+                    annotated("example.com/nic=0").gpus("0").push(&["linux", "devices"], node);
+                assert_eq!(with_its_own_node.output(way, "probe load libcuda.so.1"), CUDA);
+                assert_eq!(annotated("example.com/nic=0").output(way, "gpus"), "none");
             }
             sim.config("[policy]\naccept-env-when-unprivileged = false");
             assert_eq!(

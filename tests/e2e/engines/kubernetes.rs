@@ -105,10 +105,13 @@ fn a_static_pod_under_the_kubelet() {
         write("/run/sim/pods/train.json", pod.to_string());
         let settings = json!({
             "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock", "staticPodPath": "/run/sim/pods",
-            "enableServer": false, "authentication": {"webhook": {"enabled": false}}, "authorization": {"mode": "AlwaysAllow"},
-            "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "evictionHard": {}, "imageGCHighThresholdPercent": 100,
-            "failSwapOn": false, "failCgroupV1": false, "makeIPTablesUtilChains": false, "oomScoreAdj": 0,
+            "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
+            "staticPodPath": "/run/sim/pods", "enableServer": false,
+            "authentication": {"webhook": {"enabled": false}},
+            "authorization": {"mode": "AlwaysAllow"},
+            "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "evictionHard": {},
+            "imageGCHighThresholdPercent": 100, "failSwapOn": false, "failCgroupV1": false,
+            "makeIPTablesUtilChains": false, "oomScoreAdj": 0,
         });
         write("/run/sim/kubelet.json", settings.to_string());
         write("/dev/kmsg", "");

@@ -1,9 +1,8 @@
 //! A running container never loses its GPUs.
 
-use serde_json::json;
-
 use crate::sim::{
-    Bundle, Cgroups, Host, Running, Sim, Way, downloaded, majors, run, sh, with_hardened_bpf, write,
+    Bundle, Cgroups, Host, Running, Sim, Way, downloaded, majors, other_device, run, sh,
+    with_hardened_bpf, write,
 };
 
 /// The first leaves one device program on the scope, and the newer one two.
@@ -67,7 +66,6 @@ fn the_shims_and_the_hooks_are_kept() {
 #[test]
 fn where_programs_cannot_be_read_back_what_was_denied_stays_denied() {
     let check = |bundle: Bundle| {
-        let rule = |minor, access| json!({"allow": true, "type": "c", "major": majors::OTHER, "minor": minor, "access": access});
         let rules = ["linux", "resources", "devices"];
         sh(&format!(
             "rm -f /run/sim/program-was-hidden; mkdir -p /dev/char; touch /dev/char/{0}:3 \
@@ -75,8 +73,8 @@ fn where_programs_cannot_be_read_back_what_was_denied_stays_denied() {
             majors::OTHER
         ));
         let bundle = bundle
-            .push(&rules, rule(3, "r"))
-            .push(&rules, rule(4, "rw"))
+            .push(&rules, other_device(3, "r"))
+            .push(&rules, other_device(4, "rw"))
             .wrapped(&with_hardened_bpf());
         let script = format!(
             "gpus; probe gpus {}; probe open /dev/null /dev/urandom /dev/ptmx",

@@ -8,6 +8,7 @@ use crate::command::ctl::print_json;
 use crate::command::print;
 use crate::format::mountinfo;
 use crate::format::text::{OneLine, Quoted};
+use crate::host::Library;
 use crate::lease::Entry;
 
 pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
@@ -29,7 +30,9 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     let files = files(status, entry);
     if as_json {
         let mut party = super::json::party(entry);
-        party.as_object_mut().map(|party| party.insert("files".into(), Value::from(files)));
+        if let Value::Object(fields) = &mut party {
+            fields.insert("files".into(), files.into());
+        }
         return print_json(&party);
     }
     let mut text = format!(
@@ -46,22 +49,14 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
 
 /// The driver's files that are mounted in it now. The driver may have been upgraded since.
 fn files(status: &Status, entry: &Entry) -> Vec<String> {
-    let pid = entry
-        .record
-        .as_ref()
-        .ok()
-        .filter(|record| !record.is_run)
-        .and_then(|record| record.life.pid());
-    let table = pid
-        .and_then(|pid| std::fs::read(format!("/proc/{pid}/mountinfo")).ok())
-        .unwrap_or_default();
+    let container = entry.record.as_ref().ok().filter(|record| !record.is_run);
+    let pid = container.and_then(|record| record.life.pid());
+    let table = pid.and_then(|pid| std::fs::read(format!("/proc/{pid}/mountinfo")).ok());
     let is_drivers = |mount: &mountinfo::Mount| {
         let name = mount.root.file_name().unwrap_or_default();
-        crate::host::Library::looks_like_one(name.as_encoded_bytes())
+        Library::looks_like_one(name.as_encoded_bytes())
             || status.host.files.iter().any(|file| file.path.file_name() == Some(name))
     };
-    mountinfo::parse(&table)
-        .filter(is_drivers)
-        .map(|mount| mount.point.to_string_lossy().into_owned())
-        .collect()
+    let mounts = mountinfo::parse(table.as_deref().unwrap_or_default());
+    mounts.filter(is_drivers).map(|mount| mount.point.display().to_string()).collect()
 }

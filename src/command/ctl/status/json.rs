@@ -3,9 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{Status, holder_state, user};
+use crate::command::ctl::list::lost_as_json;
+use crate::failures::Failure;
 use crate::lease::Entry;
 
 pub fn render(status: &Status) -> Value {
+    let process = |(pid, name): &(u32, String)| json!({"pid": pid, "name": name});
     let gpus = status.rows.iter().map(|row| {
         json!({
             "index": row.device.gpu.index,
@@ -15,16 +18,15 @@ pub fn render(status: &Status) -> Value {
             "memory_bytes": row.device.memory(),
             "state": row.state(),
             "holders": row.holders.iter().map(|entry| party(entry)).collect::<Value>(),
-            "outside_processes": row.outsiders.iter().map(|(pid, name)| json!({"pid": pid, "name": name})).collect::<Value>(),
+            "outside_processes": row.outsiders.iter().map(process).collect::<Value>(),
         })
     });
-    let failures = status
-        .failures
-        .iter()
-        .map(|f| json!({"time": f.time, "container": f.container, "message": f.message, "command": f.command}));
+    let failures = status.failures.iter().map(|Failure { time, container, message, command }| {
+        json!({"time": time, "container": container, "message": message, "command": command})
+    });
     json!({
         "gpus": gpus.collect::<Value>(),
-        "lost_gpus": crate::command::ctl::list::lost_as_json(status.host),
+        "lost_gpus": lost_as_json(status.host),
         "leases": status.holders.iter().map(party).collect::<Value>(),
         "queue": status.queue.iter().map(party).collect::<Value>(),
         "failures": failures.collect::<Value>(),
