@@ -1,8 +1,8 @@
 //! Files on the host: reading, replacing and locking them.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -97,7 +97,7 @@ pub fn create_by_rename(
 
 /// Creates a directory with exactly this mode, whatever the umask, unless it is there.
 pub fn create_dir(path: &Path, mode: u32) -> io::Result<()> {
-    match fs::create_dir(path) {
+    match DirBuilder::new().mode(mode).create(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         created => created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
     }

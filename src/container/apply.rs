@@ -10,6 +10,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::process::umask;
 
 use super::mount::{Mounter, Source};
 use super::overlay;
@@ -21,6 +22,14 @@ use crate::tree::{Node, split};
 /// Returns a warning for each optional task that failed. Nothing is logged from here, where a
 /// path may lead into the image.
 pub fn apply(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<Vec<String>> {
+    // The modes of the container's files must not depend on the engine's umask.
+    let engines = umask(Mode::empty());
+    let result = run_all(rootfs, mounter, work);
+    umask(engines);
+    result
+}
+
+fn run_all(rootfs: &Rootfs, mounter: &Mounter, work: Work) -> Result<Vec<String>> {
     let mut site = Site {
         rootfs,
         mounter,

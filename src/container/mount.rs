@@ -95,11 +95,8 @@ impl Mounter {
     }
 
     /// To be called in the container's namespace: joining it changes the working directory.
-    ///
-    /// From here on, files get exactly the modes that we give them.
     pub fn start(self) -> Result<Self> {
         rustix::process::fchdir(Node::at(&self.procfs, "fd")?)?;
-        rustix::process::umask(fs::Mode::empty());
         Ok(self)
     }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::sim::{Host, Way, command, run, sh, write};
 
@@ -62,7 +62,7 @@ fn a_bundle_or_state_that_is_not_json_is_named() {
         for state in ["", "not json", "{\"pid\": 1}", "[]"] {
             hook(state).refusal(&["stdin is not a container's state in JSON"]);
         }
-        let state = serde_json::json!({"pid": 0, "bundle": bundle.dir}).to_string();
+        let state = json!({"pid": 0, "bundle": bundle.dir}).to_string();
         hook(&state).refusal(&["the container is not running"]);
 
         let cut = "{\n\"process\": {\"env\": [";
@@ -86,6 +86,24 @@ fn an_error_goes_to_the_runtimes_log_in_its_format() {
         assert_eq!((&entry["level"], &entry["msg"]), (&"error".into(), &message.into()));
         run(&mut bundle.call(Way::Shim, "--log /run/log.txt create")).refusal(&[message]);
         assert!(sh("cat /run/log.txt").ends_with(&format!("level=error msg={message:?}")));
+    });
+}
+
+#[test]
+fn an_extra_that_cannot_be_placed_is_a_warning_in_the_log() {
+    Host::with_gpus(1).run(|sim| {
+        for bundle in [sim.bundle(), sim.bundle().user_namespace(0, 100_000, 65536)] {
+            // So that the hook is the one to create the log.
+            let remove = json!({"path": "/bin/rm", "args": ["rm", "/run/log"]});
+            let bundle = bundle.gpus("0").push(&["hooks", "prestart"], remove);
+            bundle.build_step("mkdir /usr/bin/nvidia-smi");
+            bundle.run_command(Way::Shim, "probe open /dev/nvidia0");
+            let outcome = run(&mut bundle.call(Way::Shim, "--log /run/log run"));
+            assert_eq!(outcome.success(), "allowed");
+            let warning = "level=warning msg=\"rungpu: cannot provide /usr/bin/nvidia-smi: ";
+            assert!(sh("cat /run/log").contains(warning));
+            assert_eq!(sh("stat -c %a /run/log"), sh("touch /run/new; stat -c %a /run/new"));
+        }
     });
 }
 

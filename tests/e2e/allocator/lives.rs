@@ -30,7 +30,7 @@ fn a_shim_or_hook_that_is_killed_at_any_point_leaks_nothing() {
         let (mut killed, next) = (0, sim.bundle().count(1));
         for (way, in_hook) in [(Way::Shim, false), (Way::Shim, true), (Way::Hook, true)] {
             for calls in
-                ["flock", "linkat", "getdents64", "unlinkat", "rename", "execve", "bpf", "wait4"]
+                ["flock", "linkat", "getdents64", "unlinkat", "rename", "execve", "bpf", "setns"]
             {
                 for nth in 1..=8 {
                     let strace = format!(

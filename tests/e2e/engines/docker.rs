@@ -1,3 +1,5 @@
+//! Docker, with both cgroup drivers.
+
 use super::{CUDA, NO_SUCH_GPU, SEE, fails_with};
 use crate::sim::engines::{self, IMAGE};
 use crate::sim::{Cgroups, Host, command, finish, sh, spawn, wait_until, write};

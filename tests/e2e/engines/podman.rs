@@ -1,3 +1,5 @@
+//! Podman, with rungpu as its runtime and as a hook.
+
 use super::{CUDA, NO_SUCH_GPU, SEE, fails_with};
 use crate::sim::engines::{self, IMAGE};
 use crate::sim::{Cgroups, Host, Sim, sh, write};
