@@ -65,7 +65,7 @@ fn lives(sim: &Sim, other: Option<&str>) {
     let name = "1 GPU, 32 starts at once";
     if is_selected(name) {
         let case = Case::new(sim, ONE, 0, other);
-        Rounds::measure(&case.contenders, 21, Contender::many_at_once).print_ratios(name);
+        Rounds::measure(&case.contenders, 41, Contender::many_at_once).print_ratios(name);
     }
 }
 
