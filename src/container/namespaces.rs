@@ -20,11 +20,17 @@ pub struct Namespaces {
     users: Option<File>,
     mounts: File,
     has_joined_users: Cell<bool>,
+    has_joined_mounts: Cell<bool>,
 }
 
 impl Namespaces {
     pub fn new(users: Option<File>, mounts: File) -> Self {
-        Self { users, mounts, has_joined_users: Cell::new(false) }
+        Self {
+            users,
+            mounts,
+            has_joined_users: Cell::new(false),
+            has_joined_mounts: Cell::new(false),
+        }
     }
 
     /// Runs `work`, which may join the container. Afterwards paths are the host's again.
@@ -41,7 +47,9 @@ impl Namespaces {
         let home = File::open("/proc/self/ns/mnt").context("cannot open our mount namespace")?;
         let root = Node::at(CWD, "/").context("cannot open /")?;
         let result = work();
-        if let Err(error) = go_back(&home, &root) {
+        if self.has_joined_mounts.get()
+            && let Err(error) = go_back(&home, &root)
+        {
             // Not even the log may be opened now: its path could lead into the image.
             let _ = writeln!(std::io::stderr(), "rungpu: cannot leave the container: {error}");
             std::process::exit(1);
@@ -65,6 +73,7 @@ impl Namespaces {
         self.join_users()?;
         setns(&self.mounts, CloneFlags::CLONE_NEWNS)
             .context("cannot join the container's mount namespace")?;
+        self.has_joined_mounts.set(true);
         if self.users.is_some() {
             let set_gid = |id| rustix::thread::set_thread_gid(Gid::from_raw_unchecked(id));
             let set_uid = |id| rustix::thread::set_thread_uid(Uid::from_raw_unchecked(id));

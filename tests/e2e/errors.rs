@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::sim::{Host, Way, command, run, sh, write};
+use crate::sim::{Host, Way, command, run, sh, without_calls, write};
 
 #[test]
 fn a_bad_request_stops_the_start_and_leaves_the_bundle_whole() {
@@ -104,6 +104,17 @@ fn an_extra_that_cannot_be_placed_is_a_warning_in_the_log() {
             assert!(sh("cat /run/log").contains(warning));
             assert_eq!(sh("stat -c %a /run/log"), sh("touch /run/new; stat -c %a /run/new"));
         }
+    });
+}
+
+#[test]
+fn a_hook_that_may_not_join_the_container_says_so() {
+    Host::with_gpus(1).run(|sim| {
+        let container = sim.bundle().gpus("0").create(Way::ByHand, "true").unwrap();
+        write("/run/state", container.state().to_string());
+        let denied = without_calls(&[libc::SYS_setns]);
+        run(command("sh -c").arg(format!("{denied} rungpu-hook prestart </run/state")))
+            .refusal(&["cannot join the container's mount namespace"]);
     });
 }
 
