@@ -40,7 +40,7 @@ fn main() -> ExitCode {
     })
 }
 
-pub fn median(mut samples: Vec<Duration>) -> Duration {
+fn median(mut samples: Vec<Duration>) -> Duration {
     samples.sort();
     samples[samples.len() / 2]
 }

@@ -8,12 +8,12 @@ pub mod shim;
 
 use std::env;
 use std::io::{self, ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::config::{self, Config, Loaded};
-use crate::file::STANDARD_PATH;
+use crate::file::{self, STANDARD_PATH};
 use crate::host::{Host, Refresh};
 use crate::oci::edit::{HOOK_NAME, Hook};
 use crate::plan::table;
@@ -24,6 +24,12 @@ pub fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
+}
+
+/// For a command with an `--output` flag.
+pub fn save_or_print(output: Option<&Path>, text: &str) -> Result<()> {
+    let Some(path) = output else { return print(text) };
+    file::save(path, text.as_bytes()).with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// The host, with every file that a plan may want.

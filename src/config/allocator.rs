@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use crate::format::text;
 use crate::request::{DeviceList, Hold, Request};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -64,17 +65,16 @@ impl Allocator {
 
 /// A list of indexes and names, or one string as `NVIDIA_VISIBLE_DEVICES` takes it.
 fn pool<'de, D: Deserializer<'de>>(from: D) -> Result<DeviceList, D::Error> {
-    let text = |value: &toml::Value| match value {
+    let written = |value: &toml::Value| match value {
         toml::Value::String(text) => Ok(text.clone()),
         toml::Value::Integer(index) => Ok(index.to_string()),
         _ => Err(D::Error::custom("pool lists GPUs by index, UUID or bus id")),
     };
     let list = match toml::Value::deserialize(from)? {
         toml::Value::Array(items) => {
-            items.iter().map(text).collect::<Result<Vec<_>, _>>()?.join(",")
+            items.iter().map(written).collect::<Result<Vec<_>, _>>()?.join(",")
         }
-        single => text(&single)?,
+        single => written(&single)?,
     };
-    let items: Vec<&str> = list.split(',').map(str::trim).filter(|item| !item.is_empty()).collect();
-    DeviceList::parse("pool", &items).map_err(D::Error::custom)
+    DeviceList::parse("pool", &text::items(&list)).map_err(D::Error::custom)
 }

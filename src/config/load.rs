@@ -152,7 +152,9 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_is_read() {
-        let loaded = load("# mine\r\nnvml-timeout = 5 # seconds\r\n");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "\u{feff}# mine\r\nnvml-timeout = 5 # seconds\r\n").unwrap();
+        let loaded = Loaded::from_files(Some(Source::read(file.path())), None);
         assert_eq!(loaded.strict().unwrap().nvml_timeout, Duration::from_secs(5));
     }
 

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
+use crate::format::text;
 use crate::user;
 
 pub const VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
@@ -117,8 +118,8 @@ impl Translation {
     }
 }
 
-fn split_at_commas(text: &str) -> Value {
-    Vec::from_iter(text.split(',').map(str::trim).filter(|item| !item.is_empty())).into()
+fn split_at_commas(list: &str) -> Value {
+    text::items(list).into()
 }
 
 /// Lays `over` on `base`, key by key.

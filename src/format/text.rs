@@ -28,6 +28,11 @@ pub fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
     digits.then(|| text.parse().ok())?
 }
 
+/// The items between commas, without blanks around them and without the empty ones.
+pub fn items(text: &str) -> Vec<&str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
 /// Parses `90s`, `10m` or `1h 30m`. A bare number is seconds.
 pub fn duration(text: &str) -> Option<Duration> {
     let text = text.trim().to_ascii_lowercase();

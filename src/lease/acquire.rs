@@ -66,6 +66,11 @@ impl Ask<'_> {
         self.bundle.map_or(Phase::Held { generation: 0 }, |bundle| Phase::Reserved { bundle })
     }
 
+    /// Whether it wants GPUs to itself, or has some chosen for it.
+    fn competes(&self) -> bool {
+        self.hold == Hold::Exclusive || self.count.is_some()
+    }
+
     fn record(&self, devices: &[Device]) -> Record {
         let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
         Record::new(self, uuids, devices.iter().map(Unit::of).collect())
@@ -76,7 +81,7 @@ impl Ask<'_> {
 pub fn acquire<'a>(ask: &Ask<'a>, patience: &Patience) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
     let (began, parent) = (Instant::now(), getppid());
     let ledger = if ask.is_preview { Ledger::open_to_read() } else { Ledger::open() }?;
-    if !ask.is_preview && (ask.hold == Hold::Exclusive || ask.count.is_some()) {
+    if !ask.is_preview && ask.competes() {
         ledger.require_access()?;
     }
     let arrival = u64::try_from(since_boot().as_nanos())?;
@@ -150,7 +155,7 @@ impl<'a> Waiter<'_, 'a> {
         let (ask, ledger) = (self.ask, self.ledger);
         loop {
             // Those who share seldom meet a rival, and would only slow each other down.
-            let lock = (ask.hold == Hold::Exclusive || ask.count.is_some()).then(|| ledger.lock());
+            let lock = ask.competes().then(|| ledger.lock());
             let known = ledger.list()?;
             let Some(available) = self.available(&known) else {
                 if ledger.is_writable() && !known.contains(self.seeker.name) {

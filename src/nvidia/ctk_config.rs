@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use toml_edit::{Array, DocumentMut, Item, Table, Value};
 
-use crate::command::print;
+use crate::command::save_or_print;
 use crate::config::nvidia;
-use crate::{engine, file};
+use crate::engine;
 
 /// The keys that rungpu honours or knows to be harmless, as NVIDIA's toolkit starts them out. Each
 /// also shows its type.
@@ -59,11 +59,8 @@ pub fn run(args: &Args) -> Result<()> {
     for setting in &args.set {
         set(&mut document, setting).with_context(|| format!("cannot set {setting:?}"))?;
     }
-    match args.output.as_ref().or(args.in_place.then_some(&path)) {
-        Some(path) => file::save(path, document.to_string().as_bytes())
-            .with_context(|| format!("cannot write {}", path.display())),
-        None => print(&document.to_string()),
-    }
+    let output = args.output.as_deref().or(args.in_place.then_some(&path));
+    save_or_print(output, &document.to_string())
 }
 
 fn set(document: &mut DocumentMut, setting: &str) -> Result<()> {

@@ -62,7 +62,7 @@ pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
     }
     steps.extend(inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::Device)));
     if let Some(dir) = &image.proc_dir {
-        steps.extend(proc_view(dir, inputs.module_files, shown_in_proc(inputs)));
+        steps.extend(proc_view(dir, inputs.module_files, &shown_in_proc(inputs)));
     }
     if inputs.wants(Capabilities::DRAWING) {
         steps.extend(profile(gpus(inputs.devices).map(|gpu| gpu.minor.0)));
@@ -74,23 +74,24 @@ pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
 pub fn proc_view(
     dir: &Path,
     module_files: &[(&str, String)],
-    shown: impl IntoIterator<Item = Step>,
+    shown: &[impl AsRef<str>],
 ) -> Vec<Step> {
     let copy = |(name, text): &(&str, String)| {
         // Otherwise the driver's libraries make nodes for every GPU that they hear of.
         let text = text.replace("ModifyDeviceFiles: 1", "ModifyDeviceFiles: 0");
         Step::new(in_proc(name), Action::Write(text.into()))
     };
+    let bind = |name: &str| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly);
     let cover = Step::new(dir, Action::Tmpfs);
     [cover]
         .into_iter()
         .chain(module_files.iter().map(copy))
-        .chain(shown)
+        .chain(shown.iter().map(|name| bind(name.as_ref())))
         .map(Step::optional)
         .collect()
 }
 
-fn shown_in_proc(inputs: &Inputs) -> Vec<Step> {
+fn shown_in_proc(inputs: &Inputs) -> Vec<String> {
     let mut shown: Vec<String> =
         gpus(inputs.devices).map(|gpu| format!("gpus/{}", gpu.bus_id)).collect();
     match manages_mig(inputs.request) {
@@ -98,7 +99,7 @@ fn shown_in_proc(inputs: &Inputs) -> Vec<Step> {
         false => shown
             .extend(mig_access_files(inputs.devices).iter().map(|f| format!("capabilities/{f}"))),
     }
-    shown.iter().map(|name| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly)).collect()
+    shown
 }
 
 /// Limits the GPUs that EGL and Vulkan list. The mask is in hex, so this is not quite JSON.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Access, Action, Image, Step, compat, devices, in_proc, libraries, loader};
+use super::{Action, Image, Step, compat, devices, libraries, loader};
 use crate::format::version::Version;
 use crate::host::Library;
 
@@ -29,7 +29,6 @@ pub fn profile(minors: &[u32]) -> Vec<Step> {
 
 /// Every GPU stays in sight, as those specs have it.
 pub fn proc_view(dir: Option<PathBuf>, module_files: &[(&str, String)]) -> Vec<Step> {
-    let shown = ["gpus", "capabilities"]
-        .map(|name| Step::bind(in_proc(name), in_proc(name), Access::ReadOnly));
-    dir.map(|dir| devices::proc_view(&dir, module_files, shown)).unwrap_or_default()
+    let shown = ["gpus", "capabilities"];
+    dir.map(|dir| devices::proc_view(&dir, module_files, &shown)).unwrap_or_default()
 }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 
 use crate::format::text::Quoted;
 use crate::host::{Device, Host};
-use crate::request::requirement::{Facts, GpuFacts, Requirement, Term, Value};
+use crate::request::requirement::{Facts, GpuFacts, Requirement, Value};
 
 /// Every requirement must hold for every device.
 pub fn check(requirements: &[Requirement], host: &Host, devices: &[Device]) -> Result<()> {
@@ -28,13 +28,7 @@ pub fn holds_by<'a>(
     host: &Host,
     device: Option<Device>,
 ) -> Option<&'a str> {
-    let facts = facts(host, device);
-    let holds = |terms: &Vec<Term>| terms.iter().all(|term| term.holds(&facts));
-    requirement
-        .alternatives
-        .iter()
-        .find(|a| a.terms.as_ref().is_ok_and(holds))
-        .map(|a| a.text.as_str())
+    requirement.holds_by(&facts(host, device))
 }
 
 pub fn facts<'a>(host: &'a Host, device: Option<Device<'a>>) -> Facts<'a> {

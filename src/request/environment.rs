@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 
-use crate::format::text::Quoted;
+use crate::format::text::{self, Quoted};
 
 #[derive(Default)]
 pub struct Environment<'a>(BTreeMap<&'a str, &'a str>);
@@ -23,8 +23,7 @@ impl<'a> Environment<'a> {
 
     /// The items between commas, or `None` if the variable is unset.
     pub fn list(&self, name: &str) -> Option<Vec<&'a str>> {
-        let items = self.0.get(name)?.split(',').map(str::trim);
-        Some(items.filter(|item| !item.is_empty()).collect())
+        self.0.get(name).copied().map(text::items)
     }
 
     /// A variable that is on or off. Unset is off.

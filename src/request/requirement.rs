@@ -132,8 +132,14 @@ impl Requirement {
     }
 
     pub fn holds(&self, facts: &Facts) -> bool {
-        let mut valid = self.alternatives.iter().filter_map(|a| a.terms.as_ref().ok());
-        self.alternatives.is_empty() || valid.any(|terms| terms.iter().all(|t| t.holds(facts)))
+        self.alternatives.is_empty() || self.holds_by(facts).is_some()
+    }
+
+    /// The first alternative that holds.
+    pub fn holds_by(&self, facts: &Facts) -> Option<&str> {
+        let all_hold = |terms: &Vec<Term>| terms.iter().all(|term| term.holds(facts));
+        let first = self.alternatives.iter().find(|a| a.terms.as_ref().is_ok_and(all_hold));
+        first.map(|alternative| alternative.text.as_str())
     }
 
     /// Fails for the first alternative that cannot be understood.

@@ -16,8 +16,7 @@ fn list_shows_the_gpus() {
              GPU  MODEL                  MEMORY     ARCH  DEVICE        BUS ID        UUID\n\
              0    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia1  0000:1a:00.0  {}\n\
              1    NVIDIA A100-SXM4-80GB  81920 MiB  8.0   /dev/nvidia0  0000:1e:00.0  {}",
-            sim.uuid(0),
-            sim.uuid(1)
+            "GPU-5d3c91e7-6b1f-4c8e-a2d4-70e3c95b8a00", "GPU-ba7923ce-6b1f-4c8e-a2d4-70e3c95b8a01"
         );
         assert_eq!(sh("rungpuctl list"), expected);
         assert_eq!(sh(&format!("{} rungpuctl list", as_user(1000, None))), expected);

@@ -2,11 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::command::{hook_entry, load_host};
+use crate::command::{hook_entry, load_host, save_or_print};
 use crate::config::{Config, Loaded};
-use crate::file;
 use crate::host::nodes::{self, Nodes};
 use crate::host::{Device, Host, Refresh};
 use crate::oci::cdi::{self, DeviceNode, Edits, Hook, Mount, Spec};
@@ -27,11 +26,7 @@ pub struct Args {
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let json = serde_json::to_string_pretty(&spec(loaded, args.self_contained)?)? + "\n";
-    match &args.output {
-        Some(path) => file::save(path, json.as_bytes())
-            .with_context(|| format!("cannot write {}", path.display())),
-        None => super::print(&json),
-    }
+    save_or_print(args.output.as_deref(), &json)
 }
 
 fn spec(loaded: &Loaded, self_contained: bool) -> Result<Spec> {
