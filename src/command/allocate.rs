@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use crate::config::Config;
 use crate::format::device_filter::{self, DeviceNumber};
 use crate::format::text::OneLine;
-use crate::host::{Device, Gpu, Host, nodes};
+use crate::host::{Device, Gpu, Host, Refresh, nodes};
 use crate::lease::{self, Ask, Lease, Life, Patience};
 use crate::oci::bundle::Bundle;
 use crate::request::{DeviceList, Request, Wait};
@@ -83,8 +83,8 @@ pub fn allocate<'a>(
         checked => checked?,
     }
     let wants_all = request.devices == DeviceList::All && !claim.assigns();
-    for gpu in host.lost.iter().filter(|_| wants_all) {
-        log::warn!("leaving out GPU {}, which is lost: {}", gpu.index, gpu.reason);
+    for gpu in host.missing.iter().filter(|_| wants_all) {
+        log::warn!("leaving out GPU {}, which is {}: {}", gpu.index, gpu.state(), gpu.reason());
     }
     if candidates.is_empty() {
         return Ok((candidates, None));
@@ -139,10 +139,11 @@ pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
 
 /// Not knowing is no reason to refuse a start.
 fn busy<'a>(host: &'a Host, config: &Config) -> Vec<Device<'a>> {
-    let processes = host
-        .processes(config)
+    let now = super::load_host(config, Refresh::Always)
         .inspect_err(|error| log::warn!("cannot tell which GPUs are busy: {error:#}"));
-    processes.unwrap_or_default().into_iter().map(|(device, _)| device).collect()
+    let busy =
+        Vec::from_iter(now.iter().flat_map(Host::devices).filter(|gpu| !gpu.pids().is_empty()));
+    host.devices().filter(|device| busy.contains(device)).collect()
 }
 
 /// Tells a person what we are waiting for. A container's stderr is no place for that, and a

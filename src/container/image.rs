@@ -14,13 +14,14 @@ use crate::format::{ld_cache, ld_conf};
 use crate::host::kernel::PROC;
 use crate::plan::{self, Compat, Image};
 use crate::request::Capabilities;
-use crate::tree::split;
+use crate::tree::{identity, split};
 
 pub const LINK_DIR: &str = "/usr/lib/rungpu";
 /// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
 const LINK_DIRS: [&str; 2] = [LINK_DIR, "/dev/.rungpu"];
 const COMPAT_DIR: &str = "/usr/local/cuda/compat";
-const MAX_COMPAT_FILES: usize = 128;
+/// The most names that are read in a directory of manifests or compat libraries.
+const MAX_FILES: usize = 128;
 
 /// Whether a hook has finished with this container. The mark is on a mount of ours, so neither
 /// an image nor an earlier run can have left it.
@@ -76,6 +77,12 @@ pub fn read_image<'a>(
         glibc: (has_glibc || !has_musl).then(glibc).transpose()?,
         musl_path: has_musl.then(musl_path).transpose()?,
         proc_dir: proc_dir(rootfs)?,
+        other_libdirs: other_libdirs(rootfs, &libdirs)?,
+        manifests: if wanted.has_any(Capabilities::DRAWING) {
+            manifests(rootfs)?
+        } else {
+            Vec::new()
+        },
         libdirs,
         link_dir,
     })
@@ -125,6 +132,46 @@ fn usual_libdir(rootfs: &Rootfs, abi: Abi, has_musl: bool) -> Result<PathBuf> {
     Ok(format!("/usr{dir}").into())
 }
 
+/// The programs of Nix and Guix have loaders of their own, which search only where they are told
+/// to. Such images name the directory that NVIDIA's toolkit fills, or the one that NixOS does.
+fn other_libdirs(rootfs: &Rootfs, libdirs: &[(Abi, PathBuf)]) -> Result<Vec<PathBuf>> {
+    let mut dirs = Vec::new();
+    if rootfs.tree.dir("/nix/store")?.is_none() && rootfs.tree.dir("/gnu/store")?.is_none() {
+        return Ok(dirs);
+    }
+    let identity = |dir: &Path| rootfs.tree.dir(dir).ok()?.map(|dir| identity(&dir.stat));
+    let is_filled = |dir: &Path| {
+        let is_same = |libdir: &Path| identity(dir).is_some_and(|it| Some(it) == identity(libdir));
+        libdirs.iter().any(|(_, libdir)| libdir == dir || is_same(libdir))
+    };
+    for dir in ["/usr/lib64", "/run/opengl-driver/lib"].map(Path::new) {
+        if is_filled(dir) {
+            continue;
+        }
+        if rootfs.has_room_at(dir)? {
+            dirs.push(dir.to_owned());
+        } else if dir.starts_with("/usr") {
+            log::warn!(
+                "programs from the image's store will not find the driver in {}, which is not \
+                 the container's own directory; add {LINK_DIR} to LD_LIBRARY_PATH",
+                dir.display()
+            );
+        }
+    }
+    Ok(dirs)
+}
+
+fn manifests(rootfs: &Rootfs) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for path in plan::manifests::directories() {
+        let Some(dir) = rootfs.tree.dir(&path)?.filter(|dir| rootfs.owns(dir)) else { continue };
+        let names = dir.names()?.take(MAX_FILES).filter(|name| plan::manifests::is_nvidias(name));
+        found.extend(names.map(|name| path.join(name)));
+    }
+    found.sort();
+    Ok(found)
+}
+
 /// Nothing can be created in procfs, so where the module's directory is missing from the
 /// container's, we cover its parent.
 pub fn proc_dir(rootfs: &Rootfs) -> Result<Option<PathBuf>> {
@@ -140,7 +187,7 @@ fn compat(rootfs: &Rootfs, scanner: &Scanner) -> Result<Option<Compat>> {
     let Some(dir) = rootfs.tree.dir(COMPAT_DIR)? else {
         return Ok(None);
     };
-    let names: Vec<String> = dir.names()?.take(MAX_COMPAT_FILES).collect();
+    let names: Vec<String> = dir.names()?.take(MAX_FILES).collect();
     let candidates = names.iter().filter_map(|name| {
         let version = name.strip_prefix("libcuda.so.").filter(|version| version.contains('.'));
         let (version, file) = (Version::parse(version?)?, dir.child(name).ok()??.open().ok()??);

@@ -40,6 +40,7 @@ impl Source {
                 Access::ReadOnly => MountFlags::RDONLY | MountFlags::NODEV,
                 Access::Channel => MountFlags::NODEV | MountFlags::NOEXEC,
                 Access::Device => MountFlags::RDONLY | MountFlags::NOEXEC,
+                Access::DeviceDir => MountFlags::NOEXEC,
             };
         let clone = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC

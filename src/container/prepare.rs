@@ -133,7 +133,8 @@ fn job(
         Action::Link { source, .. } if present.is_some_and(|file| kind(&file).is_file()) => {
             Job::Bind(Source::open(source, Access::ReadOnly)?)
         }
-        Action::Link { points_to, .. } => Job::Link(points_to),
+        Action::LinkIfMissing(_) if present.is_some() || !ours => return Ok(None),
+        Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => Job::Link(points_to),
         Action::Write(contents) => Job::Write(contents),
         Action::Tmpfs => Job::Tmpfs,
     }))

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use goblin::container::Ctx;
 use goblin::elf::header::{EM_386, EM_AARCH64, EM_PPC64, EM_X86_64, ET_DYN};
-use goblin::elf::program_header::PT_DYNAMIC;
+use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP};
 use goblin::elf::section_header::SHT_NOTE;
 use goblin::elf::{Dynamic, Elf, Header, ProgramHeader, SectionHeader, dynamic};
 use serde::{Deserialize, Serialize};
@@ -76,6 +77,16 @@ impl Abi {
         }
     }
 
+    /// Where glibc's loader is, on every system that runs other people's programs.
+    pub fn interpreter(self) -> &'static str {
+        match self {
+            Self::X86_64 => "/lib64/ld-linux-x86-64.so.2",
+            Self::I386 => "/lib/ld-linux.so.2",
+            Self::Aarch64 => "/lib/ld-linux-aarch64.so.1",
+            Self::Ppc64le => "/lib64/ld64.so.2",
+        }
+    }
+
     /// The directories in which a distribution keeps this ABI's libc, the most specific first.
     /// Each has a twin beneath `/usr`.
     pub fn system_dirs(self) -> [String; 3] {
@@ -103,6 +114,10 @@ pub struct Names {
 impl<'a, S: Source + ?Sized> Object<'a, S> {
     /// `None` for anything but a shared object of a known ABI.
     pub fn open(source: &'a S) -> Option<Self> {
+        Self::of_any_type(source).filter(|object| object.header.e_type == ET_DYN)
+    }
+
+    fn of_any_type(source: &'a S) -> Option<Self> {
         let header = Elf::parse_header(&source.piece(0, 64)?).ok()?;
         let ctx = Ctx::new(header.container().ok()?, header.endianness().ok()?);
         let abi = match (header.e_machine, ctx.is_big()) {
@@ -112,7 +127,7 @@ impl<'a, S: Source + ?Sized> Object<'a, S> {
             (EM_PPC64, true) => Abi::Ppc64le,
             _ => return None,
         };
-        (header.e_type == ET_DYN).then_some(Self { abi, source, header, ctx })
+        Some(Self { abi, source, header, ctx })
     }
 
     /// The SONAME alone. The inner `None` is a library that has none.
@@ -150,11 +165,15 @@ impl<'a, S: Source + ?Sized> Object<'a, S> {
         })
     }
 
-    fn dynamic(&self) -> Option<Dynamic> {
+    fn segments(&self) -> Option<Vec<ProgramHeader>> {
         let count = usize::from(self.header.e_phnum);
         let size = count * ProgramHeader::size(self.ctx);
         let table = self.source.piece(self.header.e_phoff, size)?;
-        let mut segments = ProgramHeader::parse(&table, 0, count, self.ctx).ok()?;
+        ProgramHeader::parse(&table, 0, count, self.ctx).ok()
+    }
+
+    fn dynamic(&self) -> Option<Dynamic> {
+        let mut segments = self.segments()?;
         let segment = segments.iter_mut().find(|s| s.p_type == PT_DYNAMIC)?;
         let size = usize::try_from(segment.p_filesz).ok()?;
         let bytes = self.source.piece(segment.p_offset, size)?;
@@ -179,6 +198,14 @@ impl<'a, S: Source + ?Sized> Object<'a, S> {
         let usable = !matches!(name, "" | "." | "..") && !name.contains('/');
         usable.then(|| name.to_owned())
     }
+}
+
+/// The dynamic loader that a program names.
+pub fn interpreter(program: &File) -> Option<PathBuf> {
+    let segments = Object::of_any_type(program)?.segments()?;
+    let segment = segments.iter().find(|segment| segment.p_type == PT_INTERP)?;
+    let path = program.piece(segment.p_offset, usize::try_from(segment.p_filesz).ok()?)?;
+    Some(PathBuf::from(str::from_utf8(until_nul(&path)).ok()?)).filter(|path| path.is_absolute())
 }
 
 fn until_nul(bytes: &[u8]) -> &[u8] {

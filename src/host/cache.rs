@@ -10,7 +10,7 @@
 
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::Read;
+
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -18,7 +18,8 @@ use std::time::Duration;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::kernel::{self, PCI_DEVICES, PROC};
+use super::gpu::Fault;
+use super::kernel::{self, PROC};
 use super::search::{Search, Stamp, stamp};
 use super::{Host, Refresh, Wanted};
 use crate::config::Config;
@@ -27,14 +28,18 @@ use crate::sys::since_boot;
 use crate::{file, user};
 
 const NAME: &str = "host";
-/// A lost GPU can come back, after a reset, without leaving a trace.
-const LOST_GPU_RETRY: Duration = Duration::from_secs(30);
+/// A missing GPU can come back, after a reset, without leaving a trace.
+const MISSING_GPU_RETRY: Duration = Duration::from_secs(30);
+/// How often a collector of metrics may start GPUs that are not in persistence mode.
+const IDLE_GPU_RETRY: Duration = Duration::from_secs(300);
 
 #[derive(Deserialize, Serialize)]
 struct Entry {
     /// Sums of what was asked, and of what the kernel said then.
     question: u64,
     fingerprint: u64,
+    /// Who asked, if NVML left out GPUs. It may show them to another process.
+    viewer: Option<u64>,
     consulted: Vec<(PathBuf, Stamp)>,
     /// When discovery began, since boot.
     begun: Duration,
@@ -47,7 +52,7 @@ pub fn get_or_discover(
     wanted: &Wanted,
     refresh: Refresh,
     driver: &Version,
-    discover: impl FnOnce(&Search, Duration) -> Result<Host>,
+    discover: impl Fn(&Search, Duration) -> Result<Host>,
 ) -> Result<Host> {
     let asked = since_boot();
     let question = question(config, wanted, driver);
@@ -63,15 +68,19 @@ pub fn get_or_discover(
     if let Some(entry) = cached() {
         return Ok(entry.host);
     }
-    let (begun, fingerprint) = (since_boot(), fingerprint());
-    let search = Search::new(&config.driver_root)?;
-    let entry = Entry {
-        host: discover(&search, begun.saturating_sub(asked))?,
-        consulted: search.consulted(),
-        question,
-        fingerprint,
-        begun,
+    let ask = || {
+        let (begun, fingerprint) = (since_boot(), fingerprint());
+        let search = Search::new(&config.driver_root)?;
+        let host = discover(&search, begun.saturating_sub(asked))?;
+        let is_partial = host.missing.iter().any(|gpu| !matches!(gpu.fault, Fault::Lost(_)));
+        let (viewer, consulted) = (is_partial.then(viewer), search.consulted());
+        anyhow::Ok(Entry { question, fingerprint, viewer, consulted, begun, host })
     };
+    let mut entry = ask()?;
+    // Starting the GPUs can itself change what the kernel shows.
+    if entry.fingerprint != fingerprint() {
+        entry = ask().unwrap_or(entry);
+    }
     if let Some(dir) = &dir
         && let Err(error) = write(dir, &entry)
     {
@@ -82,12 +91,17 @@ pub fn get_or_discover(
 
 impl Entry {
     fn serves(&self, refresh: Refresh, asked: Duration) -> bool {
-        let has_mig = self.host.gpus.iter().any(|gpu| gpu.migs.is_some());
+        if self.viewer.is_some_and(|then| then != viewer()) {
+            return false;
+        }
+        let gpus = || self.host.gpus.iter();
         let max_age = match refresh {
             Refresh::JustChecked => return true,
             Refresh::Always => Duration::ZERO,
-            Refresh::IfMigIsOn if has_mig => Duration::ZERO,
-            _ if !self.host.lost.is_empty() => LOST_GPU_RETRY,
+            Refresh::IfMigIsOn if gpus().any(|gpu| gpu.migs.is_some()) => Duration::ZERO,
+            Refresh::UnlessItStartsGpus if gpus().all(|gpu| gpu.is_persistent) => Duration::ZERO,
+            _ if !self.host.missing.is_empty() => MISSING_GPU_RETRY,
+            Refresh::UnlessItStartsGpus => IDLE_GPU_RETRY,
             _ => Duration::MAX,
         };
         self.fingerprint == fingerprint()
@@ -109,16 +123,24 @@ fn fingerprint() -> u64 {
     kernel::boot_id().hash(&mut sum);
     // A reloaded module gets a new directory, and may number the GPUs differently.
     fs::metadata("/sys/module/nvidia").ok().map(|module| module.ino()).hash(&mut sum);
-    for gpu in file::names(format!("{PROC}/gpus")) {
-        // The vendor id of a GPU that has fallen off the bus reads as ffff.
-        let mut vendor = [0; 2];
-        let config_space = File::open(format!("{PCI_DEVICES}/{gpu}/config"));
-        let _ = config_space.and_then(|mut file| file.read_exact(&mut vendor));
-        (gpu, vendor).hash(&mut sum);
+    for gpu in kernel::bus_ids() {
+        (gpu, kernel::is_off_the_bus(gpu)).hash(&mut sum);
     }
+    // A GPU's directory appears when the GPU starts. Only the instances in it count.
     for gpu in file::names(format!("{PROC}/capabilities")) {
-        file::names(format!("{PROC}/capabilities/{gpu}/mig")).hash(&mut sum);
+        for instance in file::names(format!("{PROC}/capabilities/{gpu}/mig")) {
+            (&gpu, instance).hash(&mut sum);
+        }
     }
+    sum.finish()
+}
+
+/// Sums up what decides which GPUs this process may open.
+fn viewer() -> u64 {
+    let mut sum = DefaultHasher::new();
+    fs::read("/proc/self/cgroup").ok().hash(&mut sum);
+    fs::read_link("/proc/self/ns/mnt").ok().hash(&mut sum);
+    rustix::process::getgroups().ok().hash(&mut sum);
     sum.finish()
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::libraries::{Library, NVML};
 use super::search::Search;
 use crate::file::STANDARD_PATH;
-use crate::format::elf::Abi;
+use crate::format::elf::{self, Abi};
 use crate::format::version::Version;
 
 /// A kind of file, which has its own places on a host.
@@ -34,8 +34,23 @@ pub struct DriverFile {
     pub name: PathBuf,
     /// On the host, without links.
     pub path: PathBuf,
-    /// The libraries that it names by their path on the host, as some ICD files do.
+    /// The libraries that it names, if it is a manifest for the loader of Vulkan, EGL or OpenCL.
     pub mentions: Vec<PathBuf>,
+    /// The dynamic loader that it names, if it is a program.
+    pub interpreter: Option<PathBuf>,
+}
+
+impl DriverFile {
+    /// A loader that finds two manifests for one library lists each GPU twice.
+    fn makes_needless(&self, other: &Self) -> bool {
+        let library = |file: &Self| {
+            let name = file.mentions.first()?.file_name()?.to_str()?;
+            name.split(".so").next().map(str::to_owned)
+        };
+        let is_twin = self.name.parent() == other.name.parent()
+            && library(self).is_some_and(|ours| Some(ours) == library(other));
+        self.kind == other.kind && (self.name.ends_with(&other.name) || is_twin)
+    }
 }
 
 /// In a pattern, `{version}` is the driver's and `{processor}` the host's. Its last component
@@ -54,16 +69,18 @@ pub fn find(
         let expanded = expanded.replace("{processor}", Abi::NATIVE.processor());
         for dir in directories(kind, &libdir) {
             for name in matches(search, &dir, Path::new(&expanded))? {
-                if !found.iter().any(|file| file.kind == kind && file.name == name)
-                    && let Some((_, path)) = search.file(&dir.join(&name))
-                {
-                    found.push(DriverFile {
-                        kind,
-                        pattern: pattern.to_owned(),
-                        mentions: mentions(search, kind, &dir.join(&name)),
-                        name,
-                        path,
-                    });
+                let Some((node, path)) = search.file(&dir.join(&name)) else { continue };
+                let program = node.open().ok().flatten().filter(|_| kind == Kind::Program);
+                let file = DriverFile {
+                    kind,
+                    pattern: pattern.to_owned(),
+                    mentions: mentions(search, kind, &dir.join(&name)),
+                    interpreter: program.and_then(|program| elf::interpreter(&program)),
+                    name,
+                    path,
+                };
+                if !found.iter().any(|earlier| earlier.makes_needless(&file)) {
+                    found.push(file);
                 }
             }
         }
@@ -91,6 +108,7 @@ pub fn add(
             name: path.to_owned(),
             path: real,
             mentions: Vec::new(),
+            interpreter: None,
         }),
     }
     Ok(())
@@ -103,14 +121,26 @@ fn directories(kind: Kind, libdir: &Path) -> Vec<PathBuf> {
         libdir.file_name().filter(|_| libdir.parent().is_some_and(|p| p.ends_with("nvidia")));
     let mut dirs = Vec::from_iter(flavour.map(|name| Path::new("/usr/lib/nvidia").join(name)));
     let paths = |paths: &[&str]| paths.iter().map(PathBuf::from).collect::<Vec<_>>();
+    // A driver in /usr/local/nvidia/lib64 keeps the rest of its files in /usr/local/nvidia.
+    let prefix = libdir.parent().unwrap_or(libdir);
     match kind {
         Kind::Program => {
-            dirs.extend([libdir.join("bin"), libdir.with_file_name("bin")]);
+            dirs.extend([libdir.join("bin"), prefix.join("bin")]);
             dirs.extend(std::env::split_paths(STANDARD_PATH));
-            dirs.push("/run/current-system/sw/bin".into());
+            // Flatcar, NixOS and Bottlerocket.
+            dirs.extend(paths(&["/opt/bin", "/run/current-system/sw/bin"]));
+            let beneath_lib = libdir.to_str().and_then(|dir| dir.rsplit_once("/usr/lib/"));
+            dirs.extend(
+                beneath_lib.map(|(top, rest)| format!("{top}/usr/libexec/{rest}/bin").into()),
+            );
         }
         Kind::Data => {
-            dirs = paths(&["/etc", "/usr/local/share", "/usr/share", "/run/opengl-driver/share"]);
+            dirs = vec![prefix.join("etc"), prefix.join("share"), prefix.into(), libdir.into()];
+            let system =
+                ["/etc", "/usr/local/share", "/usr/share", "/run/opengl-driver/share", "/"];
+            // The system's own prefix comes after /etc, as it does for the loaders.
+            let place = if prefix == Path::new("/usr") { 0 } else { dirs.len() };
+            dirs.splice(place..place, paths(&system));
         }
         Kind::Xorg => {
             dirs.push(libdir.join("nvidia/xorg"));
@@ -126,6 +156,7 @@ fn directories(kind: Kind, libdir: &Path) -> Vec<PathBuf> {
             for base in paths(&["/lib/firmware/updates", "/lib/firmware"]) {
                 dirs.extend([base.join(&release), base]);
             }
+            dirs.push(prefix.join("firmware"));
         }
         Kind::Added => dirs.clear(),
     }
@@ -147,6 +178,6 @@ fn mentions(search: &Search, kind: Kind, path: &Path) -> Vec<PathBuf> {
     let is_text = kind == Kind::Data && path.extension().is_some_and(|e| e == "json" || e == "icd");
     let text = is_text.then(|| search.read(path, 64 << 10)).flatten().unwrap_or_default();
     let text = String::from_utf8_lossy(&text);
-    let paths = text.split(['"', '\n']).map(str::trim).filter(|word| word.starts_with('/'));
-    paths.map(PathBuf::from).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    let words = text.split(['"', '\n']).map(str::trim).filter(|word| word.contains(".so"));
+    words.map(PathBuf::from).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }

@@ -4,7 +4,6 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::kernel;
 use crate::format::bus_id::BusId;
 use crate::format::text;
 use crate::format::version::Version;
@@ -19,7 +18,7 @@ pub struct Brand(pub u32);
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Gpu {
-    /// The number that `nvidia-smi` shows.
+    /// The number that `nvidia-smi` shows when it sees every GPU of the host.
     pub index: u32,
     pub minor: Minor,
     pub uuid: String,
@@ -32,8 +31,12 @@ pub struct Gpu {
     pub memory: Option<u64>,
     /// `None` unless MIG is on.
     pub migs: Option<Vec<Mig>>,
-    /// How it is connected to each other GPU, by that one's index.
-    pub links: Vec<Link>,
+    /// How it is connected to each other GPU.
+    pub links: Vec<(Minor, Link)>,
+    /// Whether the driver keeps it initialised while nothing uses it.
+    pub is_persistent: bool,
+    /// The processes that were computing on it when NVML was asked.
+    pub pids: Vec<u32>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -45,6 +48,7 @@ pub struct Mig {
     pub ids: [u32; 2],
     pub profile: String,
     pub memory: Option<u64>,
+    pub pids: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -55,13 +59,24 @@ pub struct Link {
     pub pcie: u8,
 }
 
-/// A GPU that NVML counts but cannot describe.
+/// A GPU that the host has, but that NVML does not describe to us.
 #[derive(Debug, Deserialize, Serialize)]
-pub struct LostGpu {
+pub struct MissingGpu {
     pub index: u32,
-    pub reason: String,
+    pub fault: Fault,
     pub uuid: Option<String>,
     pub bus_id: Option<BusId>,
+    pub minor: Option<Minor>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub enum Fault {
+    /// NVML counts it, and fails with this error when asked about it.
+    Lost(String),
+    /// The kernel module lists it, and NVML does not count it.
+    NotStarted,
+    /// It may be sound, but this process may not open it.
+    Forbidden,
 }
 
 /// What a container can be given: a GPU, or one MIG device of it.
@@ -84,6 +99,11 @@ impl Brand {
         let names = "Unknown Quadro Tesla NVS GRID GeForce TITAN VApps VPC VCS VWS CloudGaming \
                      QuadroRTX NvidiaRTX Nvidia GeForceRTX TitanRTX";
         names.split(' ').nth(self.0 as usize).unwrap_or("Unknown")
+    }
+
+    /// Newer GPUs have brands that neither we nor older CUDA libraries have heard of.
+    pub fn is_known(self) -> bool {
+        self.name() != "Unknown"
     }
 
     pub fn is_consumer(self) -> bool {
@@ -116,10 +136,10 @@ impl<'a> Device<'a> {
 
     /// How well two devices can work together. Parts of one GPU are the closest.
     pub fn closeness(&self, other: &Self) -> u64 {
-        match self.gpu.links.get(other.gpu.index as usize) {
+        match self.gpu.links.iter().find(|(far, _)| *far == other.gpu.minor) {
             _ if self == other => 0,
             _ if self.gpu.index == other.gpu.index => 1 << 16,
-            link => link.map_or(0, |link| link.closeness()),
+            link => link.map_or(0, |(_, link)| link.closeness()),
         }
     }
 
@@ -133,6 +153,10 @@ impl<'a> Device<'a> {
 
     pub fn memory(&self) -> Option<u64> {
         self.mig.map_or(self.gpu.memory, |mig| mig.memory)
+    }
+
+    pub fn pids(&self) -> &'a [u32] {
+        self.mig.map_or(&self.gpu.pids, |mig| &mig.pids)
     }
 }
 
@@ -150,16 +174,33 @@ impl fmt::Display for Device<'_> {
     }
 }
 
-/// Names lost GPUs after those that the kernel lists and NVML did not. Both go in bus order.
-pub(super) fn identify_lost(lost: &mut [LostGpu], found: &[Gpu]) {
-    if lost.is_empty() {
-        return;
+impl MissingGpu {
+    pub fn is_lost(&self) -> bool {
+        self.fault != Fault::Forbidden
     }
-    let mut missing = kernel::gpus();
-    missing.retain(|listed| found.iter().all(|gpu| gpu.bus_id != listed.bus_id));
-    if missing.len() == lost.len() {
-        for (gpu, listed) in lost.iter_mut().zip(missing) {
-            (gpu.bus_id, gpu.uuid) = (Some(listed.bus_id), listed.uuid);
+
+    pub fn state(&self) -> &'static str {
+        if self.is_lost() { "lost" } else { "forbidden" }
+    }
+
+    pub fn reason(&self) -> String {
+        let place = self.bus_id.map(|id| format!(" (PCI bus id {id})")).unwrap_or_default();
+        match &self.fault {
+            Fault::Lost(error) => format!("{error}{place}"),
+            Fault::NotStarted => format!(
+                "the kernel lists it{place} but the driver did not start it, so look for \
+                 RmInitAdapter in `dmesg`"
+            ),
+            Fault::Forbidden => format!(
+                "this process has no permission to open it{place}, because of its cgroup or the \
+                 mode of the device node"
+            ),
         }
+    }
+}
+
+impl fmt::Display for MissingGpu {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "GPU {} is {}: {}", self.index, self.state(), self.reason())
     }
 }

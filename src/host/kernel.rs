@@ -1,14 +1,19 @@
 //! What the kernel says of itself and of the driver's modules, and loading those.
 
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Access;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
+use super::{Minor, libraries};
 use crate::config::Config;
 use crate::file::{self, STANDARD_PATH};
 use crate::format::bus_id::BusId;
@@ -25,6 +30,10 @@ pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 pub fn module_version(config: &Config) -> Result<Version> {
     let path = format!("{PROC}/version");
     let text = match fs::read_to_string(&path) {
+        // gVisor stands in for the module, and shows only its parameters. NVML checks the match.
+        Err(_) if !Path::new(&path).exists() && Path::new(PROC).join("params").exists() => {
+            return libraries::installed_version(&config.driver_root);
+        }
         Err(error) if error.kind() == ErrorKind::NotFound => {
             refuse_other_platforms()?;
             if let Err(why) = load_module(config, "nvidia") {
@@ -87,26 +96,70 @@ pub(super) fn load_module(config: &Config, module: &str) -> Result<()> {
 }
 
 /// A GPU as the module lists it.
+#[derive(Default, Deserialize, Serialize)]
 pub struct Listed {
     pub bus_id: BusId,
     pub model: String,
     /// The module does not know it before the GPU has first been opened.
     pub uuid: Option<String>,
+    pub minor: Option<Minor>,
+    /// Whether this process may not open it.
+    pub is_forbidden: bool,
 }
 
-/// The GPUs that the module drives.
-pub fn gpus() -> Vec<Listed> {
-    let describe = |name: &String| {
-        let text =
-            fs::read_to_string(format!("{PROC}/gpus/{name}/information")).unwrap_or_default();
-        let field = |key| text::field(&text, key);
-        Some(Listed {
-            bus_id: BusId::parse(name).filter(|_| field("GPU Excluded") != Some("Yes"))?,
-            model: field("Model").unwrap_or_default().into(),
-            uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
-        })
+/// The GPUs that the module drives. Listing them touches none.
+pub fn bus_ids() -> Vec<BusId> {
+    file::names(format!("{PROC}/gpus")).iter().filter_map(|name| BusId::parse(name)).collect()
+}
+
+/// What the module says of these GPUs, apart from those that the admin has excluded.
+///
+/// It takes a GPU's lock to answer, so a hung GPU hangs the reader. After `limit` we make do with
+/// the bus ids.
+pub fn describe(bus_ids: &[BusId], limit: Duration) -> Vec<Listed> {
+    if bus_ids.is_empty() {
+        return Vec::new();
+    }
+    let read_all = || Ok(bus_ids.iter().copied().filter_map(read_information).collect());
+    child::run_isolated(limit, read_all).ok().flatten().unwrap_or_else(|| {
+        log::warn!(
+            "{PROC}/gpus/*/information did not answer in time; look for a hung GPU in `dmesg`"
+        );
+        bus_ids.iter().map(|&bus_id| Listed { bus_id, ..Listed::default() }).collect()
+    })
+}
+
+fn read_information(bus_id: BusId) -> Option<Listed> {
+    let text = fs::read_to_string(format!("{PROC}/gpus/{bus_id}/information")).unwrap_or_default();
+    let field = |key| text::field(&text, key);
+    let minor = field("Device Minor").and_then(text::number).map(Minor);
+    (field("GPU Excluded") != Some("Yes")).then(|| Listed {
+        bus_id,
+        model: field("Model").unwrap_or_default().into(),
+        uuid: field("GPU UUID").filter(|uuid| !uuid.contains('?')).map(str::to_owned),
+        is_forbidden: minor.is_some_and(is_forbidden),
+        minor,
+    })
+}
+
+/// `access` asks the cgroup as `open` would, but does not start the GPU.
+fn is_forbidden(Minor(minor): Minor) -> bool {
+    match rustix::fs::access(format!("/dev/nvidia{minor}"), Access::READ_OK | Access::WRITE_OK) {
+        // In a container that was given only some of the nodes.
+        Err(Errno::NOENT) => Path::new("/dev/nvidiactl").exists(),
+        answer => answer.is_err(),
+    }
+}
+
+/// A GPU that has fallen off the bus reads as all ones. Reading would wake one that is suspended.
+pub fn is_off_the_bus(bus_id: BusId) -> bool {
+    let start = |name| {
+        let mut bytes = [0; 2];
+        let file = fs::File::open(format!("{PCI_DEVICES}/{bus_id}/{name}"));
+        file.and_then(|mut file| file.read_exact(&mut bytes)).map(|()| bytes).ok()
     };
-    file::names(format!("{PROC}/gpus")).iter().filter_map(describe).collect()
+    // It is "suspended" or "suspending".
+    start("power/runtime_status") != Some(*b"su") && start("config") == Some([0xff; 2])
 }
 
 pub fn boot_id() -> &'static str {
@@ -144,7 +197,11 @@ pub(super) struct Majors(Vec<(u32, String)>);
 
 impl Majors {
     pub fn read() -> Result<Self> {
-        let text = fs::read_to_string("/proc/devices").context("cannot read /proc/devices")?;
+        let text = match fs::read_to_string("/proc/devices") {
+            // gVisor has no such file. Its nodes are then taken as they are.
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            text => text.context("cannot read /proc/devices")?,
+        };
         let lines = text.lines().take_while(|line| !line.starts_with("Block"));
         let pairs = lines.filter_map(|line| line.trim().split_once(' '));
         let pairs = pairs.filter_map(|(major, name)| Some((text::number(major)?, name.to_owned())));

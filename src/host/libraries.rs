@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use super::search::Search;
@@ -17,6 +17,26 @@ use crate::tree::Node;
 
 pub const NVML: &str = "libnvidia-ml";
 pub const CUDA: &str = "libcuda";
+const HOW_TO_FIND: &str = "install the driver's libraries, or set driver-root in rungpu's config";
+/// Where some systems keep the driver without telling the loader.
+const ELSEWHERE: [&str; 11] = [
+    "/usr/local/lib",
+    // GKE in a container and on a node, and Container-Optimized OS.
+    "/usr/local/nvidia/lib64",
+    "/home/kubernetes/bin/nvidia/lib64",
+    "/var/lib/nvidia/lib64",
+    // Flatcar.
+    "/opt/nvidia/current/usr/lib64",
+    // Talos.
+    "/usr/local/glibc/usr/lib",
+    "/usr/local/glibc/lib",
+    // Bottlerocket.
+    "/x86_64-bottlerocket-linux-gnu/sys-root/usr/lib",
+    "/aarch64-bottlerocket-linux-gnu/sys-root/usr/lib",
+    // NixOS.
+    "/run/opengl-driver/lib",
+    "/run/opengl-driver-32/lib",
+];
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Library {
@@ -112,7 +132,7 @@ pub fn find(search: &Search, driver: &Version, by_soname: &[&str]) -> Result<Vec
             ))),
             (false, None) if stem == NVML => bail!(
                 "the NVIDIA module {driver} is loaded, but {NVML}{suffix} is not installed in {}; \
-                 install the driver's libraries, or set driver-root in rungpu's config",
+                 {HOW_TO_FIND}",
                 search.root.display()
             ),
             // A host for graphics or monitoring can do without CUDA.
@@ -120,6 +140,18 @@ pub fn find(search: &Search, driver: &Version, by_soname: &[&str]) -> Result<Vec
         }
     }
     Ok(found)
+}
+
+/// The version that `libnvidia-ml.so.1` leads to, for a kernel that does not tell its module's.
+pub fn installed_version(root: &Path) -> Result<Version> {
+    let search = Search::new(root)?;
+    let version = |(dir, _): &Listing| {
+        let nvml = Library::read(&search, &dir.join("libnvidia-ml.so.1"))?;
+        Version::parse(nvml.name.split_once(".so.")?.1).filter(|it| it.as_str().contains('.'))
+    };
+    directories(&search).iter().find_map(version).with_context(|| {
+        format!("{NVML}.so.1 is not installed in {}; {HOW_TO_FIND}", root.display())
+    })
 }
 
 type Listing = (PathBuf, Vec<String>);
@@ -153,12 +185,10 @@ fn other_versions(dirs: &[Listing], stem: &str, driver: &Version) -> Option<Stri
 fn directories(search: &Search) -> Vec<Listing> {
     let system = [Abi::NATIVE, Abi::I386].into_iter().flat_map(Abi::system_dirs);
     let system = system.flat_map(|dir| [format!("/usr{dir}"), dir]).map(PathBuf::from);
-    // NixOS has no loader configuration.
-    let elsewhere = ["/usr/local/lib", "/run/opengl-driver/lib", "/run/opengl-driver-32/lib"];
     let start = system
         .chain(ld_conf::directories(search))
         .chain(cached_directories(search))
-        .chain(elsewhere.map(PathBuf::from));
+        .chain(ELSEWHERE.map(PathBuf::from));
 
     let mut queue: VecDeque<PathBuf> = start.collect();
     let mut dirs: Vec<Listing> = Vec::new();

@@ -5,13 +5,14 @@ mod files;
 mod gpu;
 pub mod kernel;
 mod libraries;
+mod missing;
 pub mod nodes;
 mod nvml;
 pub mod processes;
 mod search;
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 pub use files::{DriverFile, Kind};
 #[cfg(test)]
 pub use gpu::Link;
-pub use gpu::{Device, Gpu, LostGpu, Minor};
+pub use gpu::{Device, Fault, Gpu, Minor, MissingGpu};
 pub use libraries::{Library, Mismatch};
 
 use crate::config::Config;
@@ -34,7 +35,7 @@ pub struct Host {
     pub cuda: Option<Version>,
     pub root: PathBuf,
     pub gpus: Vec<Gpu>,
-    pub lost: Vec<LostGpu>,
+    pub missing: Vec<MissingGpu>,
     pub libraries: Vec<Library>,
     pub files: Vec<DriverFile>,
 }
@@ -53,6 +54,9 @@ pub enum Refresh {
     /// The shim has checked the cache a moment ago, so not even that is looked for.
     JustChecked,
     Never,
+    /// For a collector that asks every few seconds. Without persistence mode each question would
+    /// start the GPUs and stop them again.
+    UnlessItStartsGpus,
     /// The request covers whatever MIG devices there are.
     IfMigIsOn,
     /// The request names MIG devices, or a person wants to know.
@@ -82,27 +86,25 @@ impl Host {
                 format!("cannot add {} (`add` in rungpu's config)", path.display())
             })?;
         }
-        let mut report = nvml::ask(&libraries, config.nvml_timeout, waited)?;
-        gpu::identify_lost(&mut report.lost, &report.gpus);
+        let begun = Instant::now();
+        let report = nvml::ask(&libraries, config.nvml_timeout, waited)?;
+        let mut others = kernel::bus_ids();
+        others.retain(|other| report.gpus.iter().flatten().all(|gpu| gpu.bus_id != *other));
+        let left = config.nvml_timeout.saturating_sub(waited + begun.elapsed());
+        let (gpus, missing) = missing::reconcile(report.gpus, kernel::describe(&others, left));
         Ok(Self {
             driver: driver.clone(),
             cuda: report.cuda,
             root: config.driver_root.clone(),
-            gpus: report.gpus,
-            lost: report.lost,
+            gpus,
+            missing,
             libraries,
             files,
         })
     }
 
-    /// The pids of the processes that are computing, with their devices. This always asks NVML.
-    pub fn processes(&self, config: &Config) -> Result<Vec<(Device<'_>, u32)>> {
-        let devices: Vec<Device> = self.devices().collect();
-        let pids = nvml::processes(&self.libraries, config.nvml_timeout, &devices)?;
-        let pairs = devices.into_iter().zip(pids);
-        Ok(pairs
-            .flat_map(|(device, pids)| pids.into_iter().map(move |pid| (device, pid)))
-            .collect())
+    pub fn lost(&self) -> impl Iterator<Item = &MissingGpu> {
+        self.missing.iter().filter(|gpu| gpu.is_lost())
     }
 
     /// Every GPU, each followed by its MIG devices.

@@ -8,7 +8,7 @@ use super::decide::{Party, Standing, Unit};
 use super::ledger::{DIR, Ledger, Record};
 use super::life::{Life, State};
 use super::name::{Name, Phase};
-use crate::host::Device;
+use crate::host::{Device, Minor};
 use crate::request::Hold;
 
 /// A holder that has been ending for this long is stuck, and nobody waits for it unasked.
@@ -49,6 +49,10 @@ impl Entry {
 
     pub fn overlaps(&self, device: &Device) -> bool {
         self.party().units.iter().any(|unit| unit.overlaps(&Unit::of(device)))
+    }
+
+    pub fn has_part_of(&self, gpu: Minor) -> bool {
+        self.name.minors.contains(&gpu.0)
     }
 
     pub(super) fn party(&self) -> Party {

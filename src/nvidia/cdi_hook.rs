@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use rustix::fs::CWD;
 
+use crate::config::Config;
 use crate::container::{self, Rootfs};
 use crate::format::version::Version;
 use crate::host::{Library, kernel};
@@ -98,5 +99,6 @@ fn compat_driver(bundle: &Bundle) -> Option<Version> {
     let version = bundle
         .hook_arguments()
         .find_map(|argument| argument.strip_prefix("--host-driver-version="))?;
-    Version::parse(version).filter(|_| !kernel::gpus().iter().any(is_consumer))
+    let gpus = kernel::describe(&kernel::bus_ids(), Config::default().nvml_timeout);
+    Version::parse(version).filter(|_| !gpus.iter().any(is_consumer))
 }

@@ -167,9 +167,14 @@ fn path_of(entry: &Value) -> Option<&Path> {
     entry.get("path")?.as_str().map(Path::new)
 }
 
-/// The node belongs to the container's user: the host's `video` group means nothing inside.
+/// A node that not everybody may open belongs to the container's user, who has asked for it. It
+/// keeps the host's group, which an image that starts as root may give to the user that it becomes.
 fn device(node: &DeviceNode, [uid, gid]: [u32; 2]) -> Value {
-    let (uid, gid) = if node.mode & 0o006 == 0o006 { (0, 0) } else { (uid, gid) };
+    let (uid, gid) = match (node.mode & 0o006 == 0o006, node.group) {
+        (true, _) => (0, 0),
+        (false, 0) => (uid, gid),
+        (false, group) => (uid, group),
+    };
     json!({
         "path": node.path.to_string_lossy(),
         "type": "c",
@@ -197,6 +202,7 @@ mod tests {
             path,
             number: DeviceNumber { major: 195, minor },
             mode: 0o666,
+            group: 0,
             alias: None,
         }
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 
 use super::requirements::{check, facts};
-use super::select::{by_uuids, covers, select, without_lost};
+use super::select::{by_uuids, covers, select, without_missing};
 use crate::host::{Device, Host};
 use crate::request::{DeviceList, Request};
 
@@ -15,7 +15,7 @@ pub fn candidates<'a>(
     host: &'a Host,
 ) -> Result<Vec<Device<'a>>> {
     let matching = request.claim.matching.as_ref();
-    let admitted = select(&without_lost(&request.devices, host), request.origin, host)?;
+    let admitted = select(&without_missing(&request.devices, host), request.origin, host)?;
     // CUDA cannot use a GPU whole while MIG is on.
     let parts = |device: Device<'a>| match (device.mig, &device.gpu.migs) {
         (None, Some(_)) => device.gpu.slices().collect(),
@@ -50,11 +50,11 @@ pub fn candidates<'a>(
 
     if found.len() < count {
         let plural = if count == 1 { "" } else { "s" };
-        let lost = if host.lost.is_empty() {
-            String::new()
-        } else {
-            format!(", and {} lost", host.lost.len())
-        };
+        let missing = |state| host.missing.iter().filter(|gpu| gpu.state() == state).count();
+        let missing = ["lost", "forbidden"].map(|state| (missing(state), state));
+        let missing = missing.iter().filter(|(number, _)| *number > 0);
+        let lost =
+            String::from_iter(missing.map(|(number, state)| format!(", and {number} {state}")));
         let limits = if limits.is_empty() {
             String::new()
         } else {

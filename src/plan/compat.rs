@@ -20,7 +20,7 @@ struct Note {
 }
 
 pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Compat> {
-    let compat = compat.filter(|_| inputs.wants(Capabilities::CUDA))?;
+    let compat = compat?;
     let obstacle = obstacle_for(inputs, compat);
     let (version, dir) = (&compat.version, compat.dir.display());
     match &obstacle {
@@ -31,8 +31,13 @@ pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Com
 }
 
 pub fn obstacle_for(inputs: &Inputs, compat: &Compat) -> Option<String> {
-    let off = (!inputs.config.cuda_compat).then(|| "cuda-compat is off in the config".into());
-    off.or_else(|| obstacle(compat, &inputs.host.driver, inputs.devices))
+    if !inputs.config.cuda_compat {
+        Some("cuda-compat is off in the config".into())
+    } else if !inputs.wants(Capabilities::CUDA) {
+        Some("that takes the capability compute or video".into())
+    } else {
+        obstacle(compat, &inputs.host.driver, inputs.devices)
+    }
 }
 
 /// Why it cannot be used, unless it can.
@@ -43,7 +48,9 @@ pub fn obstacle(compat: &Compat, driver: &Version, devices: &[Device]) -> Option
         [] => compat.version.major() > driver.major(),
         branches => branches.contains(&driver.major()),
     };
-    let unfit = devices.iter().map(|device| device.gpu).find(|gpu| match note.device.as_slice() {
+    // The list of brands is older than a brand that is new, and so says nothing of it.
+    let mut judged = devices.iter().map(|device| device.gpu).filter(|gpu| gpu.brand.is_known());
+    let unfit = judged.find(|gpu| match note.device.as_slice() {
         [] => gpu.brand.is_consumer(),
         brands => !brands.contains(&gpu.brand.0),
     });

@@ -14,10 +14,11 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
     let wants = |any_of| request.capabilities.has_any(any_of);
     let existing = |dir, prefix| Need::Existing { dir, prefix };
     let mut needs = vec![Need::Control];
-    if wants(Capabilities::CUDA) {
-        needs.push(Need::Uvm { required: !devices.is_empty() });
+    // OptiX, OpenCL and Vulkan's ray tracing are built on CUDA, but OpenGL does without it.
+    if wants(Capabilities::CUDA.or(Capabilities::DRAWING)) {
+        needs.push(Need::Uvm { required: wants(Capabilities::CUDA) && !devices.is_empty() });
     }
-    if wants(Capabilities::DISPLAY) {
+    if wants(Capabilities::DRAWING) {
         needs.push(Need::Modeset);
     }
     needs.extend(gpus(devices).map(|gpu| Need::Gpu(gpu.minor)));
@@ -60,7 +61,9 @@ pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
             steps.push(Step::link(alias, sibling, &node.source).optional());
         }
     }
-    steps.extend(inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::Device)));
+    steps.extend(
+        inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)),
+    );
     if let Some(dir) = &image.proc_dir {
         steps.extend(proc_view(dir, inputs.module_files, &shown_in_proc(inputs)));
     }

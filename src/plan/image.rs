@@ -9,6 +9,11 @@ use crate::format::version::Version;
 pub struct Image<'a> {
     /// Where the loader of each ABI looks by default, if we may put files there.
     pub libdirs: Vec<(Abi, PathBuf)>,
+    /// Further directories that get links to the libraries, for a loader that reads neither the
+    /// cache nor the directory of its libc.
+    pub other_libdirs: Vec<PathBuf>,
+    /// The image's own manifests that point Vulkan or EGL at the driver.
+    pub manifests: Vec<PathBuf>,
     /// The mount point for our directory of links to the driver.
     pub link_dir: PathBuf,
     /// The directory of the container's procfs to cover: the module's, or else its parent.
@@ -46,6 +51,8 @@ impl Image<'_> {
     pub fn unknown(libdir: &str, link_dir: &str) -> Self {
         Self {
             libdirs: vec![(Abi::NATIVE, libdir.into())],
+            other_libdirs: Vec::new(),
+            manifests: Vec::new(),
             link_dir: link_dir.into(),
             proc_dir: None,
             glibc: None,

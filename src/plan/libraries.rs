@@ -48,6 +48,10 @@ pub fn steps(chosen: &[&Library], image: &Image) -> Vec<Step> {
             if link_dir != libdir {
                 steps.push(Step::link(link_dir.join(&name), &file, &library.path));
             }
+            let others = image.other_libdirs.iter().filter(|_| library.abi == Abi::NATIVE);
+            steps.extend(
+                others.map(|dir| Step::link(dir.join(&name), &file, &library.path).optional()),
+            );
         }
         for (_, alias) in table::ALIASES.iter().filter(|alias| alias.0 == library.stem()) {
             steps.push(Step::link(libdir.join(alias), &file, &library.path).optional());

@@ -6,6 +6,7 @@ mod devices;
 mod image;
 mod libraries;
 mod loader;
+pub mod manifests;
 pub mod mounted;
 mod requirements;
 mod select;
@@ -52,6 +53,8 @@ pub enum Action {
         points_to: PathBuf,
         source: PathBuf,
     },
+    /// Makes a symbolic link, unless the image has something of that name.
+    LinkIfMissing(PathBuf),
     Write(Vec<u8>),
     /// Mounts an empty file system, which becomes read-only after the last step.
     Tmpfs,
@@ -63,6 +66,8 @@ pub enum Access {
     /// Writable: a socket, or a directory of them.
     Channel,
     Device,
+    /// A directory in which the container may make device nodes.
+    DeviceDir,
 }
 
 /// All that a plan is made from.
@@ -107,13 +112,30 @@ fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &I
         _ => PathBuf::from(dir),
     }
     .join(&file.name);
-    let mut steps = vec![Step::bind(&file.path, &path, Access::ReadOnly)];
+    let paths = manifests::places(path, image, inputs.request.names_manifests);
+    let at = |path: &PathBuf| steps_at(path, inputs, file, chosen, image);
+    paths.iter().flat_map(at).map(Step::optional).collect()
+}
+
+fn steps_at(
+    path: &Path,
+    inputs: &Inputs,
+    file: &DriverFile,
+    chosen: &[&Library],
+    image: &Image,
+) -> Vec<Step> {
+    let mut steps = vec![Step::bind(&file.path, path, Access::ReadOnly)];
     // X asks for the name without the version.
     if let Some(plain) = path.to_string_lossy().strip_suffix(&format!(".{}", inputs.host.driver)) {
         steps.push(Step::link(plain, &file.name, &file.path));
     }
-    steps.extend(file.mentions.iter().filter_map(|path| libraries::alias(path, chosen, image)));
-    steps.into_iter().map(Step::optional).collect()
+    let by_path = file.mentions.iter().filter_map(|name| manifests::library_path(path, name));
+    steps.extend(by_path.filter_map(|library| libraries::alias(&library, chosen, image)));
+    // NixOS points each program at a loader in its store. The image's own does as well.
+    let usual = Path::new(Abi::NATIVE.interpreter());
+    let unusual = file.interpreter.iter().filter(|its| *its != usual);
+    steps.extend(unusual.map(|its| Step::new(its, Action::LinkIfMissing(usual.into()))));
+    steps
 }
 
 /// What is shared with services on the host. Those come and go, so they are not discovered.

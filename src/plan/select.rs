@@ -3,14 +3,15 @@
 use anyhow::{Context, Result, anyhow, bail};
 
 use crate::format::text;
-use crate::host::{Device, Host, LostGpu};
+use crate::host::{Device, Host, MissingGpu};
 use crate::request::{DeviceList, Selector};
 
 /// The devices that `list` names, in the host's order. `origin` is where it came from.
 pub fn select<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec<Device<'a>>> {
     let DeviceList::These(selectors) = list else {
         if host.gpus.is_empty() {
-            let why = host.lost.first().map_or("the driver finds none", |gpu| &gpu.reason);
+            let why =
+                host.missing.first().map_or("the driver finds none".into(), ToString::to_string);
             bail!(
                 "{origin} asks for all GPUs, but this host has no usable one: {why} (see \
                  `rungpuctl list`)"
@@ -48,22 +49,20 @@ pub fn covers(list: &DeviceList, device: &Device) -> bool {
     }
 }
 
-pub fn without_lost(list: &DeviceList, host: &Host) -> DeviceList {
+pub fn without_missing(list: &DeviceList, host: &Host) -> DeviceList {
     let mut list = list.clone();
     if let DeviceList::These(selectors) = &mut list {
-        selectors.retain(|selector| !host.lost.iter().any(|gpu| matches_lost(selector, gpu)));
+        selectors.retain(|selector| !host.missing.iter().any(|gpu| matches_missing(selector, gpu)));
     }
     list
 }
 
 fn one<'a>(selector: &Selector, host: &'a Host) -> Result<Device<'a>> {
     let found: Vec<Device> = host.devices().filter(|device| matches(selector, device)).collect();
-    let lost = host.lost.iter().find(|gpu| matches_lost(selector, gpu));
+    let lost = host.missing.iter().find(|gpu| matches_missing(selector, gpu));
     match (found.as_slice(), lost) {
         ([device], None) => Ok(*device),
-        ([], Some(gpu)) => {
-            bail!("which is lost: {}; reset GPU {} or reboot", gpu.reason, gpu.index)
-        }
+        ([], Some(gpu)) => bail!("which is {}: {}", gpu.state(), gpu.reason()),
         ([], None) => bail!("but this host has {}", inventory(selector, host)),
         _ => bail!("which is the start of more than one UUID; give more of it"),
     }
@@ -86,7 +85,7 @@ fn matches(selector: &Selector, device: &Device) -> bool {
     }
 }
 
-fn matches_lost(selector: &Selector, lost: &LostGpu) -> bool {
+fn matches_missing(selector: &Selector, lost: &MissingGpu) -> bool {
     match selector {
         Selector::Index(index) | Selector::MigIndex { gpu: index, .. } => lost.index == *index,
         Selector::Uuid(start) => lost.uuid.as_ref().is_some_and(|uuid| starts(uuid, start)),

@@ -44,11 +44,12 @@ const TABLE: &[Row] = {
         row(UTILITY, Channel { on_host: "run/nvidia-persistenced/socket", inside: "/var/run/nvidia-persistenced/socket" }),
         row(UTILITY, Channel { on_host: "run/nvidia-fabricmanager/socket", inside: "/var/run/nvidia-fabricmanager/socket" }),
 
-        row(CUDA, Libraries("libcuda libcudadebugger libnvidia-fatbinaryloader libnvidia-tileiras")),
+        row(CUDA, Libraries("libcudadebugger libnvidia-tileiras")),
         row(CUDA, Libraries("libnvidia-pkcs11 libnvidia-pkcs11-openssl3")),
-        row(CUDA, Companions("libnvidia-nvvm70.so.4")),
+        row(CUDA_OR_DRAWING, Companions("libnvidia-nvvm70.so.4")),
         row(CUDA, Channel { on_host: "tmp/nvidia-mps", inside: "/tmp/nvidia-mps" }),
         row(COMPUTE, Files(Program, "nvidia-cuda-mps-control nvidia-cuda-mps-server", "/usr/bin")),
+        row(CUDA_OR_DRAWING, Libraries("libcuda libnvidia-fatbinaryloader")),
         row(CUDA_OR_DRAWING, Libraries("libnvidia-allocator libnvidia-gpucomp libnvidia-ptxjitcompiler")),
         row(CUDA_OR_DRAWING, Libraries("libnvidia-nvvm libnvidia-opencl libnvidia-compiler")),
         row(CUDA_OR_DRAWING, Files(Data, "OpenCL/vendors/nvidia.icd", "/etc")),
@@ -66,6 +67,7 @@ const TABLE: &[Row] = {
         row(DRAWING, Files(Data, "vulkan/icd.d/nvidia_layers.json vulkan/implicit_layer.d/nvidia_layers.json", "/etc")),
         row(DRAWING, Files(Data, "glvnd/egl_vendor.d/*nvidia*.json egl/egl_external_platform.d/*nvidia*.json", "/usr/share")),
         row(DRAWING, Files(Data, "nvidia/nvoptix.bin", "/usr/share")),
+        row(DRAWING, Files(Data, "nvoptix.bin", "/usr/share/nvidia")),
         row(DRAWING, Files(Data, "X11/xorg.conf.d/10-nvidia.conf X11/xorg.conf.d/nvidia-drm-outputclass.conf", "/usr/share")),
         // Beneath the directory in which the image's distribution keeps X.
         row(DRAWING, Files(Xorg, "nvidia_drv.so", "xorg/modules/drivers")),

@@ -25,6 +25,8 @@ use requirement::Requirement;
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
 const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
+const MANIFEST_VARIABLES: [&str; 3] =
+    ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
 const CDI_ANNOTATIONS: &str = "a cdi.k8s.io annotation";
 /// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
 pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
@@ -64,6 +66,8 @@ pub struct Request {
     /// Under CDI, images have never been refused for their requirements.
     pub only_warn: bool,
     pub under_kubernetes: bool,
+    /// Whether a variable tells the loader of Vulkan or EGL which manifests to read.
+    pub names_manifests: bool,
 }
 
 /// Further devices, each of which has a variable that turns it on.
@@ -151,6 +155,7 @@ impl Request {
             nodes: Vec::new(),
             only_warn: false,
             under_kubernetes: asker.under_kubernetes,
+            names_manifests: MANIFEST_VARIABLES.iter().any(|name| asker.env.filled(name).is_some()),
             devices,
             origin,
         })

@@ -43,10 +43,17 @@ pub enum Value {
     Driver(Version),
     Arch(Version),
     Brand(String),
-    /// A number of units, and the bytes in one.
-    Memory(u64, u64),
+    Memory(u64, Unit),
     Model(String),
     Profile(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Unit {
+    MiB,
+    GiB,
+    /// The makers of GPUs write this and mean GiB, but before ECC has taken its share.
+    GB,
 }
 
 /// What a requirement is checked against.
@@ -196,9 +203,13 @@ impl Term {
             (_, None) => return true,
             (Value::Arch(value), Some(gpu)) => Some(gpu.arch.cmp(value)),
             (Value::Brand(value), Some(gpu)) => Some(gpu.brand.to_ascii_lowercase().cmp(value)),
+            (Value::Memory(amount, Unit::GB), Some(gpu)) if self.fits_the_box(*amount, gpu) => {
+                return true;
+            }
             // A card that is sold as 24 GB reports 23.99 GiB.
             (Value::Memory(amount, unit), Some(gpu)) => {
-                gpu.memory.map(|m| m.div_ceil(*unit).cmp(amount))
+                let bytes = if *unit == Unit::MiB { 1 << 20 } else { 1 << 30 };
+                gpu.memory.map(|memory| memory.div_ceil(bytes).cmp(amount))
             }
             (Value::Model(value), Some(gpu)) if has_words(gpu.model, value) => {
                 Some(Ordering::Equal)
@@ -208,18 +219,35 @@ impl Term {
         };
         ordering.is_some_and(|ordering| self.accepts.contains(&ordering))
     }
+
+    /// Whether `=` or `>=` holds for the size that the card is sold under.
+    fn fits_the_box(&self, gigabytes: u64, gpu: &GpuFacts) -> bool {
+        match (self.accepts, gpu.memory.and_then(size_before_ecc)) {
+            ([Ordering::Equal], Some(size)) => size == gigabytes,
+            ([Ordering::Greater, Ordering::Equal], Some(size)) => size >= gigabytes,
+            _ => false,
+        }
+    }
 }
 
-/// The makers of GPUs write GB and mean GiB.
+/// In GiB. ECC takes a sixteenth of a card with GDDR memory and the driver a little more, so a T4
+/// of 16 GB reports 15360 MiB. Such cards come in multiples of 4 GiB.
+fn size_before_ecc(bytes: u64) -> Option<u64> {
+    let size = bytes.div_ceil(4 << 30) * 4;
+    let percent = (bytes >> 20).saturating_mul(100).checked_div(size << 10)?;
+    (92..94).contains(&percent).then_some(size)
+}
+
 fn memory(text: &str) -> Option<Value> {
     let text = text.to_ascii_lowercase();
     let (amount, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-    let shift = match unit {
-        "m" | "mi" | "mb" | "mib" => 20,
-        "g" | "gi" | "gb" | "gib" => 30,
+    let unit = match unit {
+        "m" | "mi" | "mb" | "mib" => Unit::MiB,
+        "gi" | "gib" => Unit::GiB,
+        "g" | "gb" => Unit::GB,
         _ => return None,
     };
-    Some(Value::Memory(amount.parse().ok()?, 1 << shift))
+    Some(Value::Memory(amount.parse().ok()?, unit))
 }
 
 /// Whether each word of `wanted` is one of `model`: an `a10` is no `NVIDIA A100-SXM4-80GB`.

@@ -3,6 +3,7 @@
 //! rungpu starts no threads, and the one library that may, NVML, is only loaded in such a
 //! child. That is what makes it sound to run any Rust after `fork`.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
@@ -34,6 +35,7 @@ pub fn run_isolated<T: Serialize + DeserializeOwned>(
     limit: Duration,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<Option<T>> {
+    reap_left_behind();
     let start = Instant::now();
     let left = || limit.saturating_sub(start.elapsed());
     let (child, mut pipe) = spawn(|keep| {
@@ -58,13 +60,31 @@ pub fn run_isolated<T: Serialize + DeserializeOwned>(
             read => answer.extend(buffer.iter().take(read)),
         }
     }
+    // The driver may take seconds to let go of the child. Only one that gave no answer is waited
+    // for, to learn what ended it.
     let signal = loop {
         match process::waitpid(Some(child), WaitOptions::NOHANG) {
-            Ok(None) if !left().is_zero() => std::thread::sleep(Duration::from_micros(200)),
+            Ok(None) if answer.is_empty() && !left().is_zero() => {
+                std::thread::sleep(Duration::from_micros(200))
+            }
+            Ok(None) => {
+                LEFT_BEHIND.with_borrow_mut(|children| children.push(child));
+                break None;
+            }
             status => break status.ok().flatten().and_then(|s| s.1.terminating_signal()),
         }
     };
     decode(&answer, signal).map(Some)
+}
+
+thread_local! {
+    /// Children that had not ended when they answered. A long wait would collect their zombies.
+    static LEFT_BEHIND: RefCell<Vec<Pid>> = const { RefCell::new(Vec::new()) };
+}
+
+fn reap_left_behind() {
+    let lives = |&pid: &Pid| matches!(process::waitpid(Some(pid), WaitOptions::NOHANG), Ok(None));
+    LEFT_BEHIND.with_borrow_mut(|children| children.retain(lives));
 }
 
 /// Forks. The child calls `work` with the descriptor of its result pipe, and never returns.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::sim::{Bundle, Host, LIBDIR, Library, Sim, Way, majors, sh, write};
+use crate::sim::{Bundle, Health, Host, LIBDIR, Library, Sim, Way, majors, sh, write};
 
 const CACHE: &str = "/run/rungpu/host";
 
@@ -87,8 +87,8 @@ fn a_gpu_that_is_divided_and_then_divided_differently() {
 #[test]
 fn a_gpu_that_is_lost_and_comes_back() {
     with_warm_cache(Host::with_gpus(2), |sim, output| {
-        for (lost, left) in [(true, "1"), (false, "0,1")] {
-            sim.change(|host| host.gpus[0].lost = lost);
+        for (health, left) in [(Health::OffTheBus, "1"), (Health::Sound, "0,1")] {
+            sim.change(|host| host.gpus[0].health = health);
             assert_eq!(output(&sim.bundle().gpus("all"), "gpus"), left);
         }
     });

@@ -21,7 +21,7 @@ fn graphics_brings_the_vendor_files_and_only_the_chosen_gpus_dri_nodes() {
              probe gpus {}; grep -o '0x[0-9a-f]*' /etc/nvidia/*rc.d/10-container.conf",
             majors::DRM
         );
-        for (capability, modeset) in [("graphics", "missing"), ("display", "allowed")] {
+        for capability in ["graphics", "display"] {
             let expected = [
                 "libGLX_nvidia 550.54.14",
                 "libEGL_nvidia 550.54.14",
@@ -32,7 +32,7 @@ fn graphics_brings_the_vendor_files_and_only_the_chosen_gpus_dri_nodes() {
                 "GLX",
                 "/dev/dri/card3 /dev/dri/renderD130",
                 "allowed",
-                modeset,
+                "allowed",
                 "3",
                 "0x4",
             ];
@@ -242,5 +242,19 @@ fn further_devices_come_only_when_their_variable_asks() {
             .gpus("0")
             .env("NVIDIA_GDS=maybe")
             .refused(Way::Shim, &["NVIDIA_GDS is \"maybe\""]);
+    });
+}
+
+#[test]
+fn graphics_alone_has_what_optix_and_opencl_need_of_cuda() {
+    Host::with_gpus(1).run(|sim| {
+        let script = "probe load libcuda.so.1; probe open /dev/nvidia-uvm";
+        for way in Way::BOTH {
+            let bundle = sim.bundle().gpus("0").capabilities("graphics");
+            assert_eq!(bundle.output(way, script), "libcuda 550.54.14\nallowed");
+        }
+        sh("rm /dev/nvidia-uvm*; grep -v uvm /proc/devices >/run/less; cat /run/less >/proc/devices");
+        let without_uvm = sim.bundle().gpus("0").capabilities("graphics");
+        assert_eq!(without_uvm.output(Way::Shim, script), "libcuda 550.54.14\nmissing");
     });
 }

@@ -88,3 +88,18 @@ fn a_restart_on_a_newer_driver_stops_using_them() {
         assert_eq!(loaded(&bundle, Way::Shim), "580.65.06 580.65.06 580.65.06");
     });
 }
+
+#[test]
+fn for_a_brand_that_we_do_not_know_the_notes_drivers_decide() {
+    for brand in [0, 77] {
+        Host::with_gpus(1).gpu(0, |gpu| gpu.brand = brand).run(|sim| {
+            assert_eq!(loaded(&image(sim, "575.57.08", Some("535")), Way::Shim), HOSTS);
+            let bundle = image(sim, "575.57.08", Some("550"));
+            assert_eq!(loaded(&bundle, Way::Shim), "575.57.08 575.57.08 550.54.14");
+            let explained = crate::sim::sh(&format!("rungpuctl explain {}", bundle.dir.display()));
+            let why =
+                format!("(NVML's number {brand}), so it went by the drivers in the library's note");
+            assert!(explained.contains(&why), "{explained}");
+        });
+    }
+}

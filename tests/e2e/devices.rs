@@ -129,3 +129,14 @@ fn a_newer_runc_and_crun_give_the_same() {
         });
     }
 }
+
+#[test]
+fn nodes_that_only_a_group_may_open_keep_that_group() {
+    Host::with_gpus(1).run(|sim| {
+        sh("chown root:44 /dev/nvidia*; chmod 660 /dev/nvidia*");
+        for way in Way::BOTH {
+            let seen = sim.bundle().gpus("0").output(way, "stat -c %u:%g:%a /dev/nvidia* | uniq");
+            assert_eq!(seen, "0:44:660", "{way:?}");
+        }
+    });
+}

@@ -21,7 +21,7 @@ fn list_shows_the_gpus() {
         assert_eq!(sh("rungpuctl list"), expected);
         assert_eq!(sh(&format!("{} rungpuctl list", as_user(1000, None))), expected);
         let files = sh("rungpuctl list --files | tr -s ' '");
-        let libcuda = format!("\n{LIBDIR}/libcuda.so.550.54.14 compute,video\n");
+        let libcuda = format!("\n{LIBDIR}/libcuda.so.550.54.14 compute,display,graphics,video\n");
         assert!(files.contains(&libcuda), "{files}");
 
         let list = list();

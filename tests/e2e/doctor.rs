@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::sim::{Host, Sim, Way, command, engines, run, sh, write};
+use crate::sim::{Health, Host, Sim, Way, command, engines, run, sh, write};
 
 /// The findings that are not `ok`, apart from engines that merely lack us, and the exit status.
 fn findings() -> (Vec<Value>, Option<i32>) {
@@ -56,8 +56,11 @@ fn the_driver_and_its_gpus() {
         sh("rm /dev/nvidia1");
         is_mended_by(&finds("nodes", "warning", "/dev/nvidia1"));
 
-        sim.change(|host| host.gpus[1].lost = true);
-        assert!(finds("gpus", "error", "GPU 1 is lost").starts_with("nvidia-smi --gpu-reset -i 1"));
+        sim.change(|host| host.gpus[1].health = Health::OffTheBus);
+        assert_eq!(
+            finds("gpus", "error", "GPU 1 is lost"),
+            "nvidia-smi --gpu-reset -i 0000:1e:00.0"
+        );
 
         sim.replace_driver_files("570.86.10");
         assert_eq!(

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use libc::{SYS_fsopen, SYS_mount_setattr, SYS_move_mount, SYS_open_tree, SYS_openat2};
 
-use crate::sim::{Cgroups, Host, LIBDIR, Layout, Way, as_user, majors, sh, without_calls, write};
+use crate::sim::{
+    Cgroups, Health, Host, LIBDIR, Layout, Way, as_user, majors, sh, without_calls, write,
+};
 
 const WORKS: &str = "probe open /dev/nvidia0; probe load libcuda.so.1; nvidia-smi | wc -l";
 const WORKED: &str = "allowed\nlibcuda 550.54.14\n2";
@@ -45,7 +47,7 @@ fn a_half_upgraded_driver_is_named_with_both_versions() {
 fn a_gpu_that_fell_off_the_bus_leaves_the_others_working() {
     Host::with_gpus(8).run(|sim| {
         assert_eq!(sim.bundle().gpus("3").output(Way::Shim, "gpus"), "3");
-        sim.change(|host| host.gpus[3].lost = true);
+        sim.change(|host| host.gpus[3].health = Health::OffTheBus);
         for way in Way::BOTH {
             for name in ["3", sim.uuid(3), "0000:26:00.0"] {
                 sim.bundle().gpus(name).refused(way, &["which is lost", "fell off the bus"]);

@@ -134,3 +134,16 @@ fn a_manager_of_eight_divided_gpus_fits_the_kernels_limits() {
         );
     });
 }
+
+#[test]
+fn a_container_that_makes_an_instance_can_make_its_nodes() {
+    host().run(|sim| {
+        for way in Way::BOTH {
+            let bundle = sim.bundle().gpus("1").env("NVIDIA_MIG_CONFIG_DEVICES=all").privileged();
+            let node = "/dev/nvidia-caps/nvidia-cap30";
+            let script =
+                format!("mknod {node} c {} 30; probe open {node}; rm {node}", majors::CAPS);
+            assert_eq!(bundle.output(way, &script), "allowed");
+        }
+    });
+}

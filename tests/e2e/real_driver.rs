@@ -43,7 +43,7 @@ fn everything_loads(arrange: impl Fn(&str)) {
                         report.lines().all(|line| line.ends_with(" loaded")),
                         "{capabilities}:\n{report}"
                     );
-                    assert_eq!(report.contains("libcuda.so.1 loaded"), capabilities != "graphics");
+                    assert!(report.contains("libcuda.so.1 loaded"), "{capabilities}:\n{report}");
                 }
             }
         }

@@ -23,6 +23,20 @@ pub mod majors {
 pub const NVSWITCH: u32 = 99;
 const PROC: &str = "/proc/driver/nvidia";
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Health {
+    Sound,
+    OffTheBus,
+    /// NVML says that it is lost, but it still answers on the bus.
+    SilentlyLost,
+    /// NVML describes it, and says that it is lost only when asked for its processes.
+    LostLater,
+    /// It failed `RmInitAdapter`, so NVML does not count it.
+    NotStarted,
+    /// NVML answers NO_PERMISSION.
+    Denied,
+}
+
 #[derive(Clone)]
 pub struct Gpu {
     pub minor: u32,
@@ -32,9 +46,8 @@ pub struct Gpu {
     /// NVML's number: 2 is Tesla, 5 GeForce, 14 Nvidia.
     pub brand: u32,
     pub arch: &'static str,
-    pub gibibytes: u64,
-    /// Whether it has fallen off the bus.
-    pub lost: bool,
+    pub mebibytes: u64,
+    pub health: Health,
     /// The profile in each slot, or "" for an empty one. Slot `n` is GPU instance `n + 7`.
     pub migs: Option<Vec<&'static str>>,
     /// The GPU at the far end of each link.
@@ -58,8 +71,8 @@ impl Gpu {
             model: "NVIDIA A100-SXM4-80GB",
             brand: 14,
             arch: "8.0",
-            gibibytes: 80,
-            lost: false,
+            mebibytes: 80 << 10,
+            health: Health::Sound,
             migs: None,
             nvlinks: Vec::new(),
             pcie_switch: 0,
@@ -152,7 +165,10 @@ fn show_gpu(gpu: &Gpu) {
         ),
     );
     let pci = format!("/sys/bus/pci/devices/{bus_id}");
-    write(format!("{pci}/config"), if gpu.lost { [0xff, 0xff] } else { [0xde, 0x10] });
+    write(
+        format!("{pci}/config"),
+        if gpu.health == Health::OffTheBus { [0xff, 0xff] } else { [0xde, 0x10] },
+    );
     for name in [format!("card{}", minor + 1), format!("renderD{}", minor + 128)] {
         fs::create_dir_all(format!("{pci}/drm/{name}")).unwrap();
     }
@@ -180,14 +196,15 @@ fn mig_minors(host: &Host) -> String {
 
 /// The lines that `c/nvml.c` reads.
 fn for_nvml(host: &Host) -> String {
-    let mut text = format!("driver {} {}\n", host.cuda, host.nvml_delay.as_millis());
+    let (delay, persistent) = (host.nvml_delay.as_millis(), u8::from(host.is_persistent));
+    let mut text = format!("driver {} {delay} {persistent}\n", host.cuda);
     for (index, gpu) in host.gpus.iter().enumerate() {
         let Gpu { minor, uuid, bus, brand, arch, model, pcie_switch, socket, .. } = gpu;
-        let (memory, process) = (gpu.gibibytes << 30, gpu.process.unwrap_or(0));
-        let [lost, mig] = [gpu.lost, gpu.migs.is_some()].map(u8::from);
+        let (memory, process) = (gpu.mebibytes << 20, gpu.process.unwrap_or(0));
+        let (health, mig) = (gpu.health as u8, u8::from(gpu.migs.is_some()));
         write!(text, "gpu {minor} {uuid} 00000000:{bus:02X}:00.0 {brand} {arch} {memory} ")
             .unwrap();
-        writeln!(text, "{lost} {mig} {pcie_switch} {socket} {process} {model}").unwrap();
+        writeln!(text, "{health} {mig} {pcie_switch} {socket} {process} {model}").unwrap();
         for (slot, profile) in gpu.slots() {
             let size: u64 =
                 profile.split('.').next_back().unwrap().trim_end_matches("gb").parse().unwrap();

@@ -33,7 +33,7 @@ use serde_json::{Value, json};
 pub use bundle::{Bundle, Running, Way};
 pub use driver::{LIBDIR, Layout, stand_in_nvml};
 pub use fixture::Library;
-pub use hardware::{Gpu, NVSWITCH, majors};
+pub use hardware::{Gpu, Health, NVSWITCH, majors};
 pub use image::Libc;
 pub use shell::{Outcome, as_user, command, finish, link, run, sh, spawn, wait_until, write};
 
@@ -60,6 +60,8 @@ pub struct Host {
     pub layout: Layout,
     pub cgroups: Cgroups,
     pub nvml_delay: Duration,
+    /// Whether persistence mode is on.
+    pub is_persistent: bool,
 }
 
 /// A machine that is running.
@@ -82,6 +84,7 @@ impl Host {
             layout: Layout::Installer,
             cgroups: Cgroups::V2,
             nvml_delay: Duration::ZERO,
+            is_persistent: false,
         }
     }
 
@@ -240,6 +243,16 @@ pub fn with_hardened_bpf() -> String {
         "env LD_PRELOAD={}",
         fixture::compile("cc -shared -fPIC", "hardened.c", &["-ldl".into()]).display()
     )
+}
+
+/// The words that run a command whose forked children never finish exiting.
+pub fn with_slow_exit() -> String {
+    format!("env LD_PRELOAD={}", fixture::compile("cc -shared -fPIC", "slow_exit.c", &[]).display())
+}
+
+/// The stand-in for `nvidia-smi`, built to be run by this dynamic loader.
+pub fn interpreted_by(loader: &str) -> PathBuf {
+    fixture::compile("cc -no-pie", "smi.c", &[format!("-Wl,--dynamic-linker={loader}")])
 }
 
 /// A shim and a hook that leave out all but the kernel's work. See `c/floor.c`.

@@ -7,7 +7,7 @@ use super::table::{Table, memory};
 use crate::command::load_host;
 use crate::config::Config;
 use crate::format::elf::Abi;
-use crate::host::{Host, Refresh};
+use crate::host::{Host, MissingGpu, Refresh};
 use crate::plan::table as driver_files;
 use crate::request::Capabilities;
 
@@ -49,8 +49,7 @@ fn gpus(host: &Host) -> String {
             &device.uuid(),
         ]);
     }
-    let lost = host.lost.iter().map(|gpu| format!("GPU {} is lost: {}\n", gpu.index, gpu.reason));
-    table.render() + &lost.collect::<String>()
+    table.render() + &String::from_iter(host.missing.iter().map(|gpu| format!("{gpu}\n")))
 }
 
 fn files(host: &Host) -> String {
@@ -97,20 +96,20 @@ fn as_json(host: &Host) -> Value {
         let bits = if library.abi == Abi::I386 { 32 } else { 64 };
         json!({"path": library.path.to_string_lossy(), "soname": library.soname, "bits": bits})
     });
+    let forbidden = host.missing.iter().filter(|gpu| !gpu.is_lost());
     let files = host.files.iter().map(|file| json!({"path": file.path.to_string_lossy()}));
     json!({
         "driver_version": host.driver,
         "cuda_version": host.cuda,
         "gpus": gpus.collect::<Value>(),
-        "lost_gpus": lost_as_json(host),
+        "lost_gpus": host.lost().map(missing_as_json).collect::<Value>(),
+        "forbidden_gpus": forbidden.map(missing_as_json).collect::<Value>(),
         "libraries": libraries.collect::<Value>(),
         "files": files.collect::<Value>(),
     })
 }
 
-pub fn lost_as_json(host: &Host) -> Value {
-    host.lost
-        .iter()
-        .map(|gpu| json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason}))
-        .collect()
+pub fn missing_as_json(gpu: &MissingGpu) -> Value {
+    let bus_id = gpu.bus_id.map(|id| id.to_string());
+    json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason(), "bus_id": bus_id})
 }

@@ -140,7 +140,14 @@ impl<'a> Finder<'a> {
         let number = number.context("its module is not loaded")?;
         if !self.may_make {
             self.found.missing.push(path.clone());
-            return Ok(DeviceNode { path: path.into(), source, number, mode: 0o666, alias: None });
+            return Ok(DeviceNode {
+                path: path.into(),
+                source,
+                number,
+                mode: 0o666,
+                group: 0,
+                alias: None,
+            });
         }
         recipe.make(&source, number).context("it cannot be created")?;
         self.existing(path).context("it was removed again")
@@ -165,6 +172,7 @@ impl<'a> Finder<'a> {
                 minor: rustix::fs::minor(file.rdev()),
             },
             mode: file.mode() & 0o777,
+            group: file.gid(),
             alias: None,
         })
     }

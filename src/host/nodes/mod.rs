@@ -53,6 +53,7 @@ pub struct DeviceNode {
     pub source: PathBuf,
     pub number: DeviceNumber,
     pub mode: u32,
+    pub group: u32,
     /// A link to it that programs look for.
     pub alias: Option<PathBuf>,
 }

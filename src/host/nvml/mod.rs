@@ -6,16 +6,16 @@
 mod raw;
 mod topology;
 
+use std::mem::ManuallyDrop;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::gpu::{Brand, Gpu, LostGpu, Mig, Minor};
+use super::gpu::{Brand, Fault, Gpu, Mig, Minor};
 use super::libraries::{CUDA, Library, NVML};
 use crate::format::bus_id::BusId;
 use crate::format::elf::Abi;
@@ -25,80 +25,24 @@ use crate::sys::child;
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub cuda: Option<Version>,
-    pub gpus: Vec<Gpu>,
-    pub lost: Vec<LostGpu>,
+    /// One for each GPU that NVML counts.
+    pub gpus: Vec<Result<Gpu, Fault>>,
 }
 
 /// `spent` is the part of `limit` that has gone by already.
 pub fn ask(libraries: &[Library], limit: Duration, spent: Duration) -> Result<Report> {
-    with_nvml(libraries, limit, spent, |nvml| {
-        // NVML asks libcuda for the CUDA version, and the loader may not know where that is.
-        if let Some(path) = path_of(libraries, CUDA) {
-            raw::preload(path);
-        }
-        let cuda = nvml.sys_cuda_driver_version().ok().or_else(|| raw::cuda_version(nvml));
-        let mut report = Report {
-            cuda: cuda.map(|number| Version::new(number / 1000, number % 1000 / 10)),
-            gpus: Vec::new(),
-            lost: Vec::new(),
-        };
-        for index in 0..nvml.device_count().context("cannot count the GPUs")? {
-            match describe(nvml, index) {
-                Ok(gpu) => report.gpus.push(gpu),
-                Err(error) => report.lost.push(LostGpu {
-                    index,
-                    reason: error.to_string(),
-                    uuid: None,
-                    bus_id: None,
-                }),
-            }
-        }
-        topology::add_links(nvml, &mut report.gpus);
-        Ok(report)
-    })
-}
-
-/// For each device, the pids that are computing on it.
-pub fn processes(
-    libraries: &[Library],
-    limit: Duration,
-    devices: &[super::Device],
-) -> Result<Vec<Vec<u32>>> {
-    with_nvml(libraries, limit, Duration::ZERO, |nvml| {
-        let pids = |device: &super::Device| -> Result<Vec<u32>, NvmlError> {
-            let gpu = nvml.device_by_index(device.gpu.index)?;
-            let running = match device.mig {
-                Some(mig) => gpu.mig_device_by_index(mig.slot)?.running_compute_processes()?,
-                // Those of its MIG devices would be listed twice.
-                None if device.gpu.migs.is_some() => Vec::new(),
-                None => gpu
-                    .running_compute_processes()
-                    .or_else(|_| gpu.running_compute_processes_v2())?,
-            };
-            Ok(running.iter().map(|process| process.pid).collect())
-        };
-        Ok(devices.iter().map(|device| pids(device).unwrap_or_default()).collect())
-    })
-}
-
-fn with_nvml<T: Serialize + DeserializeOwned>(
-    libraries: &[Library],
-    limit: Duration,
-    spent: Duration,
-    work: impl FnOnce(&Nvml) -> Result<T>,
-) -> Result<T> {
     let path = path_of(libraries, NVML).context("libnvidia-ml is not installed")?;
     let answer = child::run_isolated(limit.saturating_sub(spent), || {
-        let nvml = Nvml::builder().lib_path(path.as_os_str()).init();
-        // Its error already includes its cause.
-        let nvml = nvml.map_err(|error| anyhow!("{error}"))?;
-        // Exiting lets go of the GPUs just as well, and after the answer is out.
-        work(&std::mem::ManuallyDrop::new(nvml))
+        report(path, path_of(libraries, CUDA)).map_err(|error| match error {
+            NvmlError::NoPermission => anyhow!(
+                "this process has no permission to use the driver; check its cgroup, and the \
+                 owner and mode of /dev/nvidiactl"
+            ),
+            // Its text already includes its cause.
+            error => anyhow!("{error}; see what `nvidia-smi` says"),
+        })
     });
-    let answer = answer.map_err(|error| {
-        anyhow!("NVML ({}) failed: {error:#}; see what `nvidia-smi` says", path.display())
-    })?;
-    answer.with_context(|| {
+    answer.with_context(|| format!("NVML ({}) failed", path.display()))?.with_context(|| {
         format!(
             "NVML did not answer within {} (nvml-timeout in rungpu's config); turn on persistence \
              mode with `nvidia-smi -pm 1`, or look for a hung GPU in `dmesg`",
@@ -112,29 +56,66 @@ fn path_of<'a>(libraries: &'a [Library], stem: &str) -> Option<&'a Path> {
     Some(&library.path)
 }
 
-fn describe(nvml: &Nvml, index: u32) -> Result<Gpu> {
+fn report(library: &Path, libcuda: Option<&Path>) -> Result<Report, NvmlError> {
+    // Exiting lets go of the GPUs just as well as a shutdown, and after the answer is out.
+    let nvml = &ManuallyDrop::new(Nvml::builder().lib_path(library.as_os_str()).init()?);
+    // NVML asks libcuda for the CUDA version, and the loader may not know where that is.
+    libcuda.into_iter().for_each(raw::preload);
+    let cuda = nvml.sys_cuda_driver_version().ok().or_else(|| raw::cuda_version(nvml));
+    let describe = |index| {
+        describe(nvml, index).map_err(|error| match error {
+            NvmlError::NoPermission => Fault::Forbidden,
+            error => Fault::Lost(error.to_string()),
+        })
+    };
+    let mut gpus = Vec::from_iter((0..nvml.device_count()?).map(describe));
+    topology::add_links(nvml, gpus.iter_mut().flatten().collect());
+    Ok(Report { cuda: cuda.map(|number| Version::new(number / 1000, number % 1000 / 10)), gpus })
+}
+
+fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
     let device = nvml.device_by_index(index)?;
     let arch = device.cuda_compute_capability()?;
-    let bus_id = device.pci_info()?.bus_id;
+    let has_mig = optional(device.mig_mode())?.is_some_and(|mode| mode.current == 1);
     Ok(Gpu {
         index,
         minor: Minor(device.minor_number()?),
         uuid: device.uuid()?,
-        bus_id: BusId::parse(&bus_id).with_context(|| format!("its bus id is {bus_id:?}"))?,
+        bus_id: BusId::parse(&device.pci_info()?.bus_id).ok_or(NvmlError::Unknown)?,
         model: device.name()?,
-        brand: Brand(raw::brand(&device).unwrap_or(0)),
+        brand: Brand(optional(raw::brand(&device))?.unwrap_or(0)),
         arch: Version::new(arch.major, arch.minor),
-        memory: memory(&device),
+        memory: memory(&device)?,
         links: Vec::new(),
-        migs: match device.mig_mode() {
-            Ok(mode) if mode.current == 1 => Some(migs(&device)?),
-            _ => None,
-        },
+        is_persistent: optional(device.is_in_persistent_mode())?.unwrap_or(false),
+        migs: has_mig.then(|| migs(&device)).transpose()?,
+        // Those of its MIG devices would be listed twice.
+        pids: if has_mig { Vec::new() } else { pids(&device)? },
     })
 }
 
-fn memory(device: &Device) -> Option<u64> {
-    device.memory_info().ok().map(|memory| memory.total).or_else(|| raw::memory(device))
+/// For a call that not every driver or GPU supports. NVML answers some calls from memory, so any
+/// of the others may be the first to find that the GPU is gone.
+fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match answer {
+        Err(gone @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Err(gone),
+        answer => Ok(answer.ok()),
+    }
+}
+
+fn memory(device: &Device) -> Result<Option<u64>, NvmlError> {
+    match optional(device.memory_info())? {
+        Some(memory) => Ok(Some(memory.total)),
+        None => optional(raw::memory(device)),
+    }
+}
+
+fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
+    let running = match optional(device.running_compute_processes())? {
+        None => optional(device.running_compute_processes_v2())?,
+        running => running,
+    };
+    Ok(running.iter().flatten().map(|process| process.pid).collect())
 }
 
 fn migs(gpu: &Device) -> Result<Vec<Mig>, NvmlError> {
@@ -150,7 +131,8 @@ fn migs(gpu: &Device) -> Result<Vec<Mig>, NvmlError> {
             uuid: device.uuid()?,
             ids: raw::instance_ids(&device)?,
             profile: profile(&device)?,
-            memory: memory(&device),
+            memory: memory(&device)?,
+            pids: pids(&device)?,
         });
     }
     Ok(migs)

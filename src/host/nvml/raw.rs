@@ -36,10 +36,9 @@ pub fn brand(device: &Device) -> Result<u32, NvmlError> {
     get(device, nvml_sym(device.nvml().lib().nvmlDeviceGetBrand.as_ref())?, 0)
 }
 
-pub fn memory(device: &Device) -> Option<u64> {
-    let call = device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref().ok()?;
-    let empty = nvmlMemory_t { total: 0, free: 0, used: 0 };
-    get(device, call, empty).ok().map(|memory| memory.total)
+pub fn memory(device: &Device) -> Result<u64, NvmlError> {
+    let call = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+    Ok(get(device, call, nvmlMemory_t { total: 0, free: 0, used: 0 })?.total)
 }
 
 /// The GPU instance and the compute instance of a MIG device.

@@ -16,20 +16,16 @@ struct Ends {
     others: Vec<BusId>,
 }
 
-pub fn add_links(nvml: &Nvml, gpus: &mut [Gpu]) {
-    let ends =
-        |gpu: &Gpu| nvml.device_by_index(gpu.index).map(|device| ends(&device)).unwrap_or_default();
-    let all: Vec<(u32, BusId, Ends)> =
-        gpus.iter().map(|gpu| (gpu.index, gpu.bus_id, ends(gpu))).collect();
-    for (gpu, (_, _, ours)) in gpus.iter_mut().zip(&all) {
-        for (index, bus_id, theirs) in all.iter().filter(|other| other.0 != gpu.index) {
+pub fn add_links(nvml: &Nvml, gpus: Vec<&mut Gpu>) {
+    let ends = |index| nvml.device_by_index(index).map(|device| ends(&device)).unwrap_or_default();
+    let all =
+        Vec::from_iter(gpus.iter().map(|gpu| (gpu.index, gpu.minor, gpu.bus_id, ends(gpu.index))));
+    for (gpu, (.., ours)) in gpus.into_iter().zip(&all) {
+        for (index, minor, bus_id, theirs) in all.iter().filter(|other| other.0 != gpu.index) {
             let direct = ours.others.iter().map(|end| u8::from(end == bus_id)).sum::<u8>();
-            // A lost GPU leaves a gap.
-            gpu.links.resize(*index as usize, Link::default());
-            gpu.links.push(Link {
-                nvlinks: direct + ours.switches.min(theirs.switches),
-                pcie: pcie(nvml, gpu.index, *index).unwrap_or(0),
-            });
+            let nvlinks = direct + ours.switches.min(theirs.switches);
+            let pcie = pcie(nvml, gpu.index, *index).unwrap_or(0);
+            gpu.links.push((*minor, Link { nvlinks, pcie }));
         }
     }
 }

@@ -34,8 +34,9 @@ fn without_nvlink_the_pcie_switch_and_the_socket_decide() {
 
 #[test]
 fn a_count_takes_only_gpus_that_match() {
-    let small =
-        |gpu: &mut crate::sim::Gpu| (gpu.model, gpu.gibibytes, gpu.arch) = ("Tesla T4", 15, "7.5");
+    let small = |gpu: &mut crate::sim::Gpu| {
+        (gpu.model, gpu.mebibytes, gpu.arch) = ("Tesla T4", 15360, "7.5")
+    };
     Host::with_gpus(3).gpu(0, small).gpu(2, small).run(|sim| {
         for (variable, count, expected) in [
             ("RUNGPU_MATCH=memory>=40GiB, arch>=8.0", 1, "1"),
@@ -85,5 +86,35 @@ fn a_gpu_that_computes_without_a_lease_is_shown_and_can_be_taken_last() {
         let inside = u32::try_from(holder.pid()).ok();
         sim.change(|host| host.gpus[1].process = inside);
         assert_eq!(sim.status()["gpus"][1]["outside_processes"], serde_json::json!([]));
+    });
+}
+
+#[test]
+fn gb_also_matches_the_size_that_a_card_is_sold_under() {
+    let mut host = Host::with_gpus(5);
+    // A T4, an L4, an L40S, an RTX 2080 Ti of 11 GB and an A100 of 40 GB.
+    for (gpu, size) in host.gpus.iter_mut().zip([15360, 23034, 46068, 11264, 40960]) {
+        gpu.mebibytes = size;
+    }
+    host.run(|_| {
+        for (condition, expected) in [
+            ("memory>=16GB", "0124"),
+            ("memory=16GB", "0"),
+            ("memory=15GB", "0"),
+            ("memory=24gb", "1"),
+            ("memory>=48GB", "2"),
+            ("memory>=41GB", "2"),
+            ("memory=12GB", ""),
+            ("memory<16GB", "03"),
+            ("memory!=16GB", "01234"),
+            ("memory>=16GiB", "124"),
+        ] {
+            let matches = |index: &char| {
+                let mut explain = crate::sim::command("rungpuctl explain -e RUNGPU_COUNT=1 -e");
+                explain.arg(format!("RUNGPU_MATCH={condition}"));
+                crate::sim::run(explain.arg(format!("-eNVIDIA_VISIBLE_DEVICES={index}"))).ok
+            };
+            assert_eq!(String::from_iter("01234".chars().filter(matches)), expected, "{condition}");
+        }
     });
 }

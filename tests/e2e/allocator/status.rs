@@ -6,11 +6,11 @@ use std::process::Stdio;
 use serde_json::json;
 
 use super::{at_once, enqueue};
-use crate::sim::{Host, Way, as_user, command, finish, sh};
+use crate::sim::{Health, Host, Way, as_user, command, finish, sh};
 
 #[test]
 fn it_shows_every_gpu_and_the_queue_to_anyone() {
-    Host::with_gpus(4).gpu(2, |gpu| gpu.lost = true).run(|sim| {
+    Host::with_gpus(4).gpu(2, |gpu| gpu.health = Health::OffTheBus).run(|sim| {
         let job = at_once(sim, 1).sleeper(Way::Shim);
         let _sharer = sim.bundle().gpus("1").sleeper(Way::Hook);
         let mut waiter = enqueue(sim, sim.bundle().count(2), Way::Shim, "true");

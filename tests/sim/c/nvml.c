@@ -3,19 +3,23 @@
  * It takes the machine from /run/sim/nvml, which hardware.rs writes, and adds a byte to
  * /run/sim/nvml-loads each time it is initialised.
  */
+#include <errno.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 const char sim_identity[] = "libnvidia-ml " VERSION;
 
-enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
 enum { LOST = 15, VERSION_MISMATCH = 18 };
+/* The values of `Health` in hardware.rs. */
+enum { SOUND, OFF_THE_BUS, SILENTLY_LOST, LOST_LATER, NOT_STARTED, DENIED };
 enum { MAX_GPUS = 32, MAX_MIGS = 7, MAX_LINKS = 18, SWITCH = 99 };
 
 struct device {
     char uuid[64], name[96], bus[32];
-    unsigned index, minor, brand, arch[2], lost, mig_mode, instance[2], process;
+    unsigned index, minor, brand, arch[2], health, mig_mode, instance[2], process;
     unsigned long long memory;
     /* For each NVLink the GPU at its far end, or SWITCH. */
     unsigned links[MAX_LINKS], link_count;
@@ -26,7 +30,7 @@ struct device {
 enum { BUS_ID_OFFSET = 36, BUS_ID_SIZE = 32 };
 
 static struct device gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
-static unsigned count, delay_ms;
+static unsigned count, delay_ms, persistent;
 static int cuda;
 
 static void parse(const char *line)
@@ -34,7 +38,7 @@ static void parse(const char *line)
     struct device d = {0};
     unsigned gpu, other;
     if (sscanf(line, "gpu %u %63s %31s %u %u.%u %llu %u %u %u %u %u %95[^\n]", &d.minor, d.uuid,
-               d.bus, &d.brand, &d.arch[0], &d.arch[1], &d.memory, &d.lost, &d.mig_mode,
+               d.bus, &d.brand, &d.arch[0], &d.arch[1], &d.memory, &d.health, &d.mig_mode,
                &d.pcie_switch, &d.socket, &d.process, d.name) == 13) {
         d.index = count;
         gpus[count++] = d;
@@ -44,20 +48,39 @@ static void parse(const char *line)
     } else if (sscanf(line, "link %u %u", &gpu, &other) == 2) {
         gpus[gpu].links[gpus[gpu].link_count++] = other;
     } else {
-        sscanf(line, "driver %d %u", &cuda, &delay_ms);
+        sscanf(line, "driver %d %u %u", &cuda, &delay_ms, &persistent);
     }
+}
+
+/* As the real one does, we count only the GPUs that have started and that our cgroup allows. */
+static struct device *counted(unsigned index)
+{
+    for (struct device *d = gpus; d < gpus + count; d++) {
+        char node[32];
+        snprintf(node, sizeof node, "/dev/nvidia%u", d->minor);
+        int is_hidden = access(node, R_OK) != 0 && errno == EPERM;
+        if (d->health != NOT_STARTED && !is_hidden && index-- == 0)
+            return d;
+    }
+    return NULL;
 }
 
 int nvmlInit_v2(void)
 {
     char line[512] = "";
+    if (access("/dev/nvidiactl", R_OK) != 0 && errno != ENOENT)
+        return NO_PERMISSION;
     FILE *file = fopen("/proc/driver/nvidia/version", "r");
-    if (!file)
+    if (file) {
+        int matches = fgets(line, sizeof line, file) && strstr(line, " " VERSION " ");
+        fclose(file);
+        if (!matches)
+            return VERSION_MISMATCH;
+    } else if (access("/proc/driver/nvidia", F_OK) != 0) {
         return NOT_LOADED;
-    int matches = fgets(line, sizeof line, file) && strstr(line, " " VERSION " ");
-    fclose(file);
-    if (!matches)
-        return VERSION_MISMATCH;
+    }
+    if (access("/run/sim/when-nvml-starts", F_OK) == 0 && system("sh /run/sim/when-nvml-starts") != 0)
+        return NOT_LOADED;
     if ((file = fopen("/run/sim/nvml-loads", "a"))) {
         fputc('.', file);
         fclose(file);
@@ -86,16 +109,23 @@ static int number(unsigned *out, unsigned value)
 int nvmlShutdown(void) { return OK; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(out, size, VERSION); }
 int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { return number(out, (unsigned)cuda); }
-int nvmlDeviceGetCount_v2(unsigned *out) { return number(out, count); }
+
+int nvmlDeviceGetCount_v2(unsigned *out)
+{
+    for (*out = 0; counted(*out);)
+        ++*out;
+    return OK;
+}
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **out)
 {
-    if (index >= count)
+    if (!(*out = counted(index)))
         return INVALID;
-    *out = &gpus[index];
-    return gpus[index].lost ? LOST : OK;
+    unsigned health = (*out)->health;
+    return health == OFF_THE_BUS || health == SILENTLY_LOST ? LOST : health == DENIED ? NO_PERMISSION : OK;
 }
 
+int nvmlDeviceGetPersistenceMode(const struct device *d, unsigned *out) { return d ? number(out, persistent) : INVALID; }
 int nvmlDeviceGetUUID(const struct device *d, char *out, unsigned n) { return text(out, n, d->uuid); }
 int nvmlDeviceGetName(const struct device *d, char *out, unsigned n) { return text(out, n, d->name); }
 int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return number(out, d->minor); }
@@ -165,6 +195,8 @@ int nvmlDeviceGetTopologyCommonAncestor(const struct device *a, const struct dev
 
 int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned *pid)
 {
+    if (d->health == LOST_LATER)
+        return LOST;
     unsigned had = *room;
     *room = d->process ? 1 : 0;
     if (had < *room)

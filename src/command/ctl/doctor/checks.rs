@@ -10,7 +10,7 @@ use crate::config::{Config, Loaded};
 use crate::engine::Engine;
 use crate::host::kernel::{self, Cgroupfs};
 use crate::host::nodes::Nodes;
-use crate::host::{Device, Gpu, Host, Mismatch, Refresh};
+use crate::host::{Device, Fault, Gpu, Host, Mismatch, Refresh};
 use crate::lease::{self, Ledger, State};
 use crate::oci::{cdi, runtime};
 use crate::request::{Capabilities, Request};
@@ -69,11 +69,18 @@ pub fn libraries(mut check: Check, config: &Config) -> Option<Host> {
 }
 
 pub fn gpus(mut check: Check, host: &Host) {
-    for gpu in &host.lost {
-        let fix = format!("nvidia-smi --gpu-reset -i {} || reboot", gpu.index);
-        check.error(format!("GPU {} is lost: {}", gpu.index, gpu.reason), fix);
+    for gpu in &host.missing {
+        match (&gpu.fault, gpu.bus_id) {
+            (Fault::Forbidden, _) if host.gpus.is_empty() => check.error(gpu, "ls -l /dev/nvidia*"),
+            (Fault::Forbidden, _) => check.warning(gpu, "ls -l /dev/nvidia*"),
+            // nvidia-smi's own indexes shift when a GPU is missing.
+            (Fault::Lost(_), Some(id)) => {
+                check.error(gpu, format!("nvidia-smi --gpu-reset -i {id}"))
+            }
+            _ => check.error(gpu, "dmesg | grep NVRM"),
+        }
     }
-    if host.gpus.is_empty() && host.lost.is_empty() {
+    if host.gpus.is_empty() && host.missing.is_empty() {
         check.error("the driver finds no GPU", "lspci -k -d 10de:");
     }
     check.ok(format!("{} answer", host.gpus.len()));

@@ -14,12 +14,12 @@ use crate::command::request;
 use crate::config::{Config, Loaded};
 use crate::container::{self, Rootfs};
 use crate::format::elf::Abi;
-use crate::host::kernel;
 use crate::host::nodes::Nodes;
+use crate::host::{Device, kernel};
 use crate::lease::Life;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::grant::Mode;
-use crate::plan::{self, Action, Image, Inputs, Step};
+use crate::plan::{self, Action, Compat, Image, Inputs, Step};
 use crate::request::{COUNT, Capabilities, Request};
 use crate::tree::Node;
 use report::{Gpu, Libcuda, Report, Requirement};
@@ -115,16 +115,29 @@ fn libcuda(inputs: &Inputs, image: &Image, bundle: &Bundle, rootfs: Option<&Root
     let hosts = format!("the driver {}", inputs.host.driver);
     let (from, why) = if let Some(dir) = ahead.find(has_one).map(Path::display) {
         ("image", format!("LD_LIBRARY_PATH names {dir}, which comes before all that rungpu does"))
-    } else if !inputs.request.capabilities.has_any(Capabilities::CUDA) {
-        ("none", "it takes the capability compute or video".into())
+    } else if !inputs.request.capabilities.has_any(Capabilities::CUDA.or(Capabilities::DRAWING)) {
+        ("none", "it takes the capability compute, video, graphics or display".into())
     } else if let Some(compat) = &image.compat {
         let its = format!("{} in {}", compat.version, compat.dir.display());
         match plan::compat_obstacle(inputs, compat) {
-            None => ("compat", format!("{its} is newer than {hosts}, and works with it")),
+            None => {
+                let why = format!("{its} is newer than {hosts}, and works with it");
+                ("compat", why + &unknown_brand(inputs.devices, compat).unwrap_or_default())
+            }
             Some(why) => ("host", format!("{hosts}; not {its}, since {why}")),
         }
     } else {
         ("host", hosts)
     };
     Libcuda { from, why }
+}
+
+fn unknown_brand(devices: &[Device], compat: &Compat) -> Option<String> {
+    let gpu = devices.iter().map(|device| device.gpu).find(|gpu| !gpu.brand.is_known())?;
+    let basis =
+        if compat.note.is_some() { "the drivers in the library's note" } else { "its version" };
+    Some(format!(
+        "; rungpu does not know the brand of GPU {} (NVML's number {}), so it went by {basis}",
+        gpu.index, gpu.brand.0
+    ))
 }

@@ -59,9 +59,13 @@ impl Gpu {
 impl Step {
     pub fn of(step: &plan::Step, request: &Request, host: &Host) -> Self {
         let (action, source, why) = match &step.action {
-            Action::Bind { source, access: Access::Device } => ("device", Some(source), None),
+            Action::Bind { source, access: Access::Device | Access::DeviceDir } => {
+                ("device", Some(source), None)
+            }
             Action::Bind { source, .. } => ("mount", Some(source), reason(source, request, host)),
-            Action::Link { points_to, .. } => ("link", Some(points_to), None),
+            Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => {
+                ("link", Some(points_to), None)
+            }
             Action::Write(_) => ("write", None, None),
             Action::Tmpfs => ("tmpfs", None, None),
         };

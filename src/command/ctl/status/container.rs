@@ -1,8 +1,8 @@
 //! `rungpuctl status CONTAINER`: what one holder was given.
 
 use anyhow::{Result, bail};
-use serde_json::Value;
 
+use super::json::{party, with};
 use super::{Status, holder_state};
 use crate::command::ctl::print_json;
 use crate::command::print;
@@ -29,11 +29,7 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     };
     let files = files(status, entry);
     if as_json {
-        let mut party = super::json::party(entry);
-        if let Value::Object(fields) = &mut party {
-            fields.insert("files".into(), files.into());
-        }
-        return print_json(&party);
+        return print_json(&with(party(entry), "files", files.into()));
     }
     let mut text = format!(
         "{} is {}, with the hold {}\n",

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Status, holder_state, user};
-use crate::command::ctl::list::lost_as_json;
+use crate::command::ctl::list::missing_as_json;
 use crate::failures::Failure;
 use crate::lease::Entry;
 
@@ -21,12 +21,16 @@ pub fn render(status: &Status) -> Value {
             "outside_processes": row.outsiders.iter().map(process).collect::<Value>(),
         })
     });
+    let lost = |gpu| {
+        let holders = status.holders_of(gpu).into_iter().map(party).collect();
+        with(missing_as_json(gpu), "holders", holders)
+    };
     let failures = status.failures.iter().map(|Failure { time, container, message, command }| {
         json!({"time": time, "container": container, "message": message, "command": command})
     });
     json!({
         "gpus": gpus.collect::<Value>(),
-        "lost_gpus": lost_as_json(status.host),
+        "lost_gpus": status.host.lost().map(lost).collect::<Value>(),
         "leases": status.holders.iter().map(party).collect::<Value>(),
         "queue": status.queue.iter().map(party).collect::<Value>(),
         "failures": failures.collect::<Value>(),
@@ -49,4 +53,9 @@ pub fn party(entry: &Entry) -> Value {
         "uuids": record.map(|record| &record.devices),
         "record": entry.path(),
     })
+}
+
+pub fn with(mut object: Value, key: &str, value: Value) -> Value {
+    object.as_object_mut().and_then(|fields| fields.insert(key.into(), value));
+    object
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use crate::command::load_host;
 use crate::config::Config;
 use crate::failures::{self, Failure};
-use crate::host::{self, Device, Host, Refresh};
+use crate::host::{self, Device, Host, MissingGpu, Refresh};
 use crate::lease::{self, Entry, Ledger, Phase, State};
 use crate::request::Hold;
 use crate::user;
@@ -49,11 +49,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         // The group may have been created since the ledger was.
         Ledger::set_up().context("cannot set up the ledger")?;
     }
-    let host = load_host(config, Refresh::IfMigIsOn)?;
-    let processes = host.processes(config).unwrap_or_else(|error| {
+    let refresh = if args.prometheus { Refresh::UnlessItStartsGpus } else { Refresh::Always };
+    let host = load_host(config, refresh).or_else(|error| {
+        let known = load_host(config, Refresh::Never)?;
         log::warn!("cannot tell which processes are computing: {error:#}");
-        Vec::new()
-    });
+        anyhow::Ok(known)
+    })?;
     let entries = lease::everyone(&Ledger::open()?)?;
     let (holders, queue) =
         entries.split_at(entries.partition_point(|e| !matches!(e.phase(), Phase::Waiting { .. })));
@@ -62,9 +63,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         let leased = |pid| {
             holders.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
         };
-        let pids = processes.iter().filter(|(on, pid)| *on == device && !leased(*pid));
+        let pids = Device::pids(&device).iter().filter(|&&pid| !leased(pid));
         Row {
-            outsiders: pids.map(|&(_, pid)| (pid, host::processes::name(pid))).collect(),
+            outsiders: pids.map(|&pid| (pid, host::processes::name(pid))).collect(),
             device,
             holders,
         }
@@ -78,6 +79,13 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
         (true, _) => super::print_json(&json::render(&status)),
         (_, true) => super::print(&prometheus::render(&status)),
         _ => super::print(&text::render(&status)),
+    }
+}
+
+impl<'a> Status<'a> {
+    fn holders_of(&self, gpu: &MissingGpu) -> Vec<&'a Entry> {
+        let holds = |entry: &&Entry| gpu.minor.is_some_and(|minor| entry.has_part_of(minor));
+        self.holders.iter().filter(holds).collect()
     }
 }
 

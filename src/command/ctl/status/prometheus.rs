@@ -21,6 +21,13 @@ pub fn render(status: &Status) -> String {
             );
         }
     };
+    let mut set_holders = |gpu: &[(&str, &str)], holders: &[&Entry]| {
+        for entry in holders {
+            let holder =
+                [("holder", entry.label()), ("user", &user(entry)), ("hold", entry.hold().name())];
+            age.set(&[gpu, &holder].concat(), seconds(entry));
+        }
+    };
     for row in &status.rows {
         let index = row.device.to_string();
         let gpu = [("gpu", index.as_str()), ("uuid", row.device.uuid())];
@@ -29,14 +36,12 @@ pub fn render(status: &Status) -> String {
         if let Some(bytes) = row.device.memory() {
             memory.set(&[&gpu[..], &[("model", &row.device.model())]].concat(), bytes);
         }
-        for entry in &row.holders {
-            let holder =
-                [("holder", entry.label()), ("user", &user(entry)), ("hold", entry.hold().name())];
-            age.set(&[&gpu[..], &holder].concat(), seconds(entry));
-        }
+        set_holders(&gpu, &row.holders);
     }
-    for gpu in &status.host.lost {
-        set_state(&gpu.index.to_string(), gpu.uuid.as_deref().unwrap_or_default(), "lost");
+    for lost in status.host.lost() {
+        let (index, uuid) = (&lost.index.to_string(), lost.uuid.as_deref().unwrap_or_default());
+        set_state(index, uuid, "lost");
+        set_holders(&[("gpu", index), ("uuid", uuid)], &status.holders_of(lost));
     }
     let mut length = Metric::new("queue_length", "Requests that are waiting for GPUs.");
     length.set(&[], status.queue.len() as u64);

@@ -20,23 +20,32 @@ pub fn render(status: &Status) -> String {
 fn gpus(status: &Status) -> String {
     let mut table =
         Table::new(["GPU", "MODEL", "MEMORY", "STATE", "HOLDER", "USER", "HOLD", "AGE"]);
-    let mut lost = status.host.lost.iter().peekable();
-    for row in status.rows.iter().map(Some).chain([None]) {
-        while let Some(gpu) =
-            lost.next_if(|gpu| row.is_none_or(|row| gpu.index < row.device.gpu.index))
-        {
-            table.row([&gpu.index, &"-", &"-", &"lost", &"-", &"", &"", &""]);
+    let present = status.rows.iter().map(|row| {
+        let device = row.device;
+        let gpu = [device.to_string(), device.model(), memory(device.memory()), state(row)];
+        (device.gpu.index, gpu, occupants(row))
+    });
+    let missing = status.host.missing.iter().map(|gpu| {
+        let cells = [&gpu.index.to_string(), "-", "-", gpu.state()].map(String::from);
+        (gpu.index, cells, status.holders_of(gpu).into_iter().map(holder).collect())
+    });
+    let mut all = Vec::from_iter(present.chain(missing));
+    all.sort_by_key(|(index, ..)| *index);
+    for (_, mut gpu, mut occupants) in all {
+        if occupants.is_empty() {
+            occupants.push(["-", "", "", ""].map(String::from));
         }
-        let Some(row) = row else { break };
-        let mut gpu =
-            [row.device.to_string(), row.device.model(), memory(row.device.memory()), state(row)];
-        for [holder, user, hold, age] in occupants(row) {
+        for [holder, user, hold, age] in occupants {
             // Further holders go on lines of their own.
             let [index, model, size, state] = std::mem::take(&mut gpu);
             table.row([&index, &model, &size, &state, &holder, &user, &hold, &age]);
         }
     }
     table.render()
+}
+
+fn holder(entry: &Entry) -> [String; 4] {
+    [entry.label().into(), user(entry), entry.hold().to_string(), age(entry)]
 }
 
 fn state(row: &Row) -> String {
@@ -47,24 +56,14 @@ fn state(row: &Row) -> String {
     stuck.unwrap_or_else(|| row.state().into())
 }
 
-/// At least one.
 fn occupants(row: &Row) -> Vec<[String; 4]> {
     // A MIG device's holder is shown there, not at its GPU as well.
-    let named = |entry: &&&Entry| row.device.mig.is_some() || entry.names(&row.device);
-    let holders = row
-        .holders
-        .iter()
-        .filter(named)
-        .map(|e| [e.label().into(), user(e), e.hold().to_string(), age(e)]);
+    let named = |entry: &&Entry| row.device.mig.is_some() || entry.names(&row.device);
     let outsiders = row
         .outsiders
         .iter()
         .map(|(pid, name)| [format!("{name}[{pid}]"), "-".into(), "no lease".into(), "-".into()]);
-    let mut occupants: Vec<_> = holders.chain(outsiders).collect();
-    if occupants.is_empty() {
-        occupants.push(["-", "", "", ""].map(String::from));
-    }
-    occupants
+    row.holders.iter().copied().filter(named).map(holder).chain(outsiders).collect()
 }
 
 fn queue(status: &Status) -> String {
