@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-driver test-kubelet packages test-packages stress bench fuzz lint install uninstall
+.PHONY: build demo test test-gpu test-driver test-kubelet packages test-packages stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -17,7 +17,8 @@ demo:
 	$(CARGO) build --release --locked --bins --example simulate
 	@if [ -n "$$(ls /proc/driver/nvidia/gpus 2>/dev/null)" ]; then \
 		echo "Running on this machine's real GPUs."; \
-		$(SUDO) env PATH="$(RELEASE):/usr/sbin:/sbin:$$PATH" scripts/demo; \
+		$(SUDO) env PATH="$(RELEASE):/usr/sbin:/sbin:$$PATH" sh -c \
+			'scripts/demo && printf "\nhost# rungpuctl selftest\n" && rungpuctl selftest'; \
 	else \
 		echo "This machine has no NVIDIA GPU: running on a simulated host with four."; \
 		"$(RELEASE)/examples/simulate" scripts/demo; \
@@ -29,10 +30,14 @@ test:
 	@$(SUDO) true
 	$(CARGO) test --locked
 
+test-gpu: build
+	$(SUDO) "$(RELEASE)/rungpuctl" selftest
+
+# MOCK_NVML is the directory of a built mock NVML; see docs/testing.md.
 test-driver:
 	@scripts/setup test driver
 	@scripts/fetch-driver
-	$(CARGO) test --locked --test e2e -- --ignored real_driver
+	MOCK_NVML="$(abspath $(MOCK_NVML))" $(CARGO) test --locked --test e2e -- --ignored real_driver mock_nvml
 
 test-kubelet:
 	@scripts/setup test kubelet

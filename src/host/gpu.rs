@@ -204,3 +204,24 @@ impl fmt::Display for MissingGpu {
         write!(f, "GPU {} is {}: {}", self.index, self.state(), self.reason())
     }
 }
+
+#[cfg(test)]
+impl Gpu {
+    /// An A100 whose minor is its index.
+    pub fn sample(index: u32) -> Self {
+        Self {
+            index,
+            minor: Minor(index),
+            uuid: format!("GPU-{index:08x}-0000-0000-0000-000000000000"),
+            bus_id: BusId::parse(&format!("0000:{index:02x}:00.0")).unwrap(),
+            model: "NVIDIA A100".into(),
+            brand: Brand(2),
+            arch: Version::new(8, 0),
+            memory: Some(80 << 30),
+            migs: None,
+            links: Vec::new(),
+            is_persistent: true,
+            pids: Vec::new(),
+        }
+    }
+}

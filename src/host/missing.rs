@@ -47,3 +47,33 @@ fn identified(index: u32, fault: Fault, listed: Listed) -> MissingGpu {
         minor: listed.minor,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::format::bus_id::BusId;
+
+    fn listed(bus: u32) -> Listed {
+        let bus_id = BusId::parse(&format!("0000:{bus:02x}:00.0")).unwrap();
+        Listed { bus_id, ..Listed::default() }
+    }
+
+    fn described(index: u32, bus: u32) -> Result<Gpu, Fault> {
+        Ok(Gpu { bus_id: listed(bus).bus_id, ..Gpu::sample(index) })
+    }
+
+    #[test]
+    fn an_index_is_the_place_on_the_bus_whatever_nvml_leaves_out() {
+        let (gpus, missing) = reconcile(vec![described(0, 1), described(1, 3)], vec![listed(2)]);
+        assert_eq!(Vec::from_iter(gpus.iter().map(|gpu| gpu.index)), [0, 2]);
+        assert_eq!((missing[0].index, &missing[0].fault), (1, &Fault::NotStarted));
+    }
+
+    #[test]
+    fn a_gpu_that_nvml_counts_but_cannot_describe_gets_its_bus_id_from_the_kernel() {
+        let lost = Fault::Lost("GPU is lost".into());
+        let (gpus, missing) = reconcile(vec![Err(lost.clone()), described(1, 3)], vec![listed(2)]);
+        assert_eq!((gpus[0].index, missing[0].index), (1, 0));
+        assert_eq!((missing[0].bus_id, &missing[0].fault), (Some(listed(2).bus_id), &lost));
+    }
+}

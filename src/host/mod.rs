@@ -1,6 +1,7 @@
 //! What the host has: GPUs, driver files and device nodes.
 
 mod cache;
+pub mod cuda;
 mod files;
 mod gpu;
 pub mod kernel;

@@ -54,7 +54,9 @@ impl Search {
 
     /// A regular file, and its path on the host without links.
     pub fn file(&self, path: &Path) -> Option<(Node, PathBuf)> {
-        self.watch(path.parent()?);
+        // One look at a directory covers all its names, but these change all the time.
+        let is_busy = |dir: &&Path| ["/", "/etc"].iter().any(|busy| *dir == Path::new(busy));
+        self.watch(path.parent().filter(|dir| !is_busy(dir)).unwrap_or(path));
         let node = self.tree.resolve(path).ok()?.filter(|node| node.kind().is_file())?;
         let real = node.host_path().ok()?;
         self.note(real.parent()?.to_owned());

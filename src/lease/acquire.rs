@@ -252,14 +252,14 @@ impl<'a> Waiter<'_, 'a> {
                 && party.is_nearly_met(&others);
             if is_due && !grace {
                 let capped = self.patience.cap.filter(|cap| asked > *cap);
-                bail!(refusal::refusal(
+                bail!(refusal::Refusal(refusal::refusal(
                     self.ask,
                     &obstacles,
                     available.len(),
                     waited,
                     capped,
                     self.patience.option
-                ));
+                )));
             }
             if is_news_due {
                 let text = refusal::notice(self.ask, &obstacles);

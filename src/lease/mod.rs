@@ -20,7 +20,7 @@ pub use acquire::{Ask, Patience, acquire};
 pub use ledger::{DIR, Ledger};
 pub use life::{Life, State};
 pub use name::Phase;
-pub use refusal::short;
+pub use refusal::{Refusal, short};
 pub use survey::{Entry, everyone};
 
 use crate::request::{Hold, Token};

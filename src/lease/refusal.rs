@@ -12,6 +12,16 @@ use crate::request::Hold;
 /// The most holders that one line names.
 const MAX_NAMED: usize = 16;
 
+/// The error for GPUs that exist, but that others hold.
+#[derive(Debug)]
+pub struct Refusal(pub(super) String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 /// `capped` is `max-wait`, if that cut the wait short.
 pub fn refusal(
     ask: &Ask,

@@ -28,6 +28,7 @@ fn commands(page: &str) -> String {
 fn each_page_runs_from_top_to_bottom() {
     Host::with_gpus(8).cgroups(Cgroups::V1).run(|sim| {
         engines::install(sim);
+        sim.install_cuda("");
         engines::configure_podman();
         write("/etc/docker/daemon.json", "{}");
         let _daemon = engines::dockerd();

@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use crate::selftest::Steps;
 use crate::sim::{Host, LIBDIR, Layout, Libc, Way, command, downloaded, run, sh, stand_in_nvml};
 
 fn debian(part: &str) -> PathBuf {
@@ -47,6 +48,12 @@ fn everything_loads(arrange: impl Fn(&str)) {
                 }
             }
         }
+
+        sh(&format!("mount --bind {stand_in} {nvml}"));
+        let steps = Steps::run("");
+        steps.says("host kernel", "cuInit: CUDA_ERROR_").says("shim driver", "cuInit: CUDA_ERROR_");
+        steps.says("hook driver", "cuInit: CUDA_ERROR_").says("hook isolation", "and no other GPU");
+        sh(&format!("umount {nvml}"));
 
         // It ends with 12 if it cannot find its library, and with 9 if that cannot find a GPU.
         let smi = sim

@@ -194,6 +194,17 @@ impl Sim {
         driver::install(version, self.host.layout);
     }
 
+    /// Puts a libcuda that runs kernels in the place of the one that only loads. See `c/cuda.c`.
+    pub fn install_cuda(&self, defines: &str) {
+        let version = self.host.version.unwrap();
+        let mut arguments =
+            vec![format!("-DVERSION={version:?}"), "-Wl,-soname,libcuda.so.1".into()];
+        arguments.extend(defines.split_whitespace().map(String::from));
+        let built = fixture::compile("cc -shared -fPIC", "cuda.c", &arguments);
+        let libdir = if let Layout::Elsewhere(dir) = self.host.layout { dir } else { LIBDIR };
+        shell::copy(built, format!("{libdir}/libcuda.so.{version}"));
+    }
+
     pub fn config(&self, text: &str) {
         write("/etc/rungpu/config.toml", text);
     }

@@ -26,13 +26,14 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.json {
         return super::print_json(&as_json(&host));
     }
+    super::print(&render(&host, args.files))
+}
+
+pub fn render(host: &Host, with_files: bool) -> String {
     let cuda = host.cuda.as_ref().map_or("unknown", |cuda| cuda.as_str());
     let counts = format!("{} libraries, {} other files", host.libraries.len(), host.files.len());
-    let mut text = format!("Driver {}, CUDA {cuda}: {counts}\n\n{}", host.driver, gpus(&host));
-    if args.files {
-        text = format!("{text}\n{}", files(&host));
-    }
-    super::print(&text)
+    let text = format!("Driver {}, CUDA {cuda}: {counts}\n\n{}", host.driver, gpus(host));
+    if with_files { format!("{text}\n{}", files(host)) } else { text }
 }
 
 fn gpus(host: &Host) -> String {

@@ -5,7 +5,9 @@ mod doctor;
 mod explain;
 mod list;
 pub mod register;
+mod report;
 mod run;
+mod selftest;
 mod status;
 mod table;
 pub mod warm;
@@ -55,6 +57,16 @@ enum Command {
     ///
     /// The exit status is 1 if there is an error, and 0 if there are only warnings.
     Doctor(doctor::Args),
+    /// Prove that containers can compute on this host's GPUs
+    ///
+    /// It starts small containers from the host's own files, through the shim and through the hook,
+    /// and runs a CUDA kernel in each. It needs no image, network, engine or CUDA toolkit. The exit
+    /// status is 1 if a step fails.
+    Selftest(selftest::Args),
+    #[command(hide = true, name = selftest::probe::COMMAND)]
+    SelftestProbe(selftest::probe::Args),
+    /// Describe this host for a bug report, without UUIDs and the names of the host and its users
+    Report,
     /// Fill the cache, make the device nodes, and bring our CDI specs up to date
     Warm,
     /// Print the completions for a shell
@@ -77,6 +89,9 @@ pub fn main() -> Result<ExitCode> {
         Command::Cdi(args) => cdi::run(&args, config)?,
         Command::Explain(args) => explain::run(&args, config)?,
         Command::Doctor(args) => return doctor::run(&args, config),
+        Command::Selftest(args) => return selftest::run(&args, config),
+        Command::SelftestProbe(args) => selftest::probe::run(&args)?,
+        Command::Report => report::run(config)?,
         Command::Warm => warm::run(config)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

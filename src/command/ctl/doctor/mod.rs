@@ -10,6 +10,7 @@ use clap::ValueEnum;
 
 use crate::config::Loaded;
 use crate::engine::Engine;
+use crate::host::Host;
 use findings::Findings;
 
 #[derive(clap::Args)]
@@ -21,6 +22,16 @@ pub struct Args {
 
 /// It changes nothing, and fails if anything would stop a GPU container.
 pub fn run(args: &Args, loaded: &Loaded) -> Result<ExitCode> {
+    let (found, _) = examine(loaded)?;
+    match args.json {
+        true => super::print_json(&serde_json::json!({"findings": found}))?,
+        false => super::print(&found.to_string())?,
+    }
+    Ok(if found.has_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// The findings, and the host unless the driver does not answer.
+pub fn examine(loaded: &Loaded) -> Result<(Findings, Option<Host>)> {
     let config = &loaded.lenient().without_loading();
     let mut found = Findings::default();
     checks::config(found.of("config"), loaded);
@@ -37,10 +48,5 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<ExitCode> {
     }
     checks::cdi_specs(found.of("cdi"), host.as_ref());
     checks::ledger(found.of("ledger"));
-
-    match args.json {
-        true => super::print_json(&serde_json::json!({"findings": found}))?,
-        false => super::print(&found.to_string())?,
-    }
-    Ok(if found.has_error() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok((found, host))
 }
