@@ -30,5 +30,6 @@ mod report;
 mod requirements;
 mod selftest;
 mod shim;
+mod snapshots;
 mod stress;
 mod trust;
