@@ -4,13 +4,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::format::device_filter::{self, DeviceNumber};
-use crate::format::elf::Object;
-use crate::format::ld_cache::{Cache, Entry};
-use crate::format::ld_conf;
-use crate::format::version::Version;
+use crate::linux::device_filter::{self, DeviceNumber};
+use crate::linux::elf::Object;
+use crate::linux::ld_cache::{Cache, Entry};
+use crate::linux::ld_conf;
 use crate::request::requirement::{Facts, GpuFacts, Requirement};
 use crate::request::{Asker, DeviceList, Environment, Policy, Request};
+use crate::version::Version;
 
 /// Whatever is read survives an insertion and being written back.
 pub fn ld_cache(input: &[u8]) {

@@ -4,25 +4,33 @@
 // This runs as root on input from images: what can fail must return an error.
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
-mod command;
+mod cli;
 mod config;
 mod container;
+mod driver;
 mod engine;
-mod failures;
-mod file;
-mod format;
 #[cfg(fuzzing)]
 pub mod fuzz;
-mod host;
+mod gpu;
 mod lease;
+mod linux;
 mod logging;
-mod nvidia;
 mod oci;
 mod plan;
-mod programs;
 mod request;
-mod sys;
-mod tree;
-mod user;
+mod select;
+mod start;
+mod text;
+mod version;
 
-pub use programs::{ctl, hook, shim};
+pub use cli::programs::{ctl, hook, shim};
+
+/// The configuration of every property test: seeded, so that a failure repeats.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(0x6770_7573),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

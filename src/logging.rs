@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use log::{Level, LevelFilter, Metadata, Record};
 use serde::{Deserialize, Serialize};
 
-use crate::format::text::OneLine;
+use crate::text::OneLine;
 
 /// The runtime's logging flags.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]

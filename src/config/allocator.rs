@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::format::text;
 use crate::request::{DeviceList, Hold, Request};
+use crate::text;
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow};
 
 use super::{Config, from_keys, nvidia, parse, parse_keys};
-use crate::format::text;
+use crate::linux::{file, user};
 use crate::request::Policy;
-use crate::{file, logging, user};
+use crate::{logging, text};
 
 pub const VARIABLE: &str = "RUNGPU_CONFIG";
 const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
@@ -176,7 +176,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_mistake_further_down_leaves_the_runtime_known(mistake in "[a-q\\[\\]=\"'. \n]{0,30}") {

@@ -13,8 +13,8 @@ use serde::{Deserialize, Deserializer};
 
 pub use load::{Loaded, VARIABLE};
 
-use crate::format::text::{self, Quoted};
 use crate::request::Policy;
+use crate::text::{self, Quoted};
 use allocator::Allocator;
 
 const VERSION: u32 = 1;

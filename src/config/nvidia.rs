@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use toml::{Table, Value};
 
-use crate::format::text;
-use crate::user;
+use crate::linux::user;
+use crate::text;
 
 pub const VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
 const SYSTEM_PATH: &str = "/etc/nvidia-container-runtime/config.toml";

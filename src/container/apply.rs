@@ -16,8 +16,8 @@ use super::mount::{Mounter, Source};
 use super::overlay;
 use super::prepare::{Job, Task, Work};
 use super::rootfs::{Rootfs, same_mount};
-use crate::file;
-use crate::tree::{Node, split};
+use crate::linux::file;
+use crate::linux::tree::{Node, split};
 
 /// Returns a warning for each optional task that failed. Nothing is logged from here, where a
 /// path may lead into the image.

@@ -9,11 +9,11 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::{Process, systemd};
-use crate::format::device_filter::{self, DeviceNumber, Rule};
-use crate::format::{mountinfo, text};
-use crate::host::kernel::{CGROUPS, Cgroupfs};
-use crate::sys::bpf;
-use crate::user;
+use crate::linux::cgroupfs::{CGROUPS, Cgroupfs};
+use crate::linux::device_filter::{self, DeviceNumber, Rule};
+use crate::linux::sys::bpf;
+use crate::linux::{mountinfo, user};
+use crate::text;
 
 /// The cgroup that decides which devices a container can open.
 pub struct Cgroup {

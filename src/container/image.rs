@@ -8,13 +8,13 @@ use anyhow::{Result, bail};
 use super::loader;
 use super::rootfs::{Rootfs, same_mount};
 use super::scan::Scanner;
-use crate::format::elf::{Abi, Object};
-use crate::format::version::Version;
-use crate::format::{ld_cache, ld_conf};
-use crate::host::kernel::PROC;
+use crate::driver::module::PROC;
+use crate::linux::elf::{Abi, Object};
+use crate::linux::tree::{identity, split};
+use crate::linux::{ld_cache, ld_conf};
 use crate::plan::{self, Compat, Image};
 use crate::request::Capabilities;
-use crate::tree::{identity, split};
+use crate::version::Version;
 
 pub const LINK_DIR: &str = "/usr/lib/rungpu";
 /// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
@@ -49,7 +49,7 @@ pub fn read_image<'a>(
     cache_file: &'a [u8],
     wanted: Capabilities,
 ) -> Result<Image<'a>> {
-    let compat32 = wanted.has_any(Capabilities::COMPAT32);
+    let compat32 = wanted.intersects(Capabilities::COMPAT32);
     let link_dir = link_dir(rootfs)?;
     let musl = format!("/lib/ld-musl-{}.so.1", Abi::NATIVE.processor());
     let has_musl = rootfs.tree.resolve(musl)?.is_some();
@@ -78,7 +78,7 @@ pub fn read_image<'a>(
         musl_path: has_musl.then(musl_path).transpose()?,
         proc_dir: proc_dir(rootfs)?,
         other_libdirs: other_libdirs(rootfs, &libdirs)?,
-        manifests: if wanted.has_any(Capabilities::DRAWING) {
+        manifests: if wanted.intersects(Capabilities::DRAWING) {
             manifests(rootfs)?
         } else {
             Vec::new()

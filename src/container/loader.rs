@@ -11,11 +11,11 @@ use anyhow::Result;
 use rustix::fs::Stat;
 
 use super::scan::Scanner;
-use crate::format::ld_cache::{Cache, Entry};
-use crate::format::{ld_cache, ld_conf};
-use crate::host::Library;
+use crate::driver::Library;
+use crate::linux::ld_cache::{self, Cache, Entry};
+use crate::linux::ld_conf;
+use crate::linux::tree::{Node, identity, split};
 use crate::plan::{CONF_FILE, Glibc};
-use crate::tree::{Node, identity, split};
 
 pub fn read<'a>(
     scanner: &Scanner,

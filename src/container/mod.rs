@@ -25,9 +25,9 @@ pub use image::{LINK_DIR, cache_file, is_served, proc_dir, read_image};
 pub use process::Process;
 pub use rootfs::Rootfs;
 
+use crate::linux::user;
 use crate::oci::bundle::Bundle;
 use crate::plan::Step;
-use crate::user;
 use mount::Mounter;
 
 /// Carries out a plan.

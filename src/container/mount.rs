@@ -17,9 +17,9 @@ use rustix::mount::{
 };
 
 use super::rootfs::{Rootfs, same_mount};
+use crate::linux::sys;
+use crate::linux::tree::{Node, identity};
 use crate::plan::Access;
-use crate::sys;
-use crate::tree::{Node, identity};
 
 /// Something on the host that is to be mounted in the container.
 pub struct Source {

@@ -11,9 +11,9 @@ use rustix::process::{chroot, fchdir};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::sys::child;
-use crate::tree::Node;
-use crate::user;
+use crate::linux::sys::child;
+use crate::linux::tree::Node;
+use crate::linux::user;
 
 pub struct Namespaces {
     /// `None` if the container is in our user namespace.

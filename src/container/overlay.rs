@@ -14,8 +14,8 @@ use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
 use super::apply::subdirectory;
 use super::mount::{Mounter, path};
 use super::rootfs::{Rootfs, same_mount};
-use crate::format::mountinfo;
-use crate::tree::Node;
+use crate::linux::mountinfo;
+use crate::linux::tree::Node;
 
 /// Covers `dirs`, and returns the roots of the overlays.
 pub fn cover(rootfs: &Rootfs, mounter: &Mounter, dirs: Vec<Node>) -> Result<Vec<Node>> {

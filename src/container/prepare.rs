@@ -11,8 +11,8 @@ use rustix::fs::{FileType, Stat};
 
 use super::mount::Source;
 use super::rootfs::{Rootfs, is_read_only};
+use crate::linux::tree::{Node, split};
 use crate::plan::{Access, Action, Step};
-use crate::tree::{Node, split};
 
 pub struct Work {
     /// The read-only directories in which something must be created.

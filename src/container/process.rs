@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags};
 
 use super::namespaces::Namespaces;
-use crate::file;
-use crate::tree::{Node, Tree, identity};
+use crate::linux::file;
+use crate::linux::tree::{Node, Tree, identity};
 
 pub struct Process {
     pub pid: u32,

@@ -12,8 +12,8 @@ use anyhow::{Context, Result};
 use rustix::fs::{self, Stat, StatVfsMountFlags};
 use rustix::io::Errno;
 
+use crate::linux::tree::{Node, Tree, identity};
 use crate::oci::bundle::Bundle;
-use crate::tree::{Node, Tree, identity};
 
 pub struct Rootfs {
     pub tree: Tree,

@@ -9,9 +9,9 @@ use std::time::Duration;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::rootfs::Rootfs;
-use crate::format::elf::Object;
-use crate::format::ld_cache::{Entry, compare_names};
-use crate::tree::Node;
+use crate::linux::elf::Object;
+use crate::linux::ld_cache::{Entry, compare_names};
+use crate::linux::tree::Node;
 
 /// Processor time, so that a slow disk does not change the outcome.
 const MAX_WORK: Duration = Duration::from_millis(600);

@@ -6,9 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::file::STANDARD_PATH;
-use crate::format::device_filter::DeviceNumber;
-use crate::user;
+use crate::linux::device_filter::DeviceNumber;
+use crate::linux::file::STANDARD_PATH;
+use crate::linux::user;
 
 /// Does nothing unless `cgroup` is that of a scope whose devices systemd restricts.
 pub fn allow(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {

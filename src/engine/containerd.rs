@@ -7,7 +7,7 @@ use toml_edit::{Array, Item, Table, value};
 
 use super::toml_file::{TomlFile, copy, merged};
 use super::{Edited, Registration, is_like_runc};
-use crate::file;
+use crate::linux::file;
 
 pub const RUNC_V2: &str = "io.containerd.runc.v2";
 /// The name of the CRI plugin in each version, from 1.

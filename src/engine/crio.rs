@@ -7,7 +7,7 @@ use toml_edit::{Item, value};
 
 use super::toml_file::{TomlFile, copy, merged};
 use super::{Edited, Registration, is_like_runc};
-use crate::file;
+use crate::linux::file;
 
 const DEFAULT: &[&str] = &["crio", "runtime", "default_runtime"];
 

@@ -20,9 +20,9 @@ use anyhow::{Context, Result};
 
 pub use names::container_name;
 
-use crate::format::text;
+use crate::linux::{file, user};
 use crate::oci::runtime;
-use crate::{file, user};
+use crate::text;
 
 const MAX_SIZE: usize = 4 << 20;
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::file;
+use crate::linux::file;
 use crate::oci::bundle::Bundle;
 
 /// A name is not worth more of a start's time.

@@ -215,7 +215,7 @@ fn a_file_that_cannot_be_parsed_is_named_with_its_line() {
 }
 
 proptest! {
-    #![proptest_config(crate::format::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn registering_twice_changes_nothing_and_unregistering_gives_back_every_byte(

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use toml_edit::{Decor, DocumentMut, Item, Table, TableLike, Value};
 
-use crate::format::text::line_at;
+use crate::text::line_at;
 
 /// After a header or a value that is there only for our sake.
 const ADDED: &str = " # added by rungpuctl register";

@@ -17,9 +17,9 @@ use super::life::{Life, State};
 use super::name::{Name, Phase};
 use super::survey::{self, Entry, STUCK_AFTER, Seeker};
 use super::{Lease, refusal};
-use crate::host::Device;
+use crate::gpu::Device;
+use crate::linux::sys::since_boot;
 use crate::request::{Hold, Wait};
-use crate::sys::since_boot;
 
 /// Long enough for an engine to notice that the previous job has ended.
 const DEFAULT_WAIT: Duration = Duration::from_secs(3);

@@ -8,9 +8,9 @@ use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::format::text;
-use crate::host::kernel::{CGROUPS, Cgroupfs};
-use crate::tree::{Node, Tree};
+use crate::linux::cgroupfs::{CGROUPS, Cgroupfs};
+use crate::linux::tree::{Node, Tree};
+use crate::text;
 
 /// The most cgroups of v1 that are looked into. One that has more counts as populated.
 const MAX_VISITS: u32 = 1024;

@@ -99,7 +99,7 @@ fn sets(total: usize, count: usize) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::host::Link;
+    use crate::gpu::Link;
     use proptest::prelude::*;
 
     fn pcie(a: usize, b: usize, per_socket: usize) -> u8 {
@@ -179,7 +179,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn any_count_on_a_busy_host_is_the_exhaustive_best(

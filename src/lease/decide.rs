@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::Device;
+use crate::gpu::Device;
 use crate::request::Hold;
 
 /// A GPU, or one MIG device of it.
@@ -159,7 +159,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn any_history_agrees_with_a_lock_for_each_gpu(

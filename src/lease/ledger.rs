@@ -25,10 +25,10 @@ use super::Ask;
 use super::decide::Unit;
 use super::life::Life;
 use super::name::Name;
+use crate::linux::sys::unix_time;
+use crate::linux::tree::Node;
+use crate::linux::{file, user};
 use crate::request::Token;
-use crate::sys::unix_time;
-use crate::tree::Node;
-use crate::{file, user};
 
 pub const DIR: &str = "/run/rungpu/leases";
 const GROUP: &str = "rungpu";
@@ -264,7 +264,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_truncated_record_is_damaged(length in 0..VERSION_1.len()) {

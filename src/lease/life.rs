@@ -14,10 +14,9 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::CgroupId;
-use crate::format::process_stat::Stat;
-use crate::format::text;
-use crate::host::kernel::boot_id;
-use crate::host::processes::{self, stat};
+use crate::linux::boot_id;
+use crate::linux::processes::{self, Stat, stat};
+use crate::text;
 
 /// The kernel gives the first pid namespace this fixed number. It sees every process.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -58,7 +57,7 @@ pub enum State {
 impl Life {
     /// `pids` are in our pid namespace. `cgroup` is one that has no others in it.
     pub fn new(pids: &[u32], cgroup: Option<&Path>) -> Result<Self> {
-        let process = |&pid: &u32| Some(ProcessId { pid, start: stat(pid).ok()?.start });
+        let process = |&pid: &u32| Some(ProcessId { pid, start: stat(pid)?.starttime });
         let processes: Vec<ProcessId> = pids.iter().filter_map(process).collect();
         processes.first().context("the process that was to hold the GPUs has ended")?;
         let cgroup = cgroup.and_then(CgroupId::at);
@@ -95,7 +94,7 @@ impl Life {
     /// Whether a process is one of these, descends from one, or is in their cgroup.
     pub fn includes(&self, pid: u32) -> bool {
         let mut line =
-            std::iter::successors(Some(pid), |&pid| Some(stat(pid).ok()?.parent)).take(256);
+            std::iter::successors(Some(pid), |&pid| stat(pid)?.ppid.try_into().ok()).take(256);
         line.any(|pid| self.processes.iter().any(|process| process.pid == pid))
             || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.has_member(pid))
     }
@@ -107,10 +106,10 @@ impl Life {
             return find_from_outside(process).map_or(unknown, |stat| state_from(&stat));
         }
         match stat(process.pid) {
-            Ok(stat) if stat.start == process.start => state_from(&stat),
-            Ok(_) => None,
+            Some(stat) if stat.starttime == process.start => state_from(&stat),
+            Some(_) => None,
             // procfs can hide other users' processes. Signal 0 still tells that one is there.
-            Err(_) => {
+            None => {
                 let pid = Pid::from_raw(i32::try_from(process.pid).ok()?)?;
                 (rustix::process::test_kill_process(pid) != Err(Errno::SRCH))
                     .then_some(State::Running)
@@ -121,9 +120,9 @@ impl Life {
 
 fn state_from(stat: &Stat) -> Option<State> {
     match stat {
-        _ if stat.is_dead => None,
-        _ if stat.is_dying => Some(State::Ending),
-        _ if stat.is_stopped => Some(State::Stopped),
+        _ if processes::is_dead(stat) => None,
+        _ if processes::is_dying(stat) => Some(State::Ending),
+        _ if stat.state == 'T' => Some(State::Stopped),
         _ => Some(State::Running),
     }
 }
@@ -136,10 +135,10 @@ fn find_from_outside(process: ProcessId) -> Option<Stat> {
         pids.any(|pid| text::number(pid) == Some(process.pid))
     };
     processes::all()
-        .find(|(pid, stat)| stat.start == process.start && has_pid(*pid))
+        .find(|(pid, stat)| stat.starttime == process.start && has_pid(*pid))
         .map(|found| found.1)
 }
 
 fn sees_all() -> bool {
-    stat(1).is_ok()
+    stat(1).is_some()
 }

@@ -6,9 +6,9 @@
 use std::fmt;
 use std::io;
 
-use crate::file;
-use crate::format::text;
+use crate::linux::file;
 use crate::request::{Hold, Token};
+use crate::text;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Name {
@@ -101,7 +101,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_name_is_read_as_it_was_written(

@@ -6,7 +6,7 @@ use super::acquire::Ask;
 use super::decide::Unit;
 use super::life::State;
 use super::survey::Entry;
-use crate::host::Device;
+use crate::gpu::Device;
 use crate::request::Hold;
 
 /// The most holders that one line names.

@@ -8,7 +8,7 @@ use super::decide::{Party, Standing, Unit};
 use super::ledger::{DIR, Ledger, Record};
 use super::life::{Life, State};
 use super::name::{Name, Phase};
-use crate::host::{Device, Minor};
+use crate::gpu::{Device, Minor};
 use crate::request::Hold;
 
 /// A holder that has been ending for this long is stuck, and nobody waits for it unasked.

@@ -11,10 +11,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::file;
-use crate::format::device_filter::{BLOCK, CHARACTER, MKNOD, READ, Rule, WRITE};
-use crate::format::text;
+use crate::linux::device_filter::{BLOCK, CHARACTER, MKNOD, READ, Rule, WRITE};
+use crate::linux::file;
 use crate::request::{Asker, DEVICE_MOUNTS, Environment};
+use crate::text;
 
 pub const SPEC_NAME: &str = "config.json";
 const MAX_SIZE: usize = 16 << 20;

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::file;
-use crate::format::text::{self, Quoted};
+use crate::linux::file;
+use crate::text::{self, Quoted};
 
 /// Of two specs with one device, the one in the later directory wins.
 const DIRS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
@@ -154,7 +154,7 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_name_is_text_however_yaml_spells_it(

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::bundle::Bundle;
 use super::grant::{Added, Grant};
-use crate::format::device_filter::DeviceNumber;
-use crate::host::nodes::{DeviceNode, Nodes};
+use crate::driver::nodes::{DeviceNode, Nodes};
+use crate::linux::device_filter::DeviceNumber;
 
 pub const HOOK_NAME: &str = "rungpu-hook";
 pub const GRANT_FLAG: &str = "--grant";
@@ -232,7 +232,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn revoking_gives_back_the_document_with_the_users_own_devices(

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::bundle::SPEC_NAME;
-use crate::file::{self, STANDARD_PATH};
+use crate::linux::file::{self, STANDARD_PATH};
 use crate::logging;
 
 /// The flags of runc and crun that take a value: the global ones, then those of `create`, `run`
@@ -175,7 +175,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::format::seeded())]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn the_last_bundle_flag_wins_in_any_spelling(

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::file;
-use crate::format::text;
+use crate::linux::file;
+use crate::text;
 
 /// Kubernetes allows a container 256 KiB of annotations, and they are part of the state.
 const MAX_SIZE: usize = 4 << 20;

@@ -3,9 +3,9 @@
 use serde::Deserialize;
 
 use super::{Compat, Inputs};
-use crate::format::version::Version;
-use crate::host::Device;
+use crate::gpu::Device;
 use crate::request::Capabilities;
+use crate::version::Version;
 
 /// What a compat libcuda says of itself.
 #[derive(Default, Deserialize)]

@@ -3,19 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use super::{Access, Action, Image, Inputs, Step, in_proc};
-use crate::host::nodes::{CAPS_DIR, Need};
-use crate::host::{Device, Gpu};
+use crate::driver::nodes::{CAPS_DIR, Need};
+use crate::gpu::{Device, Gpu};
 use crate::request::{Capabilities, Feature, Request};
 
 const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
 
 /// The device nodes that a container with these devices needs.
 pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
-    let wants = |any_of| request.capabilities.has_any(any_of);
+    let wants = |any_of| request.capabilities.intersects(any_of);
     let existing = |dir, prefix| Need::Existing { dir, prefix };
     let mut needs = vec![Need::Control];
-    // OptiX, OpenCL and Vulkan's ray tracing are built on CUDA, but OpenGL does without it.
-    if wants(Capabilities::CUDA.or(Capabilities::DRAWING)) {
+    // OpenGL does without it.
+    if wants(Capabilities::CUDA_OR_DRAWING) {
         needs.push(Need::Uvm { required: wants(Capabilities::CUDA) && !devices.is_empty() });
     }
     if wants(Capabilities::DRAWING) {

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use crate::format::elf::Abi;
-use crate::format::ld_cache::{Cache, Entry};
-use crate::format::version::Version;
+use crate::linux::elf::Abi;
+use crate::linux::ld_cache::{Cache, Entry};
+use crate::version::Version;
 
 pub struct Image<'a> {
     /// Where the loader of each ABI looks by default, if we may put files there.

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{Access, Image, Inputs, Step, table};
-use crate::format::elf::Abi;
-use crate::host::Library;
+use crate::driver::Library;
+use crate::linux::elf::Abi;
 use crate::request::Capabilities;
 
 /// Those that the capabilities call for, and those that they are linked to.

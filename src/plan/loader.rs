@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use super::libraries::loader_names;
 use super::{Action, Compat, Glibc, Image, Step};
-use crate::format::elf::Abi;
-use crate::format::ld_cache::{self, Entry};
-use crate::format::ld_conf;
-use crate::host::Library;
+use crate::driver::Library;
+use crate::linux::elf::Abi;
+use crate::linux::ld_cache::{self, Entry};
+use crate::linux::ld_conf;
 
 /// Ours among the files that `ldconfig` reads, should the container run it.
 pub const CONF_FILE: &str = "/etc/ld.so.conf.d/00-rungpu.conf";

@@ -1,6 +1,5 @@
 //! From a request, the host and a few facts about the image to a list of steps. No I/O.
 
-mod candidates;
 mod compat;
 mod devices;
 mod image;
@@ -8,25 +7,20 @@ mod libraries;
 mod loader;
 pub mod manifests;
 pub mod mounted;
-mod requirements;
-mod select;
-pub mod table;
 
 use std::path::{Path, PathBuf};
 
-pub use candidates::{candidates, within_lease};
 pub use compat::obstacle_for as compat_obstacle;
 pub use devices::{mig_access_files, needs};
 pub use image::{Compat, Glibc, Image};
 pub use loader::{CONF_FILE, musl_path_file};
-pub use requirements::{check, holds_by};
-pub use select::{by_uuids, select};
 
 use crate::config::Config;
-use crate::format::elf::Abi;
-use crate::host::kernel::PROC;
-use crate::host::nodes::Nodes;
-use crate::host::{Device, DriverFile, Host, Kind, Library};
+use crate::driver::module::PROC;
+use crate::driver::nodes::Nodes;
+use crate::driver::{DriverFile, Host, Kind, Library, table};
+use crate::gpu::Device;
+use crate::linux::elf::Abi;
 use crate::request::{Capabilities, Feature, Request};
 
 /// The last thing that is put into the link directory: with it, a container has been served.
@@ -101,7 +95,7 @@ pub fn steps(inputs: &Inputs, image: Image) -> Vec<Step> {
 
 fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &Image) -> Vec<Step> {
     let (given_to, dir) = table::place_of(file);
-    if !inputs.request.capabilities.has_any(given_to) {
+    if !inputs.request.capabilities.intersects(given_to) {
         return Vec::new();
     }
     let path = match file.kind {
@@ -156,7 +150,7 @@ fn shared_steps(inputs: &Inputs) -> Vec<Step> {
 
 impl Inputs<'_> {
     fn wants(&self, any_of: Capabilities) -> bool {
-        self.request.capabilities.has_any(any_of)
+        self.request.capabilities.intersects(any_of)
     }
 
     /// Whether a pattern of the config matches a name in `path`, so that a socket can be

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::{Action, Image, Step, compat, devices, libraries, loader};
-use crate::format::version::Version;
-use crate::host::Library;
+use crate::driver::Library;
+use crate::version::Version;
 
 /// Each pair is a target and a link. A file that is in a link's place stays.
 pub fn links(pairs: &[(&str, &str)]) -> Vec<Step> {

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::Environment;
 use super::requirement::Requirement;
-use crate::format::text::{self, Quoted};
+use crate::text::{self, Quoted};
 
 pub const COUNT: &str = "RUNGPU_COUNT";
 pub const LEASE: &str = "RUNGPU_LEASE";

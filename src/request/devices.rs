@@ -5,8 +5,8 @@ use std::fmt;
 use anyhow::{Result, bail, ensure};
 
 use super::DEVICE_MOUNTS;
-use crate::format::bus_id::BusId;
-use crate::format::text::{self, Quoted};
+use crate::gpu::BusId;
+use crate::text::{self, Quoted};
 
 const MAX_ITEMS: usize = 1024;
 

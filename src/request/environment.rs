@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 
-use crate::format::text::{self, Quoted};
+use crate::text::{self, Quoted};
 
 #[derive(Default)]
 pub struct Environment<'a>(BTreeMap<&'a str, &'a str>);

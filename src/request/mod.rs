@@ -19,7 +19,7 @@ pub use devices::{DeviceList, Selector};
 pub use environment::Environment;
 pub use policy::Policy;
 
-use crate::format::text::{self, Quoted};
+use crate::text::{self, Quoted};
 use requirement::Requirement;
 
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -146,7 +146,7 @@ impl Request {
 
     fn of(asker: &Asker, origin: &'static str, devices: DeviceList) -> Result<Self> {
         Ok(Self {
-            capabilities: Capabilities::NONE,
+            capabilities: Capabilities::empty(),
             requirements: requirement::of_image(&asker.env)?,
             imex_channels: Vec::new(),
             features: features(asker, &devices)?,
@@ -167,19 +167,19 @@ fn capabilities(env: &Environment, policy: &Policy) -> Result<Capabilities> {
     let items = match env.list(CAPABILITIES) {
         None if env.legacy_cuda().is_some() => return Ok(allowed),
         Some(items) if !items.is_empty() => items,
-        _ => return Ok(Capabilities::DEFAULT.and(allowed)),
+        _ => return Ok(Capabilities::DEFAULT.intersection(allowed)),
     };
     let asked = match Capabilities::parse(&items) {
         Ok(asked) => asked,
         Err(error) => bail!("{CAPABILITIES} names {error}"),
     };
-    let refused = asked.without(allowed);
+    let refused = asked.difference(allowed);
     ensure!(
-        refused.is_empty() || asked == Capabilities::ALL,
+        refused.is_empty() || asked == Capabilities::all(),
         "{CAPABILITIES} names {refused}, but this host allows only {allowed} (allow-capabilities \
          in rungpu's config)"
     );
-    Ok(asked.and(allowed))
+    Ok(asked.intersection(allowed))
 }
 
 fn imex_channels(items: &[&str]) -> Result<Vec<u32>> {

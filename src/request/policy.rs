@@ -27,7 +27,7 @@ impl Policy {
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            allow_capabilities: Capabilities::ALL,
+            allow_capabilities: Capabilities::all(),
             accept_env_when_unprivileged: true,
             accept_volume_mounts: false,
             accept_imex_channels: true,

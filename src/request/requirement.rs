@@ -7,8 +7,8 @@ use std::cmp::Ordering;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Environment;
-use crate::format::text::Quoted;
-use crate::format::version::Version;
+use crate::text::Quoted;
+use crate::version::Version;
 
 /// The official CUDA images have values of about 3 KiB.
 const MAX_LENGTH: usize = 32 << 10;

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::requirement::{Facts, GpuFacts};
 use super::*;
-use crate::format::version::Version;
+use crate::version::Version;
 
 fn read_with(env: &[&str], policy: &Policy) -> Result<Option<Request>> {
     let asker = Asker { env: Environment::new(env.iter().copied()), ..Asker::default() };
@@ -77,7 +77,7 @@ fn capabilities_default_and_combine() {
 #[test]
 fn a_legacy_image_gets_everything_unless_it_is_told_otherwise() {
     let request = read(&["CUDA_VERSION=9.0.176"]).unwrap().unwrap();
-    assert_eq!((request.devices, request.capabilities), (DeviceList::All, Capabilities::ALL));
+    assert_eq!((request.devices, request.capabilities), (DeviceList::All, Capabilities::all()));
     assert_eq!(request.requirements[0].alternatives[0].text, "cuda>=9.0");
     assert!(read(&["CUDA_VERSION=9.0", "NVIDIA_VISIBLE_DEVICES="]).unwrap().is_none());
     assert!(read(&["CUDA_VERSION=12.4", "NVIDIA_REQUIRE_CUDA=cuda>=12.4"]).unwrap().is_none());
@@ -172,7 +172,7 @@ fn selector() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(crate::format::seeded())]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn typing_makes_no_difference(

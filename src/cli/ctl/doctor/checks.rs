@@ -1,0 +1,187 @@
+//! The checks, in the order in which a start depends on them.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::findings::Check;
+use crate::config::{Config, Loaded};
+use crate::driver::nodes::Nodes;
+use crate::driver::{Host, Mismatch, Refresh, module};
+use crate::engine::Engine;
+use crate::gpu::{Device, Fault, Gpu};
+use crate::lease::{self, Ledger, State};
+use crate::linux::cgroupfs::Cgroupfs;
+use crate::linux::user;
+use crate::oci::{cdi, runtime};
+use crate::plan;
+use crate::request::{Capabilities, Request};
+
+pub fn config(mut check: Check, loaded: &Loaded) {
+    if let Some((path, error)) = loaded.error() {
+        check.error(error, edit(path));
+    }
+    if let Some(path) = &loaded.nvidia_path {
+        loaded.warnings().for_each(|warning| check.warning(warning, edit(path)));
+    }
+    let files = loaded.path.iter().chain(&loaded.nvidia_path);
+    let files = Vec::from_iter(files.map(|path| path.display().to_string()));
+    check.ok(if files.is_empty() { "the defaults".into() } else { files.join(" over ") });
+}
+
+pub fn runtime(mut check: Check, config: &Config) {
+    match runtime::find(&config.runtimes) {
+        Ok(path) => check.ok(path.display()),
+        Err(error) => check.error(error, "apt install runc"),
+    }
+}
+
+pub fn cgroups(mut check: Check) {
+    match Cgroupfs::filtering() {
+        Some(Cgroupfs::V1) => check.ok("v1"),
+        Some(Cgroupfs::V2) => check.ok("v2"),
+        None => check.error(
+            "no cgroup that filters devices is mounted, so containers cannot be kept from GPUs",
+            "mount -t cgroup2 none /sys/fs/cgroup",
+        ),
+    }
+}
+
+/// Says whether it is loaded.
+pub fn module(mut check: Check, config: &Config) -> bool {
+    let Ok(version) = module::version(config) else {
+        let other_platform = module::refuse_other_platforms().err().map(|why| why.to_string());
+        let why = other_platform.as_deref().unwrap_or("the nvidia module is not loaded");
+        check.error(why, "modprobe nvidia");
+        return false;
+    };
+    check.ok(version);
+    true
+}
+
+pub fn libraries(mut check: Check, config: &Config) -> Option<Host> {
+    let host = Host::load(config, Refresh::Always);
+    match &host {
+        Ok(host) => check.ok(format!("{} of version {}", host.libraries.len(), host.driver)),
+        Err(error) if error.is::<Mismatch>() => check.error(error, "reboot"),
+        Err(error) => check.error(error, "nvidia-smi"),
+    }
+    host.ok()
+}
+
+pub fn gpus(mut check: Check, host: &Host) {
+    for gpu in &host.missing {
+        match (&gpu.fault, gpu.bus_id) {
+            (Fault::Forbidden, _) if host.gpus.is_empty() => check.error(gpu, "ls -l /dev/nvidia*"),
+            (Fault::Forbidden, _) => check.warning(gpu, "ls -l /dev/nvidia*"),
+            // nvidia-smi's own indexes shift when a GPU is missing.
+            (Fault::Lost(_), Some(id)) => {
+                check.error(gpu, format!("nvidia-smi --gpu-reset -i {id}"))
+            }
+            _ => check.error(gpu, "dmesg | grep NVRM"),
+        }
+    }
+    if host.gpus.is_empty() && host.missing.is_empty() {
+        check.error("the driver finds no GPU", "lspci -k -d 10de:");
+    }
+    check.ok(format!("{} answer", host.gpus.len()));
+}
+
+pub fn nodes(mut check: Check, host: &Host, config: &Config) -> Result<()> {
+    let everything = Request::for_everything(&config.policy)?;
+    let usual = Request { capabilities: Capabilities::DEFAULT, ..everything };
+    let whole = Vec::from_iter(host.gpus.iter().map(Gpu::whole));
+    match Nodes::preview(&plan::needs(&usual, &whole), config) {
+        Ok(nodes) if nodes.missing.is_empty() => check.ok("all are there"),
+        Ok(nodes) => {
+            let missing = nodes.missing.join(", ");
+            let message = format!("missing or stale, which stops rootless containers: {missing}");
+            check.warning(message, "rungpuctl warm");
+        }
+        Err(error) => check.error(error, "modprobe nvidia-uvm && rungpuctl warm"),
+    }
+    Ok(())
+}
+
+pub fn engine(mut check: Check, engine: Engine) {
+    let (name, path) = (engine.name(), engine.config_path());
+    let (register, shown) = (format!("rungpuctl register {name}"), path.display());
+    let programs = match engine.registered_programs(&path) {
+        Ok(programs) => programs,
+        Err(error) => return check.error(error, edit(&path)),
+    };
+    if programs.is_empty() {
+        check.warning(format!("rungpu is not in {shown}"), &register);
+    }
+    if let Some(gone) = programs.iter().find(|&program| runtime::find(&[program]).is_err()) {
+        let fix = format!("rungpuctl unregister {name} && {register}");
+        check.error(format!("{shown} names {gone}, which is gone"), fix);
+    }
+    check.ok(format!("registered in {shown}"));
+}
+
+pub fn cdi_specs(mut check: Check, host: Option<&Host>) {
+    let mut count = 0;
+    for (path, spec) in cdi::installed() {
+        let shown = path.display();
+        match spec {
+            Ok(spec) if spec.kind == cdi::KIND => {
+                count += 1;
+                if let Some(why) = staleness(&spec, host) {
+                    let fix = format!("rungpuctl cdi --output {shown}");
+                    check.error(format!("{shown} is stale: {why}"), fix);
+                }
+            }
+            Ok(_) => {}
+            // It may be another vendor's.
+            Err(error) => check.warning(format!("{shown} cannot be read: {error}"), edit(&path)),
+        }
+    }
+    check.ok(format!("{count} specs of {}", cdi::KIND));
+}
+
+fn staleness(spec: &cdi::Spec, host: Option<&Host>) -> Option<String> {
+    if let Some(file) = spec.host_paths().find(|file| !file.exists()) {
+        return Some(format!("{} is gone", file.display()));
+    }
+    let host = host?;
+    let has_moved = |listed: &&cdi::Device| {
+        let has_node = |device: Device| {
+            let node = PathBuf::from(device.gpu.node());
+            listed.container_edits.device_nodes.iter().any(|its| its.path == node)
+        };
+        !host.devices().find(|device| device.uuid() == listed.name).is_some_and(has_node)
+    };
+    // Only a UUID says which GPU was meant.
+    let moved = spec.devices.iter().filter(|listed| listed.name.contains('-')).find(has_moved)?;
+    Some(format!("{} has moved or is gone", moved.name))
+}
+
+pub fn ledger(mut check: Check) {
+    let run = rustix::fs::statvfs(user::RUN_DIR).or_else(|_| rustix::fs::statvfs("/run"));
+    if run.is_ok_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
+        check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
+    }
+    let entries = match Ledger::open_to_read().and_then(|ledger| lease::everyone(&ledger)) {
+        Ok(entries) => entries,
+        // Removing the directory would hand out GPUs that are in use.
+        Err(error) => return check.error(error, format!("ls -la {}", lease::DIR)),
+    };
+    for entry in &entries {
+        match entry.state {
+            State::Damaged => {
+                check.error("a damaged record keeps its GPUs back", format!("rm {}", entry.path()))
+            }
+            State::Stuck(_) => check.warning(
+                format!("{} has not ended, and keeps its GPUs", entry.label()),
+                "ps -eo pid,stat,wchan,cmd | awk '$2 ~ /D/'",
+            ),
+            _ => {}
+        }
+    }
+    check.ok(format!("{} leases and waiters", entries.len()));
+}
+
+fn edit(path: &Path) -> String {
+    format!("sudoedit {}", path.display())
+}

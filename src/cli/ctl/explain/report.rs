@@ -1,0 +1,115 @@
+//! What `explain` prints. The names of these fields are its JSON keys, and a promise to scripts.
+
+use std::fmt;
+use std::path::Path;
+
+use serde::Serialize;
+
+use crate::cli::ctl::table::Table;
+use crate::driver::{Host, table};
+use crate::gpu::Device;
+use crate::plan::{self, Access, Action};
+use crate::request::{Capabilities, Request};
+use crate::text::OneLine;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub requested: bool,
+    pub origin: &'static str,
+    pub gpus: Vec<Gpu>,
+    pub hold: &'static str,
+    pub capabilities: String,
+    pub requirements: Vec<Requirement>,
+    pub libcuda: Libcuda,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Serialize)]
+pub struct Gpu {
+    index: String,
+    uuid: String,
+    model: String,
+}
+
+#[derive(Serialize)]
+pub struct Requirement {
+    pub variable: String,
+    pub holds_by: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Libcuda {
+    pub from: &'static str,
+    pub why: String,
+}
+
+#[derive(Serialize)]
+pub struct Step {
+    action: &'static str,
+    path: String,
+    source: Option<String>,
+    why: Option<String>,
+}
+
+impl Gpu {
+    pub fn of(device: &Device) -> Self {
+        Self { index: device.to_string(), uuid: device.uuid().into(), model: device.model() }
+    }
+}
+
+impl Step {
+    pub fn of(step: &plan::Step, request: &Request, host: &Host) -> Self {
+        let (action, source, why) = match &step.action {
+            Action::Bind { source, access: Access::Device | Access::DeviceDir } => {
+                ("device", Some(source), None)
+            }
+            Action::Bind { source, .. } => ("mount", Some(source), reason(source, request, host)),
+            Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => {
+                ("link", Some(points_to), None)
+            }
+            Action::Write(_) => ("write", None, None),
+            Action::Tmpfs => ("tmpfs", None, None),
+        };
+        let source = source.map(|path| path.display().to_string());
+        Self { action, path: step.path.display().to_string(), source, why }
+    }
+}
+
+/// Why a container gets this file of the driver.
+fn reason(source: &Path, request: &Request, host: &Host) -> Option<String> {
+    let library = host.libraries.iter().find(|library| library.path == source);
+    let file = host.files.iter().find(|file| file.path == source);
+    let given_to = library.map(table::given_to).or(file.map(|file| table::place_of(file).0))?;
+    Some(match given_to.intersection(request.capabilities) {
+        _ if given_to == Capabilities::all() => "always".into(),
+        some if some.is_empty() => "another library needs it".into(),
+        some => some.to_string(),
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut line = |label: &str, text: String| writeln!(f, "{label:14}{}", OneLine(&text));
+        line("Asked by:", format!("{}, to be held as {}", self.origin, self.hold))?;
+        for Gpu { index, uuid, model } in &self.gpus {
+            line("GPU:", format!("{index} {model} {uuid}"))?;
+        }
+        line("Capabilities:", self.capabilities.clone())?;
+        for Requirement { variable, holds_by } in &self.requirements {
+            let verdict = holds_by.as_ref().map(|alternative| format!("holds by {alternative}"));
+            let verdict = verdict.as_deref().unwrap_or("is not enforced");
+            line("Requirement:", format!("{variable} {verdict}"))?;
+        }
+        line("libcuda:", format!("{}: {}", self.libcuda.from, self.libcuda.why))?;
+
+        let mut table = Table::new(["STEP", "IN THE CONTAINER", "WHY"]);
+        for step in self.steps.iter().filter(|step| step.action != "link") {
+            table.row([&step.action, &step.path, &step.why.as_deref().unwrap_or_default()]);
+        }
+        writeln!(
+            f,
+            "\n{}\n--json also has the links, and where each file comes from.",
+            table.render()
+        )
+    }
+}

@@ -1,0 +1,116 @@
+//! `rungpuctl list`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::table::{Table, memory};
+use crate::config::Config;
+use crate::driver::table::{given_to, place_of};
+use crate::driver::{Host, Refresh};
+use crate::gpu::MissingGpu;
+use crate::linux::elf::Abi;
+use crate::request::Capabilities;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also list the driver's files, and the capabilities that get each
+    #[arg(long)]
+    files: bool,
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args, config: &Config) -> Result<()> {
+    let host = Host::load(config, Refresh::Always)?;
+    if args.json {
+        return super::print_json(&as_json(&host));
+    }
+    super::print(&render(&host, args.files))
+}
+
+pub fn render(host: &Host, with_files: bool) -> String {
+    let cuda = host.cuda.as_ref().map_or("unknown", |cuda| cuda.as_str());
+    let counts = format!("{} libraries, {} other files", host.libraries.len(), host.files.len());
+    let text = format!("Driver {}, CUDA {cuda}: {counts}\n\n{}", host.driver, gpus(host));
+    if with_files { format!("{text}\n{}", files(host)) } else { text }
+}
+
+fn gpus(host: &Host) -> String {
+    let mut table = Table::new(["GPU", "MODEL", "MEMORY", "ARCH", "DEVICE", "BUS ID", "UUID"]);
+    for device in host.devices() {
+        let (gpu, size) = (device.gpu, memory(device.memory()));
+        table.row([
+            &device,
+            &device.model(),
+            &size,
+            &gpu.arch,
+            &gpu.node(),
+            &gpu.bus_id,
+            &device.uuid(),
+        ]);
+    }
+    table.render() + &String::from_iter(host.missing.iter().map(|gpu| format!("{gpu}\n")))
+}
+
+fn files(host: &Host) -> String {
+    let shown = |with: Capabilities| {
+        if with == Capabilities::all() { "any".into() } else { with.to_string() }
+    };
+    let mut table = Table::new(["FILE", "GIVEN WITH"]);
+    for library in &host.libraries {
+        let extra = if library.abi == Abi::I386 { " and compat32" } else { "" };
+        table.row([&library.path.display(), &(shown(given_to(library)) + extra)]);
+    }
+    for file in &host.files {
+        table.row([&file.path.display(), &shown(place_of(file).0)]);
+    }
+    table.render()
+}
+
+/// These keys are a promise to scripts, so they are spelled out rather than derived from our types.
+fn as_json(host: &Host) -> Value {
+    let gpus = host.gpus.iter().map(|gpu| {
+        let migs = gpu.migs.iter().flatten().map(|mig| {
+            json!({
+                "index": format!("{}:{}", gpu.index, mig.slot),
+                "uuid": mig.uuid,
+                "profile": mig.profile,
+                "memory_bytes": mig.memory,
+            })
+        });
+        json!({
+            "index": gpu.index,
+            "uuid": gpu.uuid,
+            "minor": gpu.minor.0,
+            "device": gpu.node(),
+            "bus_id": gpu.bus_id.to_string(),
+            "model": gpu.model,
+            "brand": gpu.brand.name(),
+            "arch": gpu.arch,
+            "memory_bytes": gpu.memory,
+            "mig_enabled": gpu.migs.is_some(),
+            "mig_devices": migs.collect::<Value>(),
+        })
+    });
+    let libraries = host.libraries.iter().map(|library| {
+        let bits = if library.abi == Abi::I386 { 32 } else { 64 };
+        json!({"path": library.path.to_string_lossy(), "soname": library.soname, "bits": bits})
+    });
+    let forbidden = host.missing.iter().filter(|gpu| !gpu.is_lost());
+    let files = host.files.iter().map(|file| json!({"path": file.path.to_string_lossy()}));
+    json!({
+        "driver_version": host.driver,
+        "cuda_version": host.cuda,
+        "gpus": gpus.collect::<Value>(),
+        "lost_gpus": host.lost().map(missing_as_json).collect::<Value>(),
+        "forbidden_gpus": forbidden.map(missing_as_json).collect::<Value>(),
+        "libraries": libraries.collect::<Value>(),
+        "files": files.collect::<Value>(),
+    })
+}
+
+pub fn missing_as_json(gpu: &MissingGpu) -> Value {
+    let bus_id = gpu.bus_id.map(|id| id.to_string());
+    json!({"index": gpu.index, "uuid": gpu.uuid, "reason": gpu.reason(), "bus_id": bus_id})
+}

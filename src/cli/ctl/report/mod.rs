@@ -1,0 +1,109 @@
+//! `rungpuctl report`: one text about this host, to paste into a bug report.
+
+mod redact;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+
+use super::table::Table;
+use super::{doctor, list, print};
+use crate::config::Loaded;
+use crate::driver::module::PROC;
+use crate::linux::file;
+use crate::oci::runtime;
+use crate::start::failures;
+use crate::text::{self, OneLine};
+
+/// A broken host is what it is for, so a part that cannot be read says so and the rest goes on.
+pub fn run(loaded: &Loaded) -> Result<()> {
+    let (findings, host) = doctor::examine(loaded)?;
+    let driver = host.map(|host| list::render(&host, true));
+    let sections = [
+        ("Versions", versions(loaded)),
+        ("Config", config(loaded)),
+        ("Doctor", findings.to_string()),
+        ("GPUs and driver files", driver.unwrap_or("The driver does not answer.\n".into())),
+        ("Device nodes", nodes(&loaded.lenient().driver_root)?),
+        ("Recent failures", recent_failures()),
+    ];
+    let text = sections.map(|(title, body)| match body.as_str() {
+        "" => format!("## {title}\n\nNone.\n"),
+        _ => format!("## {title}\n\n{body}"),
+    });
+    print(&redact::redact(&text.join("\n"), &redact::Names::of_this_host())?)
+}
+
+fn versions(loaded: &Loaded) -> String {
+    let kernel = rustix::system::uname();
+    let [release, machine] = [kernel.release(), kernel.machine()].map(|s| s.to_string_lossy());
+    let system = read("/etc/os-release");
+    let system = system.lines().find_map(|line| line.strip_prefix("PRETTY_NAME="));
+    let runtime = runtime::find(&loaded.lenient().runtimes).ok();
+    let runtime = runtime.and_then(|path| Command::new(path).arg("--version").output().ok());
+    let runtime = runtime.map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
+    let lines = [
+        ("rungpu", env!("CARGO_PKG_VERSION")),
+        ("system", system.unwrap_or_default().trim_matches('"')),
+        ("kernel", &format!("{release} {machine}")),
+        ("runtime", &runtime.unwrap_or_default()),
+        ("module", &read(format!("{PROC}/version"))),
+        ("run as", if crate::linux::user::is_rootless() { "an ordinary user" } else { "root" }),
+    ];
+    let line = |(name, text): (&str, &str)| {
+        format!("{name:9}{}\n", OneLine(text.lines().next().unwrap_or("not found")))
+    };
+    lines.map(line).concat()
+}
+
+/// Comments are left out: they are most of the packaged file, and may be anybody's notes.
+fn config(loaded: &Loaded) -> String {
+    let mut shown = String::new();
+    for path in loaded.path.iter().chain(&loaded.nvidia_path) {
+        shown += &format!("{}:\n", path.display());
+        for line in read(path).lines().map(str::trim) {
+            if !line.is_empty() && !line.starts_with('#') {
+                shown += &format!("    {}\n", OneLine(line));
+            }
+        }
+    }
+    shown
+}
+
+fn nodes(driver_root: &Path) -> Result<String> {
+    let mut table = Table::new(["NODE", "NUMBER", "MODE", "UID", "GID"]);
+    let mut roots = vec![Path::new("/"), driver_root];
+    roots.dedup();
+    for root in roots {
+        let dev = glob::Pattern::escape(&root.join("dev").to_string_lossy());
+        for names in ["nvidia*", "nvidia*/*", "dri/*"] {
+            for path in glob::glob(&format!("{dev}/{names}"))?.flatten() {
+                let Some(node) = path.metadata().ok().filter(|node| !node.is_dir()) else {
+                    continue;
+                };
+                let (major, minor) =
+                    (rustix::fs::major(node.rdev()), rustix::fs::minor(node.rdev()));
+                let (number, mode) = (format!("{major}:{minor}"), node.mode() & 0o777);
+                let mode = format!("{mode:03o}");
+                table.row([&path.display(), &number, &mode, &node.uid(), &node.gid()]);
+            }
+        }
+    }
+    Ok(table.render())
+}
+
+fn recent_failures() -> String {
+    let lines = failures::recent().into_iter().map(|failure| {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(failure.time.min(u32::MAX.into()));
+        let (time, command) = (humantime::format_rfc3339_seconds(time), failure.command.join(" "));
+        format!("{time} {}\n    {}\n", OneLine(&command), OneLine(&failure.message))
+    });
+    lines.collect()
+}
+
+fn read(path: impl AsRef<Path>) -> String {
+    text::decode(&file::read(path, 256 << 10).unwrap_or_default()).into_owned()
+}

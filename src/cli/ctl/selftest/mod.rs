@@ -1,0 +1,173 @@
+//! `rungpuctl selftest`: proves, step by step, that containers can compute on this host's GPUs.
+
+pub mod probe;
+mod running;
+mod steps;
+
+use std::collections::BTreeSet;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cli::allocate::{self, Holder, Way};
+use crate::config::Loaded;
+use crate::driver::{Host, Refresh};
+use crate::gpu::Device;
+use crate::lease::{self, Lease, Ledger, Life};
+use crate::linux::user;
+use crate::oci::runtime;
+use crate::request::{Claim, Request, Wait};
+use crate::select;
+use probe::Check;
+use running::{Probe, Through};
+use steps::{Skip, Steps, need};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args, loaded: &Loaded) -> Result<ExitCode> {
+    let mut steps = Steps::new(args.json);
+    let host = steps.take("discovery", discover(loaded));
+    steps.check("host nvidia-smi", || compare_with_smi(need(&host)?));
+    steps.check("host kernel", || kernel_on_host(need(&host)?, loaded));
+
+    let containers = steps.take("containers", plain_container(loaded));
+    let host = || need(&containers).and(need(&host));
+    for (name, through) in [("shim", Through::Shim), ("hook", Through::Hook)] {
+        let checks = [Check::Load, Check::Smi, Check::Open, Check::Kernel];
+        let started = host().and_then(|host| Container::start(through, host, loaded, &checks));
+        let container = steps.take(&format!("{name} start"), started.map(Container::described));
+        let driver = steps.take(&format!("{name} driver"), need(&container).and_then(driver_loads));
+        steps.check(&format!("{name} nvidia-smi"), || smi_sees_its_own(need(&container)?));
+        steps.check(&format!("{name} isolation"), || no_other_opens(need(&container)?));
+        steps.check(&format!("{name} kernel"), || kernel_ran(&need(&driver)?.probe));
+    }
+    steps.check("two counts", || two_counts(host()?, loaded));
+    Ok(if steps.finish()? { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn discover(loaded: &Loaded) -> Result<(Host, String)> {
+    let host = Host::load(loaded.strict()?, Refresh::Always)?;
+    let why = || host.missing.first().map_or("the driver finds no GPU".into(), ToString::to_string);
+    let model = &host.gpus.first().with_context(why)?.model;
+    let (driver, count) = (&host.driver, host.gpus.len());
+    let message = format!("driver {driver}, GPUs: {count}, the first of which is {model}");
+    Ok((host, message))
+}
+
+fn compare_with_smi(host: &Host) -> Result<String> {
+    if let Some(gpu) = host.lost().next() {
+        bail!("{gpu}");
+    }
+    let smi = host.files.iter().find(|file| file.name.ends_with("nvidia-smi"));
+    let smi = smi.ok_or(Skip("nvidia-smi is not installed".into()))?;
+    let links = running::driver_links(host)?;
+    let listed =
+        probe::listed_by_smi(Command::new(&smi.path).env("LD_LIBRARY_PATH", links.path()))?;
+    expect_listed(&listed, host.devices())?;
+    Ok("it lists the same GPUs as rungpu".into())
+}
+
+fn kernel_on_host(host: &Host, loaded: &Loaded) -> Result<String> {
+    // Whoever may not record a lease can still use a free GPU, as their containers can.
+    let (gpus, lease) =
+        take(Way::Command, 1, host, loaded).or_else(|_| take(Way::Preview, 1, host, loaded))?;
+    let gpu = gpus.first().context("no GPU was granted")?;
+    let note = if lease.is_some() { "" } else { ", without a lease" };
+    let probe = Probe::on_host(host, gpu.uuid(), &[Check::Kernel]);
+    lease.into_iter().for_each(Lease::release);
+    Ok(format!("{} on GPU {gpu}{note}", kernel_ran(&probe?)?))
+}
+
+/// A host that cannot run any container has no fault of rungpu's.
+fn plain_container(loaded: &Loaded) -> Result<((), String)> {
+    let cannot = |why| Skip(format!("this machine cannot run containers: {why:#}"));
+    ensure!(!user::is_rootless(), Skip("only the host's root can run the test containers".into()));
+    let runtime = runtime::find(&loaded.lenient().runtimes).map_err(cannot)?;
+    Probe::in_container(Through::Runtime, loaded, &[], &[]).map_err(cannot)?;
+    Ok(((), format!("{} runs a container without a GPU", runtime.display())))
+}
+
+/// A running test container, and the GPU that the ledger says it holds.
+struct Container<'a> {
+    probe: Probe,
+    gpu: Device<'a>,
+}
+
+impl<'a> Container<'a> {
+    fn start(through: Through, host: &'a Host, loaded: &Loaded, checks: &[Check]) -> Result<Self> {
+        take(Way::Preview, 1, host, loaded)?;
+        // With a minor that no GPU has, the cgroup is put to the test on a host with one GPU too.
+        let mut minors = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.minor.0));
+        minors.extend((0..).find(|minor| !minors.contains(minor)));
+        let probe = Probe::in_container(through, loaded, checks, &minors)?;
+
+        let entries = lease::everyone(&Ledger::open_to_read()?)?;
+        let mut records = entries.iter().flat_map(|entry| &entry.record);
+        let record = records.find(|record| record.id.as_ref() == Some(&probe.id));
+        match select::by_uuids(&record.context("the container has no lease")?.devices, host)?[..] {
+            [gpu] => Ok(Self { probe, gpu }),
+            ref gpus => bail!("RUNGPU_COUNT=1 was given {} GPUs", gpus.len()),
+        }
+    }
+
+    fn described(self) -> (Self, String) {
+        let message = format!("a container with RUNGPU_COUNT=1 holds GPU {}", self.gpu);
+        (self, message)
+    }
+}
+
+fn driver_loads<'c, 'a>(container: &'c Container<'a>) -> Result<(&'c Container<'a>, String)> {
+    container.probe.found(Check::Load)?;
+    Ok((container, "libcuda loads, and cuInit succeeds".into()))
+}
+
+fn smi_sees_its_own(Container { probe, gpu }: &Container) -> Result<String> {
+    expect_listed(probe.found(Check::Smi)?, [gpu.gpu.whole(), *gpu].into_iter())?;
+    Ok(format!("it lists GPU {gpu} and no other"))
+}
+
+fn no_other_opens(Container { probe, gpu }: &Container) -> Result<String> {
+    let (open, own) = (probe.found(Check::Open)?, gpu.gpu.minor.0.to_string());
+    if let Some(other) = open.iter().find(|minor| **minor != own) {
+        bail!("open: the container may open /dev/nvidia{other}, which it was not given");
+    }
+    ensure!(open.contains(&own), "open: the container may not open its own {}", gpu.gpu.node());
+    Ok(format!("it may open {} and no other GPU", gpu.gpu.node()))
+}
+
+fn kernel_ran(probe: &Probe) -> Result<String> {
+    Ok(format!("a PTX kernel computed {} numbers correctly", probe.found(Check::Kernel)?.concat()))
+}
+
+fn two_counts(host: &Host, loaded: &Loaded) -> Result<String> {
+    take(Way::Preview, 2, host, loaded).map_err(|why| Skip(format!("it needs two GPUs: {why}")))?;
+    let first = Container::start(Through::Shim, host, loaded, &[])?;
+    let second = Container::start(Through::Hook, host, loaded, &[])?;
+    ensure!(first.gpu != second.gpu, "both containers were given GPU {}", first.gpu);
+    Ok(format!("two containers at once got GPUs {} and {}", first.gpu, second.gpu))
+}
+
+fn expect_listed<'a>(listed: &[String], devices: impl Iterator<Item = Device<'a>>) -> Result<()> {
+    let listed = BTreeSet::from_iter(listed.iter().map(String::as_str));
+    let expected = BTreeSet::from_iter(devices.map(|device| device.uuid()));
+    ensure!(listed == expected, "nvidia-smi -L: it lists {listed:?}, but should list {expected:?}");
+    Ok(())
+}
+
+fn take<'a>(
+    way: Way,
+    count: usize,
+    host: &'a Host,
+    loaded: &Loaded,
+) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
+    let wait = Some(Wait(Duration::ZERO));
+    let request = Request::for_command(Claim { count: Some(count), wait, ..Claim::default() })?;
+    let holder = Holder { way, label: "rungpuctl selftest".into(), id: None, life: Life::ours()? };
+    allocate::allocate(&request, host, loaded.strict()?, holder)
+}

@@ -1,0 +1,173 @@
+//! Starting the probe: on the host, or in a container that is made of the host's own files.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::ValueEnum;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::probe::{self, Check, Findings};
+use crate::cli::{hook_entry, sibling};
+use crate::config::Loaded;
+use crate::driver::{Host, Library, nodes};
+use crate::linux::elf::{self, Abi};
+use crate::linux::file::STANDARD_PATH;
+use crate::oci::bundle::SPEC_NAME;
+use crate::oci::edit::HOOK_NAME;
+use crate::oci::runtime;
+
+/// The parts of glibc that the driver is linked to, and we may not be.
+const FOR_THE_DRIVER: [&str; 4] = ["libdl.so.2", "libm.so.6", "libpthread.so.0", "librt.so.1"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Through {
+    /// The runtime alone, and no GPU.
+    Runtime,
+    Shim,
+    Hook,
+}
+
+/// A probe that has reported. Dropping this ends it, and with it its container and lease.
+pub struct Probe {
+    /// The id of its container.
+    pub id: String,
+    child: Child,
+    findings: Findings,
+    /// Its bundle, or its links to the driver.
+    _dir: TempDir,
+}
+
+impl Probe {
+    pub fn on_host(host: &Host, uuid: &str, checks: &[Check]) -> Result<Self> {
+        let dir = driver_links(host)?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(arguments(checks)).env("CUDA_VISIBLE_DEVICES", uuid);
+        Self::start(command.env("LD_LIBRARY_PATH", dir.path()), String::new(), dir)
+    }
+
+    /// A container that asks for one GPU, and tries to open those with these minors.
+    pub fn in_container(
+        through: Through,
+        loaded: &Loaded,
+        checks: &[Check],
+        minors: &[u32],
+    ) -> Result<Self> {
+        let dir = tempfile::Builder::new().prefix("rungpu-selftest-").tempdir()?;
+        let id = dir.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let mut args = [vec!["/rungpuctl".into()], arguments(checks)].concat();
+        args.extend(nodes::gpu_major()?.map(|major| format!("--major={major}")));
+        args.extend(minors.iter().map(|minor| format!("--minor={minor}")));
+        fs::create_dir(dir.path().join("rootfs"))?;
+        fs::write(dir.path().join(SPEC_NAME), spec(through, loaded, args)?.to_string())?;
+        let mut command = Command::new(match through {
+            Through::Shim => sibling("rungpu")?,
+            _ => runtime::find(&loaded.lenient().runtimes)?,
+        });
+        Self::start(command.args(["run", "--bundle"]).arg(dir.path()).arg(&id), id, dir)
+    }
+
+    fn start(command: &mut Command, id: String, dir: TempDir) -> Result<Self> {
+        let name = Path::new(command.get_program()).display().to_string();
+        let mut errors = tempfile::tempfile()?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone()?);
+        let child = command.spawn().with_context(|| format!("cannot run {name}"))?;
+        let mut probe = Self { id, child, findings: Findings::new(), _dir: dir };
+        let mut line = String::new();
+        BufReader::new(probe.child.stdout.take().context("it has no stdout")?)
+            .read_line(&mut line)?;
+        if let Ok(findings) = serde_json::from_str(&line) {
+            probe.findings = findings;
+            return Ok(probe);
+        }
+        let status = probe.child.wait()?;
+        let mut said = String::new();
+        errors.rewind().and_then(|()| errors.read_to_string(&mut said))?;
+        bail!("{name} ended with {status}: {}", said.lines().last().unwrap_or("it gave no reason"))
+    }
+
+    pub fn found(&self, check: Check) -> Result<&[String]> {
+        let finding = self.findings.get(&check).context("the probe did not check it")?;
+        finding.as_deref().map_err(|error| anyhow!("{error}"))
+    }
+}
+
+impl Drop for Probe {
+    fn drop(&mut self) {
+        // This closes its stdin first.
+        let _ = self.child.wait();
+    }
+}
+
+/// A directory in which the loader finds the driver, wherever the host keeps that.
+pub fn driver_links(host: &Host) -> Result<TempDir> {
+    let dir = TempDir::with_prefix("rungpu-selftest-")?;
+    for library in host.libraries.iter().filter(|library| library.abi == Abi::NATIVE) {
+        std::os::unix::fs::symlink(&library.path, dir.path().join(&library.soname))?;
+    }
+    Ok(dir)
+}
+
+fn arguments(checks: &[Check]) -> Vec<String> {
+    let names = checks.iter().filter_map(Check::to_possible_value);
+    [probe::COMMAND.into()].into_iter().chain(names.map(|name| name.get_name().into())).collect()
+}
+
+fn spec(through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {
+    let mut capabilities = vec!["CAP_MKNOD"];
+    if !loaded.lenient().policy.accept_env_when_unprivileged {
+        capabilities.push("CAP_SYS_ADMIN");
+    }
+    let mut mounts = vec![
+        json!({"destination": "/proc", "type": "proc", "source": "proc"}),
+        json!({"destination": "/dev", "type": "tmpfs", "source": "tmpfs", "options": ["mode=755"]}),
+        json!({"destination": "/sys", "type": "sysfs", "source": "sysfs", "options": ["ro"]}),
+    ];
+    mounts.extend(own_files()?.into_iter().map(|(source, destination)| {
+        json!({"destination": destination, "source": source, "options": ["bind", "ro"]})
+    }));
+    let hook = hook_entry(loaded)?;
+    let hook = json!({"path": hook.path, "args": [HOOK_NAME, "prestart"], "env": hook.env});
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "rootfs"},
+        "mounts": mounts,
+        "process": {
+            "args": args,
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "env": [format!("PATH={STANDARD_PATH}"), "RUNGPU_COUNT=1"],
+            "capabilities":
+                {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+        },
+        "hooks": {"prestart": Vec::from_iter((through == Through::Hook).then_some(hook))},
+        "linux": {
+            "namespaces": (["ipc", "mount", "network", "pid"].map(|kind| json!({"type": kind}))),
+            "resources": {"devices": [{"allow": false, "access": "rwm"}]},
+        },
+    }))
+}
+
+/// This program with its loader and libraries: each one's path on the host, and in the container.
+fn own_files() -> Result<Vec<(PathBuf, PathBuf)>> {
+    let program = std::env::current_exe()?;
+    let loader =
+        elf::interpreter(&fs::File::open(&program)?).context("it has no dynamic loader")?;
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let mapped = maps.lines().filter_map(|line| line.get(line.find('/')?..));
+    let mut libraries = Vec::from_iter(mapped.filter_map(|path| Library::at(path.as_ref())));
+    let libc = libraries.iter().find(|library| library.soname == "libc.so.6");
+    let libdir =
+        libc.and_then(|libc| libc.path.parent()).context("glibc is not loaded")?.to_owned();
+    libraries.extend(FOR_THE_DRIVER.iter().filter_map(|name| Library::at(&libdir.join(name))));
+
+    let mut files = vec![(program, "/rungpuctl".into()), (loader.clone(), loader.clone())];
+    files.push((loader, Abi::NATIVE.interpreter().into()));
+    files.extend(libraries.into_iter().map(|library| (library.path, libdir.join(library.soname))));
+    files.sort_by(|a, b| a.1.cmp(&b.1));
+    files.dedup_by(|a, b| a.1 == b.1);
+    Ok(files)
+}

@@ -1,0 +1,112 @@
+//! `nvidia-container-cli configure`: the hook, with its request in flags.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::cli::hook;
+use crate::config::Config;
+use crate::oci::bundle::{Bundle, SPEC_NAME};
+use crate::oci::state::State;
+use crate::request::{Capabilities, Request};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(short, long)]
+    pid: u32,
+    #[arg(short, long, value_name = "IDS")]
+    device: Vec<String>,
+    #[arg(short, long, value_name = "EXPR")]
+    require: Vec<String>,
+    /// Has no effect: ldconfig is never run
+    #[arg(short, long, value_name = "PATH")]
+    ldconfig: Option<String>,
+    #[arg(short, long)]
+    compute: bool,
+    #[arg(short, long)]
+    utility: bool,
+    #[arg(short, long)]
+    video: bool,
+    #[arg(short, long)]
+    graphics: bool,
+    #[arg(short = 'D', long)]
+    display: bool,
+    #[arg(short, long)]
+    ngx: bool,
+    #[arg(long)]
+    compat32: bool,
+    #[arg(long, value_name = "all")]
+    mig_config: Option<String>,
+    #[arg(long, value_name = "all")]
+    mig_monitor: Option<String>,
+    #[arg(long, value_name = "IDS")]
+    imex_channel: Vec<String>,
+    #[arg(long)]
+    no_cgroups: bool,
+    #[arg(long)]
+    no_persistenced: bool,
+    #[arg(long)]
+    no_fabricmanager: bool,
+    #[arg(long)]
+    no_gsp_firmware: bool,
+    #[arg(long)]
+    no_cntlibs: bool,
+    #[arg(long, value_parser = ["mount", "ldconfig", "disabled"])]
+    cuda_compat_mode: Option<String>,
+    rootfs: PathBuf,
+}
+
+pub fn run(args: &Args, mut config: Config) -> Result<()> {
+    let bundle = bundle_of(&args.rootfs)?;
+    let request = super::request(&args.device, args.variables(&bundle))?;
+    let capabilities = args.capabilities().intersection(config.policy.allow_capabilities);
+
+    config.cuda_compat &= !args.no_cntlibs && args.cuda_compat_mode.as_deref() != Some("disabled");
+    for (left_out, pattern) in [
+        (args.no_persistenced, "nvidia-persistenced"),
+        (args.no_fabricmanager, "nvidia-fabricmanager"),
+        (args.no_gsp_firmware, "gsp*.bin"),
+    ] {
+        config.files.exclude.extend(left_out.then(|| glob::Pattern::new(pattern)).transpose()?);
+    }
+    let id = bundle.dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let state = State { id, pid: args.pid, bundle: bundle.dir.clone() };
+    hook::serve(&state, &bundle, Request { capabilities, ..request }, &config, !args.no_cgroups)
+}
+
+/// containerd has the bundle just above the root. It says which mounts are the user's.
+fn bundle_of(rootfs: &Path) -> Result<Bundle> {
+    let rootfs = std::fs::canonicalize(rootfs)
+        .with_context(|| format!("cannot find {}", rootfs.display()))?;
+    let above = Bundle::open(rootfs.parent().unwrap_or(&rootfs), Path::new(SPEC_NAME)).ok();
+    let its_own = above.filter(|bundle| bundle.rootfs().is_ok_and(|its| its == rootfs));
+    Ok(its_own.unwrap_or_else(|| Bundle::bare(&rootfs)))
+}
+
+impl Args {
+    /// The flags as the variables that say the same. Ours have no flags, and stay the container's.
+    fn variables(&self, bundle: &Bundle) -> Vec<String> {
+        let asker = bundle.asker();
+        let ours = asker.env.with_prefix("RUNGPU_");
+        let mut env = Vec::from_iter(ours.map(|(name, value)| format!("{name}={value}")));
+        env.push(format!("NVIDIA_IMEX_CHANNELS={}", self.imex_channel.join(",")));
+        env.extend((0..).zip(&self.require).map(|(n, text)| format!("NVIDIA_REQUIRE_{n}={text}")));
+        env.extend(self.mig_config.iter().map(|ids| format!("NVIDIA_MIG_CONFIG_DEVICES={ids}")));
+        env.extend(self.mig_monitor.iter().map(|ids| format!("NVIDIA_MIG_MONITOR_DEVICES={ids}")));
+        env
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let flags = [
+            (self.compat32, Capabilities::COMPAT32),
+            (self.compute, Capabilities::COMPUTE),
+            (self.display, Capabilities::DISPLAY),
+            (self.graphics, Capabilities::GRAPHICS),
+            (self.ngx, Capabilities::NGX),
+            (self.utility, Capabilities::UTILITY),
+            (self.video, Capabilities::VIDEO),
+        ];
+        let given = flags.into_iter().filter_map(|(is_set, one)| is_set.then_some(one));
+        given.fold(Capabilities::empty(), Capabilities::union)
+    }
+}

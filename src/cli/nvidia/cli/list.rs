@@ -1,0 +1,67 @@
+//! `nvidia-container-cli list`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::config::Config;
+use crate::driver::nodes::Nodes;
+use crate::driver::{Host, Kind, table};
+use crate::linux::elf::Abi;
+use crate::request::{Capabilities, Request};
+use crate::{plan, select};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(short, long, value_name = "IDS")]
+    device: Vec<String>,
+    #[arg(short, long)]
+    libraries: bool,
+    #[arg(short, long)]
+    binaries: bool,
+    #[arg(short, long)]
+    ipcs: bool,
+    #[arg(short, long)]
+    firmwares: bool,
+    #[arg(long)]
+    compat32: bool,
+}
+
+pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
+    let files = |kind| {
+        let of_kind = host.files.iter().filter(|file| file.kind == kind);
+        Vec::from_iter(of_kind.map(|file| file.path.clone()))
+    };
+    let libraries = |abi| {
+        let of_abi = host.libraries.iter().filter(|library| library.abi == abi);
+        Vec::from_iter(of_abi.map(|library| library.path.clone()))
+    };
+    let channels = table::channels(Capabilities::all()).map(|(on_host, _)| host.root.join(on_host));
+    let groups = [
+        (args.binaries, files(Kind::Program)),
+        (args.libraries, libraries(Abi::NATIVE)),
+        (args.libraries && args.compat32, libraries(Abi::I386)),
+        (args.ipcs, channels.filter(|path| path.exists()).collect()),
+        (args.firmwares, files(Kind::Firmware)),
+    ];
+
+    let everything = args.device.is_empty() && groups.iter().all(|(is_wanted, _)| !is_wanted);
+    let mut paths = match args.device.as_slice() {
+        [] if everything => nodes(&["all".into()], host, config)?,
+        [] => Vec::new(),
+        devices => nodes(devices, host, config)?,
+    };
+    let wanted = groups.into_iter().filter(|(is_wanted, _)| *is_wanted || everything);
+    paths.extend(wanted.flat_map(|(_, paths)| paths));
+    let inside = paths.iter().map(|path| path.strip_prefix(&host.root).unwrap_or(path));
+    Ok(inside.map(|path| format!("{}\n", Path::new("/").join(path).display())).collect())
+}
+
+/// That command knows nothing of `/dev/dri`.
+fn nodes(devices: &[String], host: &Host, config: &Config) -> Result<Vec<PathBuf>> {
+    let capabilities = Capabilities::COMPUTE.union(Capabilities::DISPLAY);
+    let request = Request { capabilities, ..super::request(devices, Vec::new())? };
+    let devices = select::named(&request.devices, request.origin, host)?;
+    let nodes = Nodes::preview(&plan::needs(&request, &devices), config)?.nodes.into_iter();
+    Ok(nodes.filter(|node| !node.path.starts_with("/dev/dri")).map(|node| node.source).collect())
+}

@@ -1,0 +1,82 @@
+//! `nvidia-container-cli`.
+
+mod configure;
+mod info;
+mod list;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+
+use super::INTERFACE;
+use crate::cli::print;
+use crate::config::Loaded;
+use crate::driver::{Host, Refresh};
+use crate::logging;
+use crate::request::{Asker, Environment, Policy, Request};
+
+/// NVIDIA's low-level container command, as rungpu provides it.
+#[derive(Parser)]
+#[command(name = "nvidia-container-cli", infer_long_args = true, arg_required_else_help = true)]
+struct Cli {
+    #[arg(short = 'k', long)]
+    load_kmods: bool,
+    #[arg(short, long, value_name = "PATH")]
+    root: Option<PathBuf>,
+    #[arg(short, long, value_name = "FILE")]
+    debug: Option<PathBuf>,
+    /// Has no effect: the libraries are found without it
+    #[arg(short, long, value_name = "FILE")]
+    ldcache: Option<PathBuf>,
+    /// Has no effect: ldconfig is never run
+    #[arg(short, long)]
+    no_pivot: bool,
+    #[arg(short = 'V', long)]
+    version: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Give a created container its GPUs
+    Configure(configure::Args),
+    /// Describe the driver and the GPUs
+    Info {
+        #[arg(long)]
+        csv: bool,
+    },
+    /// List the driver's device nodes and files
+    List(list::Args),
+}
+
+pub fn run() -> Result<()> {
+    let cli: Cli = super::parse()?;
+    if cli.version {
+        let theirs = format!("cli-version: {INTERFACE}\nlib-version: {INTERFACE}");
+        return print(&format!("{theirs}\nbuild revision: rungpu {}\n", env!("CARGO_PKG_VERSION")));
+    }
+    let mut config = Loaded::read().strict()?.clone();
+    config.load_modules &= cli.load_kmods;
+    config.driver_root = cli.root.unwrap_or(config.driver_root);
+    logging::add_debug_log(cli.debug.as_deref());
+    let host = || Host::load(&config, Refresh::Always);
+    match cli.command.context("no command was given; see --help")? {
+        Command::Info { csv } => print(&info::render(&host()?, csv)),
+        Command::List(args) => print(&list::render(&args, &host()?, &config)?),
+        Command::Configure(args) => configure::run(&args, config),
+    }
+}
+
+/// Whoever runs this command is trusted, so the policy for variables does not apply.
+fn request(devices: &[String], mut env: Vec<String>) -> Result<Request> {
+    let list = if devices.is_empty() { "none".into() } else { devices.join(",") };
+    env.push(format!("NVIDIA_VISIBLE_DEVICES={list}"));
+    let env = Environment::new(env.iter().map(String::as_str));
+    let asker = Asker { env, privileged: true, ..Asker::default() };
+    let request = Request::read(&asker, &Policy::default())?;
+    let request = request.context("--device names nothing; leave it out")?;
+    ensure!(request.cdi_names.is_empty(), "--device does not take CDI names");
+    Ok(Request { origin: "--device", ..request })
+}

@@ -1,0 +1,84 @@
+//! NVIDIA's command lines, translated into ours. Each name is a link to one of our programs.
+
+pub mod cdi_hook;
+pub mod cli;
+pub mod ctk;
+mod ctk_config;
+
+use std::convert::Infallible;
+use std::env;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+
+use crate::config::Loaded;
+use crate::logging;
+use crate::oci::grant::Mode;
+
+/// The release of NVIDIA's toolkit whose interface we have. Scripts compare it with a minimum.
+const INTERFACE: &str = "1.20.0";
+pub const RUNTIME: &str = "nvidia-container-runtime";
+
+pub fn runtime() -> Result<Infallible> {
+    if env::args_os().nth(1).is_some_and(|flag| flag == "--version") {
+        // The runtime beneath then prints its own.
+        let _ = writeln!(std::io::stdout(), "NVIDIA Container Runtime version {}\n", version());
+    }
+    super::shim::main(Mode::Everything)
+}
+
+/// `[-config FILE] [-debug] [-version] COMMAND`, with one dash or two.
+pub fn runtime_hook() -> Result<()> {
+    logging::init(logging::Options::default(), true);
+    let (mut args, mut config) = (env::args_os().skip(1), None::<PathBuf>);
+    while let Some(arg) = args.next() {
+        let arg = arg.to_string_lossy();
+        match arg.strip_prefix('-').map(|flag| flag.trim_start_matches('-')) {
+            Some("config") => config = args.next().map(PathBuf::from),
+            Some(flag) if flag.starts_with("config=") => {
+                config = flag.split_once('=').map(|pair| pair.1.into())
+            }
+            Some("debug") => log::set_max_level(log::LevelFilter::Debug),
+            Some("version") => {
+                let line = format!("NVIDIA Container Runtime Hook version {}\n", version());
+                return super::print(&line);
+            }
+            None if arg == "prestart" => {
+                return super::hook::prestart(&Loaded::read_with(config), None, Mode::Plain);
+            }
+            None if arg == "poststart" || arg == "poststop" => return Ok(()),
+            _ => bail!("{arg:?} is not supported; the command is `prestart`"),
+        }
+    }
+    bail!("no command was given; it is `prestart`")
+}
+
+/// A flag that we lack is refused by name, in one line.
+fn parse<T: clap::Parser>() -> Result<T> {
+    parse_from(env::args_os())
+}
+
+fn parse_from<T: clap::Parser>(args: impl Iterator<Item = std::ffi::OsString>) -> Result<T> {
+    T::try_parse_from(args).map_err(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        let text = error.to_string();
+        let first = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+        let first = first.split_whitespace().collect::<Vec<_>>().join(" ");
+        anyhow::anyhow!(
+            "{first}; this {} is rungpu's, and --help shows what it supports",
+            called_as()
+        )
+    })
+}
+
+pub fn called_as() -> String {
+    let program = env::args_os().next().unwrap_or_default();
+    Path::new(&program).file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+fn version() -> String {
+    format!("{INTERFACE}\ncommit: rungpu {}", env!("CARGO_PKG_VERSION"))
+}

@@ -1,0 +1,183 @@
+//! Finding the driver's files other than its libraries.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::libraries::{Library, NVML};
+use super::search::Search;
+use crate::linux::elf::{self, Abi};
+use crate::linux::file::STANDARD_PATH;
+use crate::version::Version;
+
+/// A kind of file, which has its own places on a host.
+#[derive(Clone, Copy, Debug, Deserialize, Hash, PartialEq, Serialize)]
+pub enum Kind {
+    Program,
+    /// Beneath `/etc` or `/usr/share`, whichever the distribution prefers.
+    Data,
+    /// A module of the X server.
+    Xorg,
+    Firmware,
+    /// Named by the config.
+    Added,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+pub struct DriverFile {
+    pub kind: Kind,
+    /// The pattern that found it.
+    pub pattern: String,
+    /// Its path beneath the directory in which that was looked for.
+    pub name: PathBuf,
+    /// On the host, without links.
+    pub path: PathBuf,
+    /// The libraries that it names, if it is a manifest for the loader of Vulkan, EGL or OpenCL.
+    pub mentions: Vec<PathBuf>,
+    /// The dynamic loader that it names, if it is a program.
+    pub interpreter: Option<PathBuf>,
+}
+
+impl DriverFile {
+    /// A loader that finds two manifests for one library lists each GPU twice.
+    fn makes_needless(&self, other: &Self) -> bool {
+        let library = |file: &Self| {
+            let name = file.mentions.first()?.file_name()?.to_str()?;
+            name.split(".so").next().map(str::to_owned)
+        };
+        let is_twin = self.name.parent() == other.name.parent()
+            && library(self).is_some_and(|ours| Some(ours) == library(other));
+        self.kind == other.kind && (self.name.ends_with(&other.name) || is_twin)
+    }
+}
+
+/// In a pattern, `{version}` is the driver's and `{processor}` the host's. Its last component
+/// may have wildcards.
+pub fn find(
+    search: &Search,
+    driver: &Version,
+    libraries: &[Library],
+    wanted: impl Iterator<Item = (Kind, &'static str)>,
+) -> Result<Vec<DriverFile>> {
+    let nvml = libraries.iter().find(|l| l.stem() == NVML && l.abi == Abi::NATIVE);
+    let libdir = nvml.and_then(|nvml| search.inside(nvml.path.parent()?)).unwrap_or_default();
+    let mut found: Vec<DriverFile> = Vec::new();
+    for (kind, pattern) in wanted {
+        let expanded = pattern.replace("{version}", driver.as_str());
+        let expanded = expanded.replace("{processor}", Abi::NATIVE.processor());
+        for dir in directories(kind, &libdir) {
+            for name in matches(search, &dir, Path::new(&expanded))? {
+                let Some((node, path)) = search.file(&dir.join(&name)) else { continue };
+                let program = node.open().ok().flatten().filter(|_| kind == Kind::Program);
+                let file = DriverFile {
+                    kind,
+                    pattern: pattern.to_owned(),
+                    mentions: mentions(search, kind, &dir.join(&name)),
+                    interpreter: program.and_then(|program| elf::interpreter(&program)),
+                    name,
+                    path,
+                };
+                if !found.iter().any(|earlier| earlier.makes_needless(&file)) {
+                    found.push(file);
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Takes in a file that the config names.
+pub fn add(
+    search: &Search,
+    path: &Path,
+    libraries: &mut Vec<Library>,
+    files: &mut Vec<DriverFile>,
+) -> Result<()> {
+    let (_, real) = search.file(path).context("it is not a file in the driver root")?;
+    // A position-independent program looks like a library inside.
+    match Library::read(search, path).filter(|library| library.name.contains(".so")) {
+        Some(library) => {
+            libraries.retain(|old| (old.abi, &old.soname) != (library.abi, &library.soname));
+            libraries.push(Library { added: true, ..library });
+        }
+        None => files.push(DriverFile {
+            kind: Kind::Added,
+            pattern: String::new(),
+            name: path.to_owned(),
+            path: real,
+            mentions: Vec::new(),
+            interpreter: None,
+        }),
+    }
+    Ok(())
+}
+
+/// Those that belong with `libdir` come first: two drivers may be installed.
+fn directories(kind: Kind, libdir: &Path) -> Vec<PathBuf> {
+    // Debian pairs /usr/lib/<triplet>/nvidia/<flavour> with /usr/lib/nvidia/<flavour>.
+    let flavour =
+        libdir.file_name().filter(|_| libdir.parent().is_some_and(|p| p.ends_with("nvidia")));
+    let mut dirs = Vec::from_iter(flavour.map(|name| Path::new("/usr/lib/nvidia").join(name)));
+    let paths = |paths: &[&str]| paths.iter().map(PathBuf::from).collect::<Vec<_>>();
+    // A driver in /usr/local/nvidia/lib64 keeps the rest of its files in /usr/local/nvidia.
+    let prefix = libdir.parent().unwrap_or(libdir);
+    match kind {
+        Kind::Program => {
+            dirs.extend([libdir.join("bin"), prefix.join("bin")]);
+            dirs.extend(std::env::split_paths(STANDARD_PATH));
+            // Flatcar, NixOS and Bottlerocket.
+            dirs.extend(paths(&["/opt/bin", "/run/current-system/sw/bin"]));
+            let beneath_lib = libdir.to_str().and_then(|dir| dir.rsplit_once("/usr/lib/"));
+            dirs.extend(
+                beneath_lib.map(|(top, rest)| format!("{top}/usr/libexec/{rest}/bin").into()),
+            );
+        }
+        Kind::Data => {
+            dirs = vec![prefix.join("etc"), prefix.join("share"), prefix.into(), libdir.into()];
+            let system =
+                ["/etc", "/usr/local/share", "/usr/share", "/run/opengl-driver/share", "/"];
+            // The system's own prefix comes after /etc, as it does for the loaders.
+            let place = if prefix == Path::new("/usr") { 0 } else { dirs.len() };
+            dirs.splice(place..place, paths(&system));
+        }
+        Kind::Xorg => {
+            dirs.push(libdir.join("nvidia/xorg"));
+            for xorg in [libdir.join("xorg"), "/usr/lib/xorg".into(), "/usr/lib64/xorg".into()] {
+                dirs.extend(["drivers", "extensions"].map(|sub| xorg.join("modules").join(sub)));
+            }
+        }
+        Kind::Firmware => {
+            let custom = fs::read_to_string("/sys/module/firmware_class/parameters/path");
+            let custom = PathBuf::from(custom.unwrap_or_default().trim());
+            let release = rustix::system::uname().release().to_string_lossy().into_owned();
+            dirs = Vec::from_iter(custom.is_absolute().then_some(custom));
+            for base in paths(&["/lib/firmware/updates", "/lib/firmware"]) {
+                dirs.extend([base.join(&release), base]);
+            }
+            dirs.push(prefix.join("firmware"));
+        }
+        Kind::Added => dirs.clear(),
+    }
+    dirs
+}
+
+fn matches(search: &Search, dir: &Path, pattern: &Path) -> Result<Vec<PathBuf>> {
+    let last = pattern.file_name().unwrap_or_default().to_string_lossy();
+    if !last.contains('*') {
+        return Ok(vec![pattern.to_owned()]);
+    }
+    let glob = glob::Pattern::new(&last)?;
+    let listing = search.dir(&dir.join(pattern.with_file_name("")));
+    let names = listing.into_iter().flat_map(|listing| listing.1);
+    Ok(names.filter(|name| glob.matches(name)).map(|name| pattern.with_file_name(name)).collect())
+}
+
+fn mentions(search: &Search, kind: Kind, path: &Path) -> Vec<PathBuf> {
+    let is_text = kind == Kind::Data && path.extension().is_some_and(|e| e == "json" || e == "icd");
+    let text = is_text.then(|| search.read(path, 64 << 10)).flatten().unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    let words = text.split(['"', '\n']).map(str::trim).filter(|word| word.contains(".so"));
+    words.map(PathBuf::from).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+}

@@ -1,0 +1,102 @@
+//! Looking for files in the driver root, while noting what the answer depends on.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::CWD;
+
+use crate::linux::ld_conf;
+use crate::linux::tree::{Node, Tree};
+
+/// What changes when a file is replaced or written, or a directory's entries do.
+pub type Stamp = Option<(u64, u64, i64, i64)>;
+
+pub fn stamp(path: &Path) -> Stamp {
+    let file = fs::metadata(path).ok()?;
+    Some((file.dev(), file.ino(), file.ctime(), file.ctime_nsec()))
+}
+
+pub struct Search {
+    tree: Tree,
+    /// The driver root, without links.
+    pub root: PathBuf,
+    /// Host paths, each stamped before it was read.
+    consulted: RefCell<BTreeMap<PathBuf, Stamp>>,
+}
+
+impl Search {
+    pub fn new(root: &Path) -> Result<Self> {
+        let node = Node::at(CWD, root).with_context(|| {
+            format!("cannot open {} (driver-root in rungpu's config)", root.display())
+        })?;
+        Ok(Self {
+            root: node.host_path()?,
+            tree: Tree::new(node),
+            consulted: RefCell::new([(root.to_owned(), stamp(root))].into()),
+        })
+    }
+
+    pub fn consulted(self) -> Vec<(PathBuf, Stamp)> {
+        self.consulted.into_inner().into_iter().collect()
+    }
+
+    /// A directory, as its path in the driver root without links, and the names in it.
+    pub fn dir(&self, path: &Path) -> Option<(PathBuf, Vec<String>)> {
+        let node = self.watch(path).filter(Node::is_dir)?;
+        let mut names: Vec<String> = node.names().ok()?.collect();
+        names.sort();
+        Some((self.inside(&node.host_path().ok()?)?, names))
+    }
+
+    /// A regular file, and its path on the host without links.
+    pub fn file(&self, path: &Path) -> Option<(Node, PathBuf)> {
+        // One look at a directory covers all its names, but these change all the time.
+        let is_busy = |dir: &&Path| ["/", "/etc"].iter().any(|busy| *dir == Path::new(busy));
+        self.watch(path.parent().filter(|dir| !is_busy(dir)).unwrap_or(path));
+        let node = self.tree.resolve(path).ok()?.filter(|node| node.kind().is_file())?;
+        let real = node.host_path().ok()?;
+        self.note(real.parent()?.to_owned());
+        Some((node, real))
+    }
+
+    pub fn read(&self, path: &Path, limit: usize) -> Option<Vec<u8>> {
+        self.watch(path)?.read(limit).ok()
+    }
+
+    /// The path in the driver root of a path on the host.
+    pub fn inside(&self, real: &Path) -> Option<PathBuf> {
+        Some(Path::new("/").join(real.strip_prefix(&self.root).ok()?))
+    }
+
+    /// Notes `path`, or the directory in which it or an ancestor would appear.
+    fn watch(&self, path: &Path) -> Option<Node> {
+        let resolve = |path| self.tree.resolve(path).ok().flatten();
+        let (depth, node) =
+            path.ancestors().enumerate().find_map(|(n, p)| Some((n, resolve(p)?)))?;
+        let real = node.host_path().ok()?;
+        // Busy directories such as /run and /etc change all the time: note the missing name.
+        match depth.checked_sub(1).and_then(|n| path.ancestors().nth(n)?.file_name()) {
+            Some(missing) => self.note(real.join(missing)),
+            None => self.note(real),
+        }
+        (depth == 0).then_some(node)
+    }
+
+    fn note(&self, real: PathBuf) {
+        self.consulted.borrow_mut().entry(real).or_insert_with_key(|path| stamp(path));
+    }
+}
+
+impl ld_conf::Files for Search {
+    fn read(&self, path: &Path) -> Option<Vec<u8>> {
+        self.read(path, ld_conf::MAX_SIZE)
+    }
+
+    fn list(&self, directory: &Path) -> Vec<String> {
+        self.dir(directory).map(|(_, names)| names).unwrap_or_default()
+    }
+}

@@ -1,0 +1,199 @@
+//! The BPF program with which cgroup v2 filters access to devices.
+//!
+//! It is called with a pointer in r1 to three words: the access and device type, the major and
+//! the minor. It returns 1 to allow.
+
+use std::collections::VecDeque;
+
+/// The number of a character device.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub struct DeviceNumber {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl std::fmt::Display for DeviceNumber {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}:{}", self.major, self.minor)
+    }
+}
+
+pub type Instruction = [u8; 8];
+
+/// One line of a device policy. What it leaves open, it matches.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule {
+    pub allow: bool,
+    pub kind: Option<u32>,
+    pub major: Option<u32>,
+    pub minor: Option<u32>,
+    pub access: u32,
+}
+
+pub const BLOCK: u32 = 1;
+pub const CHARACTER: u32 = 2;
+pub const MKNOD: u32 = 1;
+pub const READ: u32 = 2;
+pub const WRITE: u32 = 4;
+const ANY_ACCESS: u32 = MKNOD | READ | WRITE;
+
+const LOAD_WORD: u8 = 0x61;
+const AND_32: u8 = 0x54;
+const JUMP_IF_EQUAL: u8 = 0x15;
+const JUMP_IF_DIFFERENT: u8 = 0x55;
+const MOVE_32: u8 = 0xb4;
+const EXIT: u8 = 0x95;
+
+impl Rule {
+    fn allowing(major: u32, minor: Option<u32>) -> Self {
+        Self { allow: true, kind: Some(CHARACTER), major: Some(major), minor, access: ANY_ACCESS }
+    }
+
+    /// Answers if the rule matches, and otherwise goes on. It leaves r1 alone.
+    ///
+    /// Each test loads its word anew. What the verifier has learned of a register in one rule
+    /// then ends with it, and the paths that it follows do not multiply.
+    fn compile(&self) -> Vec<Instruction> {
+        let mut tests = Vec::new();
+        let mut test = |offset, mask, jump, value| tests.push((offset, mask, jump, value));
+        self.kind.inspect(|&kind| test(0, 0xffff, JUMP_IF_DIFFERENT, kind));
+        self.major.inspect(|&major| test(4, u32::MAX, JUMP_IF_DIFFERENT, major));
+        self.minor.inspect(|&minor| test(8, u32::MAX, JUMP_IF_DIFFERENT, minor));
+        match self.allow {
+            _ if self.access == ANY_ACCESS => {}
+            true => test(0, (!self.access & ANY_ACCESS) << 16, JUMP_IF_DIFFERENT, 0),
+            false => test(0, self.access << 16, JUMP_IF_EQUAL, 0),
+        }
+        // Built from the end, so that each jump knows how much it skips.
+        let mut code = VecDeque::from(answering(self.allow.into()));
+        for (offset, mask, jump, value) in tests.into_iter().rev() {
+            let skipped = i16::try_from(code.len()).unwrap_or(i16::MAX);
+            code.push_front(instruction(jump, 2, 0, skipped, value));
+            if mask != u32::MAX {
+                code.push_front(instruction(AND_32, 2, 0, 0, mask));
+            }
+            code.push_front(instruction(LOAD_WORD, 2, 1, offset, 0));
+        }
+        code.into()
+    }
+}
+
+/// Whether the last of `rules` that has a say in opening this character device allows it.
+pub fn allows(rules: &[Rule], device: DeviceNumber) -> bool {
+    let fits = |wanted: Option<u32>, actual| wanted.is_none_or(|wanted| wanted == actual);
+    let has_a_say = |rule: &&Rule| {
+        let numbers = fits(rule.major, device.major) && fits(rule.minor, device.minor);
+        numbers && fits(rule.kind, CHARACTER) && rule.access & (READ | WRITE) != 0
+    };
+    rules.iter().rfind(has_a_say).is_some_and(|rule| rule.allow)
+}
+
+/// A program that allows `devices`, and answers for any other device as `program` does.
+/// Jumps are relative, so that can follow our tests unchanged.
+pub fn allowing(devices: &[DeviceNumber], program: &[Instruction]) -> Vec<Instruction> {
+    let tests = devices
+        .iter()
+        .flat_map(|device| Rule::allowing(device.major, Some(device.minor)).compile());
+    tests.chain(program.iter().copied()).collect()
+}
+
+/// The program that a runtime makes of a spec's rules, of which the last that matches counts.
+pub fn from_rules(rules: &[Rule]) -> Vec<Instruction> {
+    // What runc and crun both allow in every container: making nodes, and /dev/null, zero, full,
+    // random, urandom, tty, ptmx and the terminals.
+    let mknod = Rule { allow: true, kind: None, major: None, minor: None, access: MKNOD };
+    let usual = [(1, 3), (1, 5), (1, 7), (1, 8), (1, 9), (5, 0), (5, 2)]
+        .map(|(a, b)| Rule::allowing(a, Some(b)));
+    let mut program = Vec::new();
+    for rule in [mknod, Rule::allowing(136, None)].iter().chain(&usual).chain(rules.iter().rev()) {
+        let code = rule.compile();
+        program.extend(&code);
+        // The verifier refuses code that cannot be reached.
+        if code == answering(rule.allow.into()) {
+            return program;
+        }
+    }
+    program.extend(answering(0));
+    program
+}
+
+/// In little-endian order, like every ABI that has a driver.
+fn instruction(code: u8, target: u8, source: u8, offset: i16, value: u32) -> Instruction {
+    let ([o0, o1], [v0, v1, v2, v3]) = (offset.to_le_bytes(), value.to_le_bytes());
+    [code, source << 4 | target, o0, o1, v0, v1, v2, v3]
+}
+
+/// A program that gives every device the same answer.
+pub fn answering(answer: u32) -> [Instruction; 2] {
+    [instruction(MOVE_32, 0, 0, 0, answer), instruction(EXIT, 0, 0, 0, 0)]
+}
+
+/// Runs a program made of our own instructions. The end-to-end tests have the kernel do it.
+#[cfg(any(test, fuzzing))]
+pub fn interpret(program: &[Instruction], context: [u32; 3]) -> Option<u32> {
+    let (mut registers, mut at) = ([0u32; 16], 0);
+    loop {
+        let [code, operands, o0, o1, value @ ..] = *program.get(at)?;
+        let offset = usize::from(u16::from_le_bytes([o0, o1]));
+        let value = u32::from_le_bytes(value);
+        let target = registers.get_mut(usize::from(operands & 15))?;
+        match code {
+            LOAD_WORD => *target = *context.get(offset / 4)?,
+            AND_32 => *target &= value,
+            MOVE_32 => *target = value,
+            JUMP_IF_DIFFERENT => at += if *target == value { 0 } else { offset },
+            JUMP_IF_EQUAL => at += if *target == value { offset } else { 0 },
+            EXIT => return Some(*target),
+            _ => return None,
+        }
+        at += 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn rule() -> impl Strategy<Value = Rule> {
+        use prop::option::of;
+        (any::<bool>(), of(1..3u32), of(7..9u32), of(0..2u32), 1..8u32).prop_map(
+            |(allow, kind, major, minor, access)| Rule { allow, kind, major, minor, access },
+        )
+    }
+
+    fn number() -> impl Strategy<Value = DeviceNumber> {
+        (0..3u32, 0..3u32).prop_map(|(major, minor)| DeviceNumber { major, minor })
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_last_rule_that_matches_counts(
+            rules in prop::collection::vec(rule(), 0..6),
+            access in prop_oneof![Just(READ), Just(WRITE)],
+            (kind, major, minor) in (1..3u32, 7..9u32, 0..2u32),
+        ) {
+            let fits = |wanted: Option<u32>, actual| wanted.is_none_or(|wanted| wanted == actual);
+            let matches = |rule: &&Rule| {
+                let numbers = fits(rule.major, major) && fits(rule.minor, minor);
+                rule.access & access != 0 && fits(rule.kind, kind) && numbers
+            };
+            let expected = rules.iter().rfind(matches).is_some_and(|rule| rule.allow);
+            let answer = interpret(&from_rules(&rules), [access << 16 | kind, major, minor]);
+            prop_assert_eq!(answer, Some(expected.into()));
+        }
+
+        #[test]
+        fn only_the_named_character_devices_change_their_answer(
+            devices in prop::collection::vec(number(), 0..5),
+            (access, kind, opened) in (1..8u32, 1..3u32, number()),
+        ) {
+            let program = allowing(&devices, &answering(7));
+            let named = kind == CHARACTER && devices.contains(&opened);
+            let answer = interpret(&program, [access << 16 | kind, opened.major, opened.minor]);
+            prop_assert_eq!(answer, Some(if named { 1 } else { 7 }));
+        }
+    }
+}

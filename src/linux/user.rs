@@ -1,0 +1,56 @@
+//! Who we are running as, and where that user keeps things.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use crate::linux::file;
+
+/// Where root keeps what lasts until the next boot.
+pub const RUN_DIR: &str = "/run/rungpu";
+
+/// Whether we are not the host's root. A rootless engine is root in its own user namespace.
+pub fn is_rootless() -> bool {
+    /// The kernel gives the first user namespace this fixed number.
+    const FIRST: u64 = 0xEFFF_FFFD;
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        !rustix::process::geteuid().is_root()
+            || fs::metadata("/proc/self/ns/user").is_ok_and(|ns| ns.ino() != FIRST)
+    });
+    *ANSWER
+}
+
+/// Whether we administer this system. The root of a system container does, though it is rootless.
+pub fn is_admin() -> bool {
+    !is_rootless()
+        || rustix::process::geteuid().is_root()
+            && fs::metadata("/").is_ok_and(|root| root.uid() == 0)
+}
+
+/// A rootless user's `~/.config`.
+pub fn own_config_dir() -> Option<PathBuf> {
+    let directory = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
+    let base = directory("XDG_CONFIG_HOME").or_else(|| Some(directory("HOME")?.join(".config")))?;
+    (!is_admin()).then_some(base)
+}
+
+/// Where the engines that this user runs have their config.
+pub fn config_dir() -> PathBuf {
+    own_config_dir().unwrap_or_else(|| "/etc".into())
+}
+
+/// Where this user keeps what lasts until the next boot, if there is a place that nobody else can
+/// write to.
+pub fn run_dir() -> Option<PathBuf> {
+    let personal = env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
+    let mut dirs = [PathBuf::from(RUN_DIR)].into_iter().chain(personal);
+    dirs.find(|dir| {
+        let found = fs::symlink_metadata(dir).or_else(|_| {
+            file::create_dir(dir, 0o755)?;
+            fs::symlink_metadata(dir)
+        });
+        let me = rustix::process::geteuid().as_raw();
+        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
+    })
+}

@@ -1,0 +1,97 @@
+//! The devices that a count, or a joined lease, may give.
+
+use anyhow::{Result, bail, ensure};
+
+use super::requirements::{check, facts};
+use super::{by_uuids, covers, named, without_missing};
+use crate::driver::Host;
+use crate::gpu::Device;
+use crate::request::{DeviceList, Request};
+
+/// Those that the list admits, that are in the pool, and that meet the conditions.
+pub fn candidates<'a>(
+    request: &Request,
+    count: usize,
+    pool: &DeviceList,
+    host: &'a Host,
+) -> Result<Vec<Device<'a>>> {
+    let matching = request.claim.matching.as_ref();
+    let admitted = named(&without_missing(&request.devices, host), request.origin, host)?;
+    // CUDA cannot use a GPU whole while MIG is on.
+    let parts = |device: Device<'a>| match (device.mig, &device.gpu.migs) {
+        (None, Some(_)) => device.gpu.slices().collect(),
+        _ => vec![device],
+    };
+    let mut found: Vec<Device> = admitted.into_iter().flat_map(parts).collect();
+    found = host.devices().filter(|device| found.contains(device)).collect();
+    let mut limits = Vec::from_iter((request.devices != DeviceList::All).then_some(request.origin));
+    let mut narrow = |limit, found: &mut Vec<Device>, keep: &dyn Fn(&Device) -> bool| {
+        let before = found.len();
+        found.retain(keep);
+        limits.extend((found.len() < before).then_some(limit));
+    };
+
+    narrow("the pool in rungpu's config", &mut found, &|device| covers(pool, device));
+    // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
+    let asks_for_mig = request.devices.names_mig() || matching.is_some_and(|m| m.names_profile());
+    if !asks_for_mig && found.iter().any(|device| device.mig.is_none()) {
+        narrow("MIG, whose devices a count takes by profile", &mut found, &|device| {
+            device.mig.is_none()
+        });
+    }
+    if let Some(matching) = matching {
+        narrow(&matching.origin, &mut found, &|device| matching.holds(&facts(host, Some(*device))));
+    }
+    let meets = |device: &Device| check(&request.requirements, host, &[*device]);
+    if let Some(first) = found.first().filter(|_| found.iter().all(|device| meets(device).is_err()))
+    {
+        meets(first)?;
+    }
+    narrow("NVIDIA_REQUIRE_*", &mut found, &|device| meets(device).is_ok());
+
+    if found.len() < count {
+        let plural = if count == 1 { "" } else { "s" };
+        let missing = |state| host.missing.iter().filter(|gpu| gpu.state() == state).count();
+        let missing = ["lost", "forbidden"].map(|state| (missing(state), state));
+        let missing = missing.iter().filter(|(number, _)| *number > 0);
+        let lost =
+            String::from_iter(missing.map(|(number, state)| format!(", and {number} {state}")));
+        let limits = if limits.is_empty() {
+            String::new()
+        } else {
+            format!(" within the limits of {}", limits.join(" and "))
+        };
+        bail!(
+            "{count} GPU{plural} requested, but this host has {}{limits}{lost} (see `rungpuctl \
+             list`)",
+            found.len()
+        );
+    }
+    Ok(found)
+}
+
+/// The devices of a `rungpuctl run` that a container gets: all, or those that its list names.
+pub fn within_lease<'a>(
+    request: &Request,
+    uuids: &[String],
+    host: &'a Host,
+) -> Result<Vec<Device<'a>>> {
+    let leased = by_uuids(uuids, host)?;
+    let devices = match &request.devices {
+        DeviceList::All => leased.clone(),
+        list => named(list, request.origin, host)?,
+    };
+    ensure!(
+        devices.iter().all(|device| leased.contains(device)),
+        "{} names {}, but RUNGPU_LEASE holds {}; ask for `all` to get those",
+        request.origin,
+        Device::list(&devices),
+        Device::list(&leased)
+    );
+    ensure!(
+        request.claim.count.is_none_or(|count| count == devices.len()),
+        "RUNGPU_LEASE gives {} GPUs, which is not RUNGPU_COUNT; set only one of them",
+        devices.len()
+    );
+    Ok(devices)
+}

@@ -1,0 +1,58 @@
+//! The last failed starts, for `rungpuctl status`: crun discards what a hook prints.
+//!
+//! They are a JSON array in `failures` in the user's run directory. The file is disposable.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::linux::{file, sys, user};
+
+const NAME: &str = "failures";
+const KEPT: usize = 5;
+
+#[derive(Deserialize, Serialize)]
+pub struct Failure {
+    /// In seconds since 1970.
+    pub time: u64,
+    pub container: String,
+    pub message: String,
+    /// Our own command line, which for the shim is the runtime's.
+    #[serde(default)]
+    pub command: Vec<String>,
+}
+
+/// Two failures at once may lose one. The system's log has them all.
+pub fn record(container: &str, error: &anyhow::Error) {
+    let command: Vec<String> = std::env::args_os()
+        .take(64)
+        .map(|arg| arg.to_string_lossy().chars().take(256).collect())
+        .collect();
+    log::debug!("failed as {command:?}");
+    let Some(dir) = user::run_dir() else { return };
+    let mut failures = read(&dir);
+    failures.push(Failure {
+        time: sys::unix_time(),
+        container: container.chars().take(256).collect(),
+        command,
+        message: format!("{error:#}").chars().take(2000).collect(),
+    });
+    failures.drain(..failures.len().saturating_sub(KEPT));
+    if let Ok(json) = serde_json::to_vec(&failures) {
+        let _ = file::replace(&dir.join(NAME), &json, None);
+    }
+}
+
+/// Root's and our own, the oldest first.
+pub fn recent() -> Vec<Failure> {
+    let ours = user::run_dir().filter(|dir| dir != Path::new(user::RUN_DIR));
+    let mut failures = read(Path::new(user::RUN_DIR));
+    failures.extend(ours.iter().flat_map(|dir| read(dir)));
+    failures.sort_by_key(|failure| failure.time);
+    failures
+}
+
+fn read(dir: &Path) -> Vec<Failure> {
+    let bytes = file::read(dir.join(NAME), 256 << 10);
+    serde_json::from_slice(&bytes.unwrap_or_default()).unwrap_or_default()
+}

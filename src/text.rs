@@ -1,0 +1,127 @@
+//! Text as people type and save it, and as we show it back to them.
+
+use std::borrow::Cow;
+use std::fmt::{self, Display, Write};
+use std::time::Duration;
+
+/// Decodes a text file: UTF-8, or what its byte order mark says.
+///
+/// Invalid bytes become U+FFFD, as they do in the runtimes' JSON readers.
+pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
+    encoding_rs::UTF_8.decode(bytes).0
+}
+
+/// Parses plain digits. `str::parse` would also take a sign.
+pub fn number<T: std::str::FromStr>(text: &str) -> Option<T> {
+    let digits = text.bytes().all(|byte| byte.is_ascii_digit());
+    digits.then(|| text.parse().ok())?
+}
+
+/// The items between commas, without blanks around them and without the empty ones.
+pub fn items(text: &str) -> Vec<&str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+}
+
+/// Parses `90s`, `10m` or `1h 30m`. A bare number is seconds.
+pub fn duration(text: &str) -> Option<Duration> {
+    let text = text.trim().to_ascii_lowercase();
+    let seconds = number(&text).map(Duration::from_secs);
+    seconds.or_else(|| humantime::parse_duration(&text).ok())
+}
+
+/// The number of the line that has the byte at `offset`, from 1.
+pub fn line_at(text: impl AsRef<[u8]>, offset: usize) -> usize {
+    text.as_ref().iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1
+}
+
+/// The value of `key` in the `Key: value` lines of a procfs file.
+pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    let mut pairs = text.lines().filter_map(|line| line.split_once(':'));
+    pairs.find(|pair| pair.0 == key).map(|pair| pair.1.trim())
+}
+
+/// The valid word that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(64).collect();
+    let distance = |other: &&str| strsim::damerau_levenshtein(&word.to_lowercase(), other);
+    valid.into_iter().min_by_key(distance)
+}
+
+/// Joins sorted numbers, and runs of them as ranges: `0-2,5`.
+pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
+    let mut runs: Vec<(u32, u32)> = Vec::new();
+    for number in numbers {
+        match runs.last_mut() {
+            Some((_, last)) if last.checked_add(1) == Some(number) => *last = number,
+            _ => runs.push((number, number)),
+        }
+    }
+    let show = |&(first, last): &(u32, u32)| match first == last {
+        true => first.to_string(),
+        false => format!("{first}-{last}"),
+    };
+    runs.iter().map(show).collect::<Vec<_>>().join(",")
+}
+
+/// Shows someone else's text in a message: quoted, escaped and cut to a readable length.
+pub struct Quoted<'a>(pub &'a str);
+
+impl Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let shown: String = self.0.chars().take(80).collect();
+        let cut = if shown.len() < self.0.len() { "..." } else { "" };
+        write!(f, "{shown:?}{cut}")
+    }
+}
+
+/// Shows text with its control characters escaped, so that it can neither forge a line of a
+/// log nor drive a terminal.
+pub struct OneLine<'a>(pub &'a str);
+
+impl Display for OneLine<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c.is_control() {
+            true => write!(f, "{}", c.escape_default()),
+            false => f.write_char(c),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn ranges_join_runs() {
+        assert_eq!(ranges([0, 1, 2, 5, 7, 8]), "0-2,5,7-8");
+    }
+
+    #[test]
+    fn durations_are_read_as_typed() {
+        for (text, seconds) in [("0", 0), ("90", 90), (" 90S ", 90), ("10M", 600)] {
+            assert_eq!(duration(text), Some(Duration::from_secs(seconds)));
+        }
+        assert_eq!([duration("-1"), duration("soon"), duration("")], [None; 3]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_byte_order_mark_changes_nothing(text in "[a-z]\\PC*") {
+            let marked = format!("\u{feff}{text}");
+            let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [text.as_bytes(), marked.as_bytes(), &little, &big] {
+                prop_assert_eq!(decode(bytes), text.as_str());
+            }
+        }
+
+        #[test]
+        fn shown_text_has_no_control_characters(text in "(?s).*") {
+            let shown = format!("{}{}", Quoted(&text), OneLine(&text));
+            prop_assert!(!shown.contains(char::is_control));
+        }
+    }
+}
