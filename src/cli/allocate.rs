@@ -13,8 +13,8 @@ use crate::lease::{self, Ask, Lease, Life, Patience};
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::oci::bundle::Bundle;
 use crate::request::{DeviceList, Request, Wait};
+use crate::select;
 use crate::text::OneLine;
-use crate::{engine, select};
 
 /// Who is asking.
 pub struct Holder<'a> {
@@ -29,7 +29,7 @@ impl<'a> Holder<'a> {
     pub fn container(way: Way, bundle: &Bundle, id: &'a str, life: Life) -> Self {
         // Engines show their ids cut to twelve digits.
         let short_id = || id.chars().take(if id.len() == 64 { 12 } else { usize::MAX }).collect();
-        let name = bundle.name().or_else(|| engine::container_name(bundle, id));
+        let name = bundle.name().or_else(|| crate::oci::engine::container_name(bundle, id));
         Self { way, label: name.unwrap_or_else(short_id), id: Some(id), life }
     }
 }

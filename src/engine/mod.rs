@@ -7,7 +7,6 @@ mod containerd;
 mod crio;
 mod docker;
 mod k3s;
-mod names;
 mod podman;
 #[cfg(test)]
 mod tests;
@@ -17,8 +16,6 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-
-pub use names::container_name;
 
 use crate::linux::{file, user};
 use crate::oci::runtime;

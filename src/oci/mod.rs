@@ -3,6 +3,7 @@
 pub mod bundle;
 pub mod cdi;
 pub mod edit;
+pub mod engine;
 pub mod grant;
 pub mod runtime;
 pub mod state;
