@@ -9,7 +9,7 @@ use crate::linux::elf::Object;
 use crate::linux::ld_cache::{Cache, Entry};
 use crate::linux::ld_conf;
 use crate::request::requirement::{Facts, GpuFacts, Requirement};
-use crate::request::{Asker, DeviceList, Environment, Policy, Request};
+use crate::request::{Container, DeviceList, Environment, Policy, Reading, Request};
 use crate::version::Version;
 
 /// Whatever is read survives an insertion and being written back.
@@ -45,8 +45,11 @@ pub fn elf(input: &[u8]) {
 /// input are other variables.
 pub fn selectors(input: &[u8]) {
     let read = |text: &str| {
-        let asker = Asker { env: Environment::new(text.lines()), ..Asker::default() };
-        Request::read(&asker, &Policy::default()).ok().flatten().map(|request| request.devices)
+        let container = Container { env: Environment::new(text.lines()), ..Container::default() };
+        Request::read(&container, Reading::Plain, &Policy::default())
+            .ok()
+            .flatten()
+            .map(|request| request.devices)
     };
     let text = format!("NVIDIA_VISIBLE_DEVICES={}", String::from_utf8_lossy(input));
     match read(&text) {

@@ -1,11 +1,10 @@
 //! What each program does, to be read from top to bottom.
 
-mod allocate;
 pub mod ctl;
 pub mod hook;
 pub mod nvidia;
 pub mod programs;
-mod request;
+
 pub mod shim;
 
 use std::env;

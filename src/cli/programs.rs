@@ -9,13 +9,13 @@ use crate::cli;
 use crate::cli::nvidia::{self, called_as};
 use crate::linux::sys;
 use crate::logging;
-use crate::oci::grant::Mode;
+use crate::request::Reading;
 
 pub fn shim() -> c_int {
     sys::start::init();
     let Err(error) = match called_as().as_str() {
         nvidia::RUNTIME => nvidia::runtime(),
-        _ => cli::shim::main(Mode::Plain),
+        _ => cli::shim::main(Reading::Plain),
     };
     report(&error).into()
 }

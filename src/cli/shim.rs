@@ -8,21 +8,19 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::allocate::{self, Holder, Way};
-use super::request;
 use crate::config::Loaded;
-use crate::driver::nodes::Nodes;
+use crate::container::Rootfs;
 use crate::lease::Life;
 use crate::linux::user;
+use crate::logging;
 use crate::oci::bundle::Bundle;
-use crate::oci::grant::{Grant, Mode};
+use crate::oci::grant::Grant;
 use crate::oci::runtime::{self, Action, Call};
-use crate::request::Request;
-use crate::start::failures;
-use crate::{logging, plan};
+use crate::request::{Reading, Request};
+use crate::start::{self, Caller, failures};
 
 /// Becomes the runtime, unless it fails.
-pub fn main(mode: Mode) -> Result<Infallible> {
+pub fn main(usual: Reading) -> Result<Infallible> {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let call = &Call::scan(&args);
     logging::init(call.log.clone(), false);
@@ -32,8 +30,10 @@ pub fn main(mode: Mode) -> Result<Infallible> {
         None => runtime::find(&config.lenient().runtimes)?,
     };
     match call.action {
-        Action::Create | Action::Run => prepare_bundle(call, &config, mode)
-            .inspect_err(|error| failures::record(&call.id, error))?,
+        Action::Create | Action::Run => {
+            prepare_bundle(call, &config, config.nvidia.reading.unwrap_or(usual))
+                .inspect_err(|error| failures::record(&call.id, error))?
+        }
         Action::Restore => refuse_gpus(call, &config)?,
         Action::Other => {}
     }
@@ -42,49 +42,40 @@ pub fn main(mode: Mode) -> Result<Infallible> {
 }
 
 /// Makes every check that needs no live container, and only then changes `config.json`.
-fn prepare_bundle(call: &Call, loaded: &Loaded, mode: Mode) -> Result<()> {
+fn prepare_bundle(call: &Call, loaded: &Loaded, usual: Reading) -> Result<()> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     bundle.revoke()?;
-    let mode = match bundle.has_orphaned_cdi_hooks() {
-        true => Mode::Cdi,
-        false if loaded.nvidia.legacy_mode => Mode::Plain,
-        false => mode,
-    };
-    // An engine that knows CDI has acted on the annotations already, and left them.
-    let is_served =
-        mode != Mode::Cdi && bundle.has_cdi_hooks() && !bundle.cdi_annotations().is_empty();
-    let request = if is_served { None } else { request::read(&bundle, loaded, mode)? };
-    let Some((mut request, config)) = request else { return bundle.save() };
+    let container = bundle.container(&call.id)?;
+    let Some(reading) = start::reading_for(&container, usual) else { return bundle.save() };
+    let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
+    let Some(requested) = start::read(&container, caller, loaded)? else { return bundle.save() };
     // The hook would refuse a root that is missing, or is the host's.
-    bundle.rootfs()?;
-    let host = request::host_for(config, &mut request, false)?;
-    let hook = super::hook_entry(loaded)?;
+    Rootfs::path(&container)?;
+    let (hook, is_chosen_by_us) = (super::hook_entry(loaded)?, requested.request.claim.assigns());
+
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
-    let way = if call.action == Action::Create { Way::Create } else { Way::Run };
-    let holder = Holder::container(way(bundle.key()), &bundle, &call.id, Life::ours()?);
-    let (devices, lease) = allocate::for_container(&request, &host, config, &bundle, holder)?;
-    let nodes = Nodes::find(&plan::needs(&request, &devices), config)?;
-    // A rootless runtime can neither make nodes nor filter them, and some fail if they are asked
-    // to. The hook binds them.
-    let nodes = if user::is_rootless() { Nodes::default() } else { nodes };
-    nodes.link_for_systemd();
-
-    let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
-    let token = lease.map(|lease| lease.token().to_string());
-    let mut grant = Grant::new(uuids, token, bundle.spec_path.clone(), call.log.clone());
-    grant.mode = mode;
-    if request.claim.assigns() && !devices.is_empty() {
+    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    let plan = assignment.plan(None)?;
+    if !user::is_rootless() {
+        plan.nodes.link_for_systemd();
+    }
+    let token = assignment.lease.map(|lease| lease.token().to_string());
+    let mut grant = Grant::new(assignment.uuids, token, bundle.spec_path.clone(), call.log.clone());
+    grant.reading = reading;
+    if is_chosen_by_us && !grant.devices.is_empty() {
         grant.announce();
     }
-    bundle.grant(grant, &nodes, hook)?;
+    bundle.grant(&container, &plan, grant, hook)?;
     bundle.save()
 }
 
 /// A checkpoint holds no GPU's state, and restoring it would go past every check.
 fn refuse_gpus(call: &Call, config: &Loaded) -> Result<()> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
-    let asks = Request::read(&bundle.asker(), &config.lenient().policy)?.is_some();
+    let asks =
+        Request::read(&bundle.container(&call.id)?, Reading::Plain, &config.lenient().policy)?
+            .is_some();
     ensure!(
         !asks && !bundle.revoke()?,
         "{} asks for GPUs, and such a container cannot be restored; start it anew",

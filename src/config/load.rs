@@ -93,6 +93,13 @@ impl Loaded {
         self.error().map_or(Ok(&self.config), |(_, error)| Err(anyhow!("{error}")))
     }
 
+    /// Brings the rules for sharing GPUs up to date, unless the file is being edited and is broken.
+    pub fn refresh(self, config: &mut Config) {
+        if self.error.is_none() {
+            config.allocator = self.config.allocator;
+        }
+    }
+
     pub fn error(&self) -> Option<(&Path, &str)> {
         self.error.as_ref().map(|(path, error)| (path.as_path(), error.as_str()))
     }

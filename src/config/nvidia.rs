@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use toml::{Table, Value};
 
 use crate::linux::user;
+use crate::request::Reading;
 use crate::text;
 
 pub const VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
@@ -37,8 +38,8 @@ const WITHOUT_MEANING: &[&str] = &[
 #[derive(Default)]
 pub struct Translation {
     pub ours: Table,
-    /// Whether `nvidia-container-runtime` is to heed capabilities and requirements.
-    pub legacy_mode: bool,
+    /// How `nvidia-container-runtime` is to read requests, if its `mode` says so.
+    pub reading: Option<Reading>,
     /// Keys that are set, and that we cannot honour.
     pub dropped: Vec<String>,
 }
@@ -100,7 +101,7 @@ impl Translation {
             ("modes.jit-cdi.nvcdi-disable-hooks", _) if items == ["enable-cuda-compat"] => {
                 self.set("cuda-compat", false)
             }
-            ("mode", Some("legacy")) => self.legacy_mode = true,
+            ("mode", Some("legacy")) => self.reading = Some(Reading::Plain),
             ("mode", Some("auto" | "cdi" | "jit-cdi")) => {}
             ("modes.cdi.annotation-prefixes", _) if items == ["cdi.k8s.io/"] => {}
             ("modes.cdi.spec-dirs", _) if items == ["/etc/cdi", "/var/run/cdi"] => {}

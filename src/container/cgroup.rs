@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::{Process, systemd};
+use super::process::Process;
+use super::systemd;
 use crate::linux::cgroupfs::{CGROUPS, Cgroupfs};
 use crate::linux::device_filter::{self, DeviceNumber, Rule};
 use crate::linux::sys::bpf;

@@ -8,38 +8,54 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{self, Stat, StatVfsMountFlags};
 use rustix::io::Errno;
 
 use crate::linux::tree::{Node, Tree, identity};
-use crate::oci::bundle::Bundle;
+use crate::request::Container;
 
 pub struct Rootfs {
     pub tree: Tree,
     root: (u64, u64),
     /// Where the user's bind mounts are, and the identities of what they show.
     bound: Vec<(PathBuf, (u64, u64))>,
+    /// The file system of the host's `/dev`, which a caller may have bound in without telling us.
+    hosts_dev: u64,
     tmpfs_paths: Vec<PathBuf>,
     tmpfs_mounts: OnceCell<Vec<Node>>,
 }
 
 impl Rootfs {
-    pub fn new(root: Node, bundle: &Bundle) -> Self {
-        let (mut bound, mut tmpfs_paths) = (Vec::new(), Vec::new());
-        for mount in bundle.mounts() {
-            let path = Path::new("/").join(mount.destination);
-            match mount.bound.map(fs::stat) {
-                Some(source) => bound.push((path, source.as_ref().map_or((0, 0), identity))),
-                None if mount.fs_type == "tmpfs" => tmpfs_paths.push(path),
-                None => {}
-            }
-        }
+    /// The container's root on the host, without links.
+    pub fn path(container: &Container) -> Result<PathBuf> {
+        let path = container.root.as_ref().context("config.json has no root.path")?;
+        let real =
+            path.canonicalize().with_context(|| format!("cannot find {}", path.display()))?;
+        ensure!(
+            real != Path::new("/"),
+            "root.path is the host's own root, which rungpu does not change"
+        );
+        Ok(real)
+    }
+
+    /// The root as our own mount namespace shows it.
+    pub fn open(container: &Container) -> Result<Self> {
+        Ok(Self::new(Node::at(fs::CWD, Self::path(container)?)?, container))
+    }
+
+    pub fn new(root: Node, container: &Container) -> Self {
+        let bound = container.mounts.iter().filter_map(|mount| {
+            let source = fs::stat(mount.bound.as_ref()?);
+            Some((mount.destination.clone(), source.as_ref().map_or((0, 0), identity)))
+        });
+        let tmpfs = container.mounts.iter().filter(|mount| mount.is_tmpfs);
         Self {
             root: identity(&root.stat),
             tree: Tree::new(root),
-            bound,
-            tmpfs_paths,
+            bound: bound.collect(),
+            hosts_dev: fs::stat("/dev").map_or(0, |dev| dev.st_dev),
+            tmpfs_paths: tmpfs.map(|mount| mount.destination.clone()).collect(),
             tmpfs_mounts: OnceCell::new(),
         }
     }
@@ -75,7 +91,8 @@ impl Rootfs {
 
     /// Whether this is a tmpfs that shows nothing of the host.
     pub fn is_private_tmpfs(&self, dir: &Node) -> bool {
-        let hosts = self.bound.iter().any(|(_, (device, _))| *device == dir.stat.st_dev);
+        let mut hosts = self.bound.iter().map(|(_, (device, _))| *device).chain([self.hosts_dev]);
+        let hosts = hosts.any(|device| device == dir.stat.st_dev);
         !hosts && fs::fstatfs(dir).is_ok_and(|fs| fs.f_type == libc::TMPFS_MAGIC)
     }
 

@@ -93,6 +93,13 @@ impl Host {
         })
     }
 
+    /// For whoever asks for all GPUs, and gets fewer than the host has.
+    pub fn warn_of_missing(&self) {
+        for gpu in &self.missing {
+            log::warn!("leaving out GPU {}, which is {}: {}", gpu.index, gpu.state(), gpu.reason());
+        }
+    }
+
     pub fn lost(&self) -> impl Iterator<Item = &MissingGpu> {
         self.missing.iter().filter(|gpu| gpu.is_lost())
     }

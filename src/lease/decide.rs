@@ -1,11 +1,106 @@
-//! The rules of the ledger, as pure functions.
+//! Who gets which GPUs. No I/O: [`decide`] sees only the values that it is given.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::choice::{self, Free};
 use crate::gpu::Device;
 use crate::request::Hold;
 
-/// A GPU, or one MIG device of it.
+/// Long enough for an engine to notice that the previous job has ended.
+const DEFAULT_WAIT: Duration = Duration::from_secs(3);
+/// A holder that has been ending for this long is stuck, and nobody waits for it unasked.
+pub const STUCK_AFTER: Duration = Duration::from_secs(60);
+/// In a choice, one process from outside the ledger outweighs any number of shared holders.
+const BUSY_LOAD: u64 = 1 << 32;
+
+/// What a request wants of the allocator.
+pub struct Want<'a> {
+    pub hold: Hold,
+    pub candidates: Vec<Device<'a>>,
+    /// How many of the candidates, unless it is all of them.
+    pub count: Option<usize>,
+    /// Whether it asked for `all`.
+    pub is_all: bool,
+    /// The candidates on which some process is computing.
+    pub busy: Vec<Device<'a>>,
+}
+
+/// What a request finds when it looks at the ledger.
+pub struct Snapshot {
+    /// The holders, and then the waiters that are ahead of it, in their order.
+    pub others: Vec<Party>,
+    pub waited: Duration,
+}
+
+pub struct Policy {
+    /// How long the request asked to wait, if it said so.
+    pub wait: Option<Duration>,
+    pub max_wait: Duration,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Decision<'a> {
+    /// A grant is all or nothing.
+    Grant(Vec<Device<'a>>),
+    Wait,
+    Refuse,
+}
+
+pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Decision<'a> {
+    let (party, others) = (want.party(), &snapshot.others);
+    let available = party.available(others);
+    if party.is_met_by(&available) {
+        return Decision::Grant(want.choose(&available, others));
+    }
+    // `docker restart` must not fail only because the old container is slow to end.
+    let has_grace = || {
+        policy.wait.is_none()
+            && snapshot.waited < STUCK_AFTER.min(policy.max_wait)
+            && party.is_nearly_met(others)
+    };
+    if snapshot.waited < policy.patience() || has_grace() {
+        Decision::Wait
+    } else {
+        Decision::Refuse
+    }
+}
+
+impl Policy {
+    /// How long a request waits for running holders.
+    pub fn patience(&self) -> Duration {
+        self.wait.unwrap_or(DEFAULT_WAIT).min(self.max_wait)
+    }
+}
+
+impl<'a> Want<'a> {
+    pub fn party(&self) -> Party {
+        let standing = Standing::Wants(self.count.unwrap_or(self.candidates.len()));
+        Party { hold: self.hold, units: self.candidates.iter().map(Unit::of).collect(), standing }
+    }
+
+    fn choose(&self, available: &[Unit], others: &[Party]) -> Vec<Device<'a>> {
+        let mut free = self.candidates.clone();
+        free.retain(|device| available.contains(&Unit::of(device)));
+        let Some(count) = self.count else { return free };
+        let load = |device: &Device| {
+            let holders =
+                others.iter().filter(|other| !matches!(other.standing, Standing::Wants(_)));
+            match holders.filter(|other| other.blocks(Hold::Exclusive, &Unit::of(device))).count() {
+                0 if self.busy.contains(device) => BUSY_LOAD,
+                sharers => sharers as u64,
+            }
+        };
+        let closeness =
+            free.iter().map(|a| free.iter().map(|b| a.closeness(b)).collect()).collect();
+        let chosen =
+            choice::choose(&Free { load: free.iter().map(load).collect(), closeness }, count);
+        chosen.into_iter().filter_map(|index| free.get(index).copied()).collect()
+    }
+}
+
+/// A GPU, or one MIG device of it, as the ledger records it.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Unit {
     pub minor: u32,
@@ -24,7 +119,7 @@ impl Unit {
     }
 }
 
-/// A holder, or a request.
+/// A holder or a waiter, as far as a decision depends on it.
 #[derive(Clone, Debug)]
 pub struct Party {
     pub hold: Hold,
@@ -56,7 +151,6 @@ impl Party {
         self.units.iter().copied().filter(is_free).collect()
     }
 
-    /// Whether `available` is enough. A grant is all or nothing.
     pub fn is_met_by(&self, available: &[Unit]) -> bool {
         matches!(self.standing, Standing::Wants(count) if available.len() >= count)
     }

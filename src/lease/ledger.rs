@@ -15,16 +15,18 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, RawDir};
 use serde::{Deserialize, Serialize};
 
-use super::Ask;
-use super::decide::Unit;
+use super::Holder;
+use super::decide::{Unit, Want};
 use super::life::Life;
 use super::name::Name;
+use crate::gpu::Device;
 use crate::linux::sys::unix_time;
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
@@ -41,7 +43,7 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Record {
-    version: u32,
+    pub(super) version: u32,
     /// The holder as its user knows it. It is only ever shown.
     pub label: String,
     /// The container's id, which is no key either.
@@ -61,18 +63,18 @@ pub struct Record {
 }
 
 impl Record {
-    pub(super) fn new(ask: &Ask, devices: Vec<String>, units: Vec<Unit>) -> Self {
+    pub(super) fn new(holder: &Holder, want: &Want, devices: &[Device]) -> Self {
         Self {
             version: VERSION,
-            label: ask.label.chars().take(128).collect(),
-            id: ask.id.map(|id| id.chars().take(256).collect()),
+            label: holder.label.chars().take(128).collect(),
+            id: holder.id.as_ref().map(|id| id.chars().take(256).collect()),
             since: unix_time(),
-            count: ask.count.unwrap_or(devices.len()),
-            wants_all: ask.wants_all,
-            is_run: ask.id.is_none(),
-            life: ask.life.clone(),
-            devices,
-            units,
+            devices: devices.iter().map(|device| device.uuid().into()).collect(),
+            units: devices.iter().map(Unit::of).collect(),
+            count: want.count.unwrap_or(devices.len()),
+            wants_all: want.is_all,
+            is_run: holder.id.is_none(),
+            life: holder.life.clone(),
         }
     }
 
@@ -81,9 +83,10 @@ impl Record {
     }
 }
 
+#[derive(Clone)]
 pub struct Ledger {
     /// `None` if root has not made it yet. It has no records then.
-    dir: Option<File>,
+    dir: Option<Rc<File>>,
     writable: bool,
 }
 
@@ -100,7 +103,7 @@ impl Ledger {
     pub fn open_to_read() -> Result<Self> {
         let dir = match File::open(DIR) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?),
+            dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?.into()),
         };
         Ok(Self { dir, writable: false })
     }
@@ -135,7 +138,7 @@ impl Ledger {
     }
 
     /// The lock keeps requests from deciding at once and then having to try again. Safety does not
-    /// rest on it (see `acquire.rs`), so whoever sits on it only makes others wait this long.
+    /// rest on it (see `ticket.rs`), so whoever sits on it only makes others wait this long.
     pub(super) fn lock(&self) -> Option<File> {
         let lock = open_lock(&Path::new(DIR).join("lock"), OFlags::empty()).ok()?;
         file::lock_within(&lock, LOCK_PATIENCE).ok()?.then_some(lock)
@@ -143,7 +146,7 @@ impl Ledger {
 
     /// The records' names at one instant: the kernel keeps a directory still during one call.
     pub(super) fn list(&self) -> Result<Vec<Name>> {
-        let Some(mut dir) = self.dir.as_ref() else {
+        let Some(mut dir) = self.dir.as_deref() else {
             return Ok(Vec::new());
         };
         io::Seek::rewind(&mut dir)?;
@@ -165,7 +168,7 @@ impl Ledger {
 
     /// A record and its owner, or `None` if it has been removed meanwhile.
     pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
-        let node = match Node::child_of(self.dir.as_ref()?, name.to_string()) {
+        let node = match Node::child_of(self.dir.as_deref()?, name.to_string()) {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
         };
@@ -176,7 +179,7 @@ impl Ledger {
     /// The file gets its name only when it is whole, and leaves nothing behind if we are killed.
     pub(super) fn write(&self, name: &Name, record: &Record) -> Result<()> {
         let write = || -> io::Result<()> {
-            let dir = self.dir.as_ref().ok_or(ErrorKind::NotFound)?;
+            let dir = self.dir.as_deref().ok_or(ErrorKind::NotFound)?;
             let flags = OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC;
             let mut file = File::from(rustix::fs::openat(dir, ".", flags, Mode::empty())?);
             file.write_all(&serde_json::to_vec(record)?)?;
@@ -195,12 +198,17 @@ impl Ledger {
         }
     }
 
+    /// Ends a lease. Every way in which one can end comes through here.
+    pub(super) fn retire(&self, name: &Name) {
+        self.remove(name);
+    }
+
     /// A record that stays, because it is another user's, is passed over by whoever reads it.
     pub(super) fn remove(&self, name: &Name) {
         for file in [name.to_string(), ending_mark(name.token)] {
             let _ = self
                 .dir
-                .as_ref()
+                .as_deref()
                 .filter(|_| self.writable)
                 .map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
         }
@@ -209,7 +217,7 @@ impl Ledger {
     /// How long ago someone first saw that this holder is ending. That may be now.
     pub(super) fn ending_for(&self, name: &Name) -> Duration {
         let mark = ending_mark(name.token);
-        let seen = self.dir.as_ref().and_then(|dir| {
+        let seen = self.dir.as_deref().and_then(|dir| {
             if self.writable {
                 let _ = rustix::fs::mknodat(
                     dir,

@@ -1,10 +1,9 @@
 //! Who holds which GPU.
 //!
-//! A lease belongs to a life, not to a cleanup step. It is a file that names some processes and
-//! perhaps a cgroup, and it has ended when those are gone, whether or not the file is. So
+//! A lease is a file that lists its holder's processes, and perhaps their cgroup. We call that list
+//! the holder's life. The lease has ended when all of them are gone, whether or not the file is. So
 //! nothing needs to run when a container stops, and nothing leaks when a start is killed.
 
-mod acquire;
 mod cgroup;
 mod choice;
 mod decide;
@@ -13,19 +12,32 @@ mod life;
 mod name;
 mod refusal;
 mod survey;
+mod ticket;
 
 use anyhow::{Context, Result, ensure};
 
-pub use acquire::{Ask, Patience, acquire};
+pub use decide::{Policy, Want};
 pub use ledger::{DIR, Ledger};
 pub use life::{Life, State};
 pub use name::Phase;
 pub use refusal::{Refusal, short};
 pub use survey::{Entry, everyone};
+pub use ticket::{Ticket, Waiting};
 
 use crate::request::{Hold, Token};
 use ledger::Record;
 use name::Name;
+
+/// Who a lease is for.
+pub struct Holder {
+    /// The name that its user knows it by.
+    pub label: String,
+    /// The container's id. A command on the host has none.
+    pub id: Option<String>,
+    pub life: Life,
+    /// The phase that its lease begins in. `None` if it only wants to know what it would get.
+    pub phase: Option<Phase>,
+}
 
 /// A lease that this process has taken or found. Dropping this does not end it.
 pub struct Lease {
@@ -68,13 +80,16 @@ impl Lease {
         })
     }
 
-    /// Takes a lease of `ask`'s own on all of this one's GPUs, so that they stay held until both
-    /// have ended.
-    pub fn join(self, ask: &Ask) -> Result<Self> {
-        let name = Name::new(self.name.hold, ask.phase(), self.name.minors.clone())?;
-        let record = Record::new(ask, self.record.devices.clone(), self.record.units.clone());
+    /// Gives `holder` a lease of its own on all of this one's GPUs, so that they stay held until
+    /// both have ended.
+    pub fn join(self, holder: &Holder, want: &Want) -> Result<Option<Self>> {
+        let Some(phase) = holder.phase else { return Ok(None) };
+        let name = Name::new(self.name.hold, phase, &self.record.units)?;
+        let (devices, units) = (self.record.devices.clone(), self.record.units.clone());
+        let count = want.count.unwrap_or(devices.len());
+        let record = Record { devices, units, count, ..Record::new(holder, want, &[]) };
         self.ledger.require_access()?;
-        acquire::wait_for_bundle(&self.ledger, &name)?;
+        ticket::wait_for_bundle(&self.ledger, &name)?;
         self.ledger.write(&name, &record)?;
         // Whoever finds that lease ended from now on also finds ours.
         ensure!(
@@ -82,7 +97,7 @@ impl Lease {
             "the `rungpuctl run` of RUNGPU_LEASE has ended; keep it running until the container \
              has started"
         );
-        Ok(Self { name, record, ..self })
+        Ok(Some(Self { name, record, ..self }))
     }
 
     /// Binds the lease to another life. The old record goes only once the new one is there.
@@ -97,7 +112,7 @@ impl Lease {
 
     /// For a container that lives on although it never got its GPUs.
     pub fn release(self) {
-        self.ledger.remove(&self.name);
+        self.ledger.retire(&self.name);
     }
 
     pub fn hold(&self) -> Hold {

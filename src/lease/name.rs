@@ -3,9 +3,13 @@
 //! It says enough to tell that a record is no concern of ours without opening it, and which GPUs
 //! to keep back if it cannot be read. Every later release must keep this format.
 
-use std::fmt;
-use std::io;
+use std::hash::Hasher;
+use std::path::Path;
+use std::{fmt, io};
 
+use siphasher::sip::SipHasher13;
+
+use super::decide::Unit;
 use crate::linux::file;
 use crate::request::{Hold, Token};
 use crate::text;
@@ -31,16 +35,24 @@ pub enum Phase {
 }
 
 impl Phase {
+    pub const FIRST: Self = Self::Held { generation: 0 };
+
+    /// For the bundle that has this `config.json`, however its path is spelled.
+    pub fn reserving(spec: &Path) -> Self {
+        Self::Reserved { bundle: path_key(&spec.canonicalize().unwrap_or_else(|_| spec.into())) }
+    }
+
     pub fn next(self) -> Self {
         match self {
             Self::Held { generation } => Self::Held { generation: generation.wrapping_add(1) },
-            _ => Self::Held { generation: 0 },
+            _ => Self::FIRST,
         }
     }
 }
 
 impl Name {
-    pub fn new(hold: Hold, phase: Phase, mut minors: Vec<u32>) -> io::Result<Self> {
+    pub fn new(hold: Hold, phase: Phase, units: &[Unit]) -> io::Result<Self> {
+        let mut minors = Vec::from_iter(units.iter().map(|unit| unit.minor));
         minors.sort_unstable();
         minors.dedup();
         Ok(Self { token: Token(file::random()?), phase, hold, minors })
@@ -83,6 +95,20 @@ impl Name {
     }
 }
 
+/// The number under which the first release reserved a bundle, so that two releases that run side
+/// by side see each other's reservations. That was Rust 1.95's hash of `Some(path)`, which is
+/// spelled out here because another Rust may hash differently.
+fn path_key(path: &Path) -> u64 {
+    let (mut hasher, mut lengths) = (SipHasher13::new(), 0u64);
+    hasher.write(&1u64.to_le_bytes());
+    for name in path.iter().filter(|name| *name != "/") {
+        hasher.write(name.as_encoded_bytes());
+        lengths = lengths.wrapping_add(name.len() as u64).rotate_right(2);
+    }
+    hasher.write(&lengths.to_le_bytes());
+    hasher.finish()
+}
+
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (phase, number) = match self.phase {
@@ -99,6 +125,11 @@ impl fmt::Display for Name {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn a_bundle_has_the_key_that_the_first_release_gave_it() {
+        assert_eq!(path_key(Path::new("/srv/bundle/config.json")), 7858143103453264084);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

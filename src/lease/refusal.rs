@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::acquire::Ask;
-use super::decide::Unit;
+use super::decide::{Policy, Unit, Want};
 use super::life::State;
 use super::survey::Entry;
 use crate::gpu::Device;
@@ -14,7 +13,7 @@ const MAX_NAMED: usize = 16;
 
 /// The error for GPUs that exist, but that others hold.
 #[derive(Debug)]
-pub struct Refusal(pub(super) String);
+pub struct Refusal(String);
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
@@ -22,52 +21,55 @@ impl std::fmt::Display for Refusal {
     }
 }
 
-/// `capped` is `max-wait`, if that cut the wait short.
-pub fn refusal(
-    ask: &Ask,
-    obstacles: &[Entry],
-    free: usize,
-    waited: Duration,
-    capped: Option<Duration>,
-    option: &str,
-) -> String {
-    let after =
-        if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
-    let mut advice = vec![match capped {
-        Some(cap) => format!(
-            "an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait \
+impl Refusal {
+    pub(super) fn new(
+        want: &Want,
+        others: &[Entry],
+        waited: Duration,
+        policy: &Policy,
+        option: &str,
+    ) -> Self {
+        let party = want.party();
+        let free = party.available(&Vec::from_iter(others.iter().map(Entry::party))).len();
+        let blocks =
+            |entry: &&Entry| party.units.iter().any(|unit| entry.party().blocks(want.hold, unit));
+        let mut obstacles = others.iter().filter(blocks);
+        let capped =
+            Some(policy.max_wait).filter(|cap| policy.wait.is_some_and(|wait| wait > *cap));
+        let after =
+            if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
+        let mut advice = vec![match capped {
+            Some(cap) => format!(
+                "an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait \
              forever`",
-            short(cap)
-        ),
-        None => format!("set {option} to queue"),
-    }];
-    if let Some(damaged) = obstacles.iter().find(|entry| entry.state == State::Damaged) {
-        advice.push(format!(
-            "if nothing uses those GPUs, remove the damaged record {}",
-            damaged.path()
-        ));
+                short(cap)
+            ),
+            None => format!("set {option} to queue"),
+        }];
+        if let Some(damaged) = obstacles.clone().find(|entry| entry.state == State::Damaged) {
+            advice.push(format!(
+                "if nothing uses those GPUs, remove the damaged record {}",
+                damaged.path()
+            ));
+        }
+        let shares_all = |entry: &&Entry| {
+            entry.hold() == Hold::Shared && entry.record.as_ref().is_ok_and(|r| r.wants_all)
+        };
+        if want.is_all && want.hold == Hold::Shared {
+            advice.push("if this container only watches the GPUs, set RUNGPU_HOLD=monitor".into());
+        } else if let Some(entry) = obstacles.find(shares_all) {
+            advice.push(format!(
+                "if {} only watches the GPUs, start it with RUNGPU_HOLD=monitor",
+                entry.label()
+            ));
+        }
+        let (wanted, holders) = (wanted(want), holders(want, others));
+        Self(format!("{wanted} requested, {free} free{after}: {holders}; {}", advice.join("; ")))
     }
-    let shares_all = |entry: &&Entry| {
-        entry.hold() == Hold::Shared && entry.record.as_ref().is_ok_and(|r| r.wants_all)
-    };
-    if ask.wants_all && ask.hold == Hold::Shared {
-        advice.push("if this container only watches the GPUs, set RUNGPU_HOLD=monitor".into());
-    } else if let Some(entry) = obstacles.iter().find(shares_all) {
-        advice.push(format!(
-            "if {} only watches the GPUs, start it with RUNGPU_HOLD=monitor",
-            entry.label()
-        ));
-    }
-    format!(
-        "{} requested, {free} free{after}: {}; {}",
-        wanted(ask),
-        holders(ask, obstacles),
-        advice.join("; ")
-    )
 }
 
-pub fn notice(ask: &Ask, obstacles: &[Entry]) -> String {
-    format!("waiting for {}: {}", wanted(ask), holders(ask, obstacles))
+pub fn notice(want: &Want, obstacles: &[Entry]) -> String {
+    format!("waiting for {}: {}", wanted(want), holders(want, obstacles))
 }
 
 /// A duration in its largest unit, as far as that says enough: `59s`, `4m`, `30h`, `12d`.
@@ -80,8 +82,8 @@ pub fn short(duration: Duration) -> String {
     }
 }
 
-fn wanted(ask: &Ask) -> String {
-    match (ask.count, ask.candidates.as_slice()) {
+fn wanted(want: &Want) -> String {
+    match (want.count, want.candidates.as_slice()) {
         (Some(1), _) => "1 GPU".into(),
         (Some(count), _) => format!("{count} GPUs"),
         (None, [device]) => format!("GPU {device}"),
@@ -90,14 +92,14 @@ fn wanted(ask: &Ask) -> String {
 }
 
 /// `0-5 are held by train-a, 6 by eval-b (stuck for 4m), 7 is kept for waiting sweep-c`.
-fn holders(ask: &Ask, obstacles: &[Entry]) -> String {
-    let mut unexplained = ask.candidates.clone();
+fn holders(want: &Want, obstacles: &[Entry]) -> String {
+    let mut unexplained = want.candidates.clone();
     let mut groups: Vec<(Vec<Device>, &Entry)> = Vec::new();
     for entry in obstacles {
         let party = entry.party();
-        let blocks = |device: &Device| party.blocks(ask.hold, &Unit::of(device));
+        let blocks = |device: &Device| party.blocks(want.hold, &Unit::of(device));
         // Every holder must end, so each is named. Of the waiters, the first is enough.
-        let among = if entry.name.is_waiting() { &unexplained } else { &ask.candidates };
+        let among = if entry.name.is_waiting() { &unexplained } else { &want.candidates };
         let devices: Vec<Device> = among.iter().copied().filter(blocks).collect();
         unexplained.retain(|device| !blocks(device));
         groups.extend((!devices.is_empty()).then_some((devices, entry)));

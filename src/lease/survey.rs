@@ -1,18 +1,16 @@
 //! Reading the ledger: which records are alive, and what stands in the way of a request.
 
-use std::time::Duration;
+use std::cmp::Reverse;
 
 use anyhow::Result;
 
-use super::decide::{Party, Standing, Unit};
+use super::decide::{Party, STUCK_AFTER, Standing, Unit};
 use super::ledger::{DIR, Ledger, Record};
 use super::life::{Life, State};
 use super::name::{Name, Phase};
 use crate::gpu::{Device, Minor};
-use crate::request::Hold;
+use crate::request::{Hold, Token};
 
-/// A holder that has been ending for this long is stuck, and nobody waits for it unasked.
-pub const STUCK_AFTER: Duration = Duration::from_secs(60);
 /// Each grant checks this many records that are no concern of its own, to remove the dead.
 const SWEPT_PER_GRANT: usize = 3;
 
@@ -55,6 +53,15 @@ impl Entry {
         self.name.minors.contains(&gpu.0)
     }
 
+    /// Whether the request of this life has to reckon with it.
+    fn counts_for(&self, life: &Life) -> bool {
+        // A stopped waiter cannot take its turn. It keeps its place, but holds up nobody.
+        let is_asleep = self.name.is_waiting() && self.state == State::Stopped;
+        // A hook that failed half-way can be run again for the same container.
+        let is_its_own = self.record.as_ref().is_ok_and(|record| record.life.is_same_as(life));
+        !is_asleep && !is_its_own
+    }
+
     pub(super) fn party(&self) -> Party {
         let record = self.record.as_ref().ok();
         let whole = || self.name.minors.iter().map(|&minor| Unit { minor, mig: None }).collect();
@@ -84,7 +91,7 @@ pub(super) fn examine(ledger: &Ledger, name: Name) -> Option<Entry> {
         Err(_) => Some(State::Damaged),
     };
     if state.is_none() {
-        ledger.remove(&name);
+        ledger.retire(&name);
     }
     Some(Entry { state: state?, name, owner, record })
 }
@@ -101,56 +108,58 @@ pub fn everyone(ledger: &Ledger) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-/// A request that is looking at the ledger.
-pub(super) struct Seeker<'a> {
-    /// Its name as a waiter, whether or not it is in the queue.
-    pub name: &'a Name,
-    pub party: &'a Party,
-    pub life: &'a Life,
+/// How much of the ledger a decision needs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Depth {
+    /// Enough records to show that the request must wait, if it must. So the cost of a decision
+    /// follows the number of GPUs, and not that of containers or waiters.
+    Enough,
+    /// Those, and every holder of its GPUs.
+    Holders,
+    Everything,
 }
 
-impl Seeker<'_> {
-    /// Those among `names` that keep something from this request: holders, then earlier waiters.
-    ///
-    /// Unless `all` are wanted, a record is not even opened if it could not change the answer.
-    /// So the cost of a decision follows the number of GPUs, not that of containers.
-    pub fn obstacles(&self, ledger: &Ledger, names: &[Name], all: bool) -> Vec<Entry> {
-        let is_ahead =
-            |name: &&Name| (arrival(name), name.token) < (arrival(self.name), self.name.token);
-        let mut names: Vec<&Name> =
-            names.iter().filter(|name| name.may_conflict(self.name)).filter(is_ahead).collect();
-        names.sort_by_key(|name| (arrival(name), name.token));
-
-        let (mut open, mut obstacles) = (self.party.units.clone(), Vec::new());
-        for name in names {
-            let matters = self.party.is_met_by(&open)
-                && open.iter().any(|unit| name.minors.contains(&unit.minor));
-            if (all || matters)
-                && let Some(entry) =
-                    examine(ledger, name.clone()).filter(|entry| self.yields_to(entry))
-            {
-                let party = entry.party();
-                open.retain(|unit| !party.blocks(self.party.hold, unit));
-                obstacles.push(entry);
-            }
+/// The holders, and then the waiters ahead of the request that is called `own` in the queue.
+pub(super) fn others(
+    ledger: &Ledger,
+    names: &[Name],
+    own: &Name,
+    party: &Party,
+    life: &Life,
+    depth: Depth,
+) -> Vec<Entry> {
+    let mut names = Vec::from_iter(names.iter().filter(|name| place(name) < place(own)));
+    // The waiter just ahead usually keeps all that the request could use.
+    names.sort_by_key(|name| Reverse(place(name)));
+    let (mut open, mut found) = (party.units.clone(), Vec::new());
+    for name in names {
+        let has_any_of =
+            |units: &[Unit]| units.iter().any(|unit| name.minors.contains(&unit.minor));
+        let is_needed = depth == Depth::Everything
+            || depth == Depth::Holders && !name.is_waiting() && has_any_of(&party.units)
+            || name.may_conflict(own) && party.is_met_by(&open) && has_any_of(&open);
+        if is_needed
+            && let Some(entry) =
+                examine(ledger, name.clone()).filter(|entry| entry.counts_for(life))
+        {
+            let other = entry.party();
+            open.retain(|unit| !other.blocks(party.hold, unit));
+            found.push(entry);
         }
-        obstacles
     }
+    found.reverse();
+    found
+}
 
-    fn yields_to(&self, entry: &Entry) -> bool {
-        // A stopped waiter cannot take its turn. It keeps its place, but holds up nobody.
-        let asleep = entry.name.is_waiting() && entry.state == State::Stopped;
-        // A hook that failed half-way can be run again for the same container.
-        let ourselves = entry.record.as_ref().is_ok_and(|record| record.life.is_same_as(self.life));
-        !asleep && !ourselves
-    }
+/// Removes a few dead records, since nobody else would ever look at those of shared holders.
+/// Tokens are random, so the ones nearest to ours are a fair sample.
+pub(super) fn sweep(ledger: &Ledger, mut names: Vec<Name>, own: Token) {
+    names.sort_by_key(|name| name.token.0.wrapping_sub(own.0).wrapping_sub(1));
+    names.into_iter().take(SWEPT_PER_GRANT).for_each(|name| drop(examine(ledger, name)));
+}
 
-    /// Nobody else would ever look at the records of shared holders. Tokens are random, so those
-    /// nearest to ours are a fair sample.
-    pub fn sweep(&self, ledger: &Ledger, mut names: Vec<Name>) {
-        names.sort_by_key(|name| name.token.0.wrapping_sub(self.name.token.0).wrapping_sub(1));
-        names.into_iter().take(SWEPT_PER_GRANT).for_each(|name| drop(examine(ledger, name)));
-    }
+fn place(name: &Name) -> (Option<u64>, Token) {
+    (arrival(name), name.token)
 }
 
 /// Holders sort before all waiters.

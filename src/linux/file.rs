@@ -18,11 +18,12 @@ pub fn read(path: impl AsRef<Path>, limit: usize) -> io::Result<Vec<u8>> {
 pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(limit.min(16 << 10));
     source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > limit {
-        let message = format!("it is larger than the limit of {} KiB", limit >> 10);
-        return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
-    }
-    Ok(bytes)
+    if bytes.len() > limit { Err(too_large(limit)) } else { Ok(bytes) }
+}
+
+pub fn too_large(limit: usize) -> io::Error {
+    let message = format!("it is larger than the limit of {} KiB", limit >> 10);
+    io::Error::new(io::ErrorKind::FileTooLarge, message)
 }
 
 /// The sorted names in a directory. One that cannot be read has none.

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::{env, fs};
 
 use crate::linux::file;
+use crate::text;
 
 /// Where root keeps what lasts until the next boot.
 pub const RUN_DIR: &str = "/run/rungpu";
@@ -28,6 +29,22 @@ pub fn is_admin() -> bool {
             && fs::metadata("/").is_ok_and(|root| root.uid() == 0)
 }
 
+/// Who we are to the host. A rootless engine maps its user to root in a user namespace.
+pub fn host_uid() -> u32 {
+    let uid = rustix::process::geteuid().as_raw();
+    let map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
+    let outside = |line: &str| match Vec::from_iter(
+        line.split_whitespace().filter_map(text::number::<u32>),
+    )[..]
+    {
+        [inside, outside, size] => {
+            uid.checked_sub(inside).filter(|n| *n < size).map(|n| outside + n)
+        }
+        _ => None,
+    };
+    map.lines().find_map(outside).unwrap_or(uid)
+}
+
 /// A rootless user's `~/.config`.
 pub fn own_config_dir() -> Option<PathBuf> {
     let directory = |name| env::var_os(name).map(PathBuf::from).filter(|dir| dir.is_absolute());
@@ -43,8 +60,15 @@ pub fn config_dir() -> PathBuf {
 /// Where this user keeps what lasts until the next boot, if there is a place that nobody else can
 /// write to.
 pub fn run_dir() -> Option<PathBuf> {
-    let personal = env::var_os("XDG_RUNTIME_DIR").map(|dir| Path::new(&dir).join("rungpu"));
-    let mut dirs = [PathBuf::from(RUN_DIR)].into_iter().chain(personal);
+    // The hook of a CDI spec gets none of the user's variables.
+    let personal = || {
+        let usual = || Some(format!("/run/user/{}", host_uid()).into());
+        let dir =
+            env::var_os("XDG_RUNTIME_DIR").or_else(usual).filter(|dir| Path::new(dir).is_dir())?;
+        Some(Path::new(&dir).join("rungpu"))
+    };
+    let mut dirs =
+        [PathBuf::from(RUN_DIR)].into_iter().chain(std::iter::once_with(personal).flatten());
     dirs.find(|dir| {
         let found = fs::symlink_metadata(dir).or_else(|_| {
             file::create_dir(dir, 0o755)?;

@@ -1,30 +1,35 @@
 //! What the shim writes into `config.json`, and how it takes that out again.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::bundle::Bundle;
-use super::grant::{Added, Grant};
+use super::config::{self, DEVICES, ENV, PRESTART, RULES, STAGES};
+use super::grant::{self, Grant};
+use super::json::{self, Json};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::linux::device_filter::DeviceNumber;
+use crate::linux::user;
+use crate::plan::Plan;
+use crate::request::{Container, HookCall};
 
 pub const HOOK_NAME: &str = "rungpu-hook";
 pub const GRANT_FLAG: &str = "--grant";
 /// Tells the hook that the nodes in the bundle are the request.
 pub const CDI_FLAG: &str = "--cdi";
 
-const DEVICES: &str = "/linux/devices";
-const RULES: &str = "/linux/resources/devices";
-const PRESTART: &str = "/hooks/prestart";
-const ENV: &str = "/process/env";
 const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
 /// Those that the CDI specs of NVIDIA's tools name.
-const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
-const CREATE_RUNTIME: &str = "/hooks/createRuntime";
-const CREATE_CONTAINER: &str = "/hooks/createContainer";
+pub const CDI_HOOKS: [&str; 2] = ["nvidia-ctk", "nvidia-cdi-hook"];
+/// Keeps the entries that we took out of the bundle. It is a variable of our hook and not part of
+/// its arguments, which any user can read: Docker gives its GPU hook the daemon's environment.
+const REMOVED: &str = "RUNGPU_REMOVED=";
+
+/// The path of an array, an index in it, and the text that stood there.
+type Removed = (String, usize, String);
 
 /// How to run the hook.
 pub struct Hook {
@@ -34,137 +39,119 @@ pub struct Hook {
 }
 
 impl Bundle {
-    /// Takes out what an earlier start added, and says whether there was anything.
+    /// Undoes what an earlier start changed, and says whether there was anything.
     pub fn revoke(&mut self) -> Result<bool> {
-        let Some(record) = self.items(PRESTART).iter().find_map(grant_of) else {
+        if !self.text.contains(GRANT_FLAG) {
             return Ok(false);
-        };
-        let added = Grant::parse(record)?.added;
-        self.is_edited = true;
-        self.remove_last(PRESTART, |hook| grant_of(hook).is_some());
+        }
+        let ours = json::remove(&mut self.text, PRESTART, |hook| grant_of(hook).is_some());
+        let Some((_, ours)) = ours else { return Ok(false) };
+        let (ours, text) = (Json::parse(&ours)?, &mut self.text);
+        let added = Grant::parse(&grant_of(&ours).unwrap_or_default())?.added;
         for path in &added.nodes {
-            self.remove_last(DEVICES, |device| path_of(device) == Some(path));
+            json::remove(text, DEVICES, |device| config::path(device).as_ref() == Some(path));
         }
         for &[major, minor] in &added.rules {
             let ours = rule(DeviceNumber { major, minor });
-            self.remove_last(RULES, |rule| *rule == ours);
+            json::remove(text, RULES, |rule| {
+                serde_json::from_str(rule.text).is_ok_and(|rule: Value| rule == ours)
+            });
         }
-        if let Some(ours) = &added.env {
-            self.remove_last(ENV, |entry| entry == ours);
+        if added.env.is_some() {
+            json::remove(text, ENV, |entry| entry.string("") == added.env);
         }
-        for pointer in added.parents.iter().rev() {
-            self.remove_if_empty(pointer);
+        for list in
+            ours.strings("env").filter_map(|entry| Some(entry.strip_prefix(REMOVED)?.to_owned()))
+        {
+            let list: Vec<Removed> = serde_json::from_str(&list).context(grant::DAMAGED)?;
+            for (array, index, item) in list.iter().rev() {
+                json::insert(text, array, *index, item)?;
+            }
+        }
+        for (parent, key) in added.parents.iter().rev().filter_map(|path| path.rsplit_once('/')) {
+            json::remove(text, parent, |child| child.key() == key && child.children().is_empty());
         }
         Ok(true)
     }
 
-    /// Whether the engine has applied a CDI spec for GPUs, ours or NVIDIA's.
-    pub fn has_cdi_hooks(&self) -> bool {
-        let is_ours = |hook: &Value| hook.pointer("/args/2").is_some_and(|flag| flag == CDI_FLAG);
-        self.items(CREATE_RUNTIME).iter().any(is_ours)
-            || self.items(CREATE_CONTAINER).iter().any(|hook| is_one_of(hook, &CDI_HOOKS))
-    }
-
-    /// Whether the engine has applied a CDI spec whose hooks are NVIDIA's, on a host without them.
-    pub fn has_orphaned_cdi_hooks(&self) -> bool {
-        let is_orphan =
-            |hook: &Value| is_one_of(hook, &CDI_HOOKS) && !path_of(hook).is_some_and(Path::exists);
-        self.items(CREATE_CONTAINER).iter().any(is_orphan)
-    }
-
-    /// For `explain`, which never saves.
-    pub fn add_variables(&mut self, entries: &[String]) -> Result<()> {
-        let entries = entries.iter().map(|entry| entry.as_str().into()).collect();
-        self.append(ENV, entries, &mut Added::default())
-    }
-
-    /// Adds the devices and our hook, which takes the place of any other GPU hook.
-    pub fn grant(&mut self, mut grant: Grant, nodes: &Nodes, hook: Hook) -> Result<()> {
-        self.is_edited = true;
-        let added = &mut grant.added;
-        let listed = Vec::from_iter(self.items(DEVICES).iter().filter_map(path_of));
-        // In a user namespace the runtime binds the host's node of the same path. The hook brings
-        // those that are elsewhere.
-        let (binds, user) = (self.has_user_namespace(), self.user());
-        let is_reachable = |node: &&DeviceNode| !binds || node.source == node.path;
-        let new = nodes.nodes.iter().filter(is_reachable);
-        let new = Vec::from_iter(new.filter(|node| !listed.contains(&node.path.as_path())));
-        let numbers = nodes.numbers();
-        added.nodes = new.iter().map(|node| node.path.clone()).collect();
-        added.rules = numbers.iter().map(|number| [number.major, number.minor]).collect();
-        self.append(DEVICES, new.iter().map(|node| device(node, user)).collect(), added)?;
-        self.append(RULES, numbers.into_iter().map(rule).collect(), added)?;
-        self.append(ENV, added.env.iter().map(|entry| entry.as_str().into()).collect(), added)?;
-        for stage in [PRESTART, CREATE_RUNTIME, CREATE_CONTAINER] {
-            if let Some(Value::Array(hooks)) = self.tree.pointer_mut(stage) {
-                hooks.retain(|hook| !is_one_of(hook, &GPU_HOOKS) && !is_one_of(hook, &CDI_HOOKS));
-            }
+    /// Adds the plan's devices and our hook, which takes the place of any other GPU hook.
+    pub fn grant(
+        &mut self,
+        container: &Container,
+        plan: &Plan,
+        mut grant: Grant,
+        mut hook: Hook,
+    ) -> Result<()> {
+        let mut removed: Vec<Removed> = Vec::new();
+        let is_gpu_hook =
+            |hook: &HookCall| hook.is_one_of(&GPU_HOOKS) || hook.is_one_of(&CDI_HOOKS);
+        for stage in STAGES.iter().filter(|_| container.hooks.iter().any(is_gpu_hook)) {
+            self.take_out(stage, &mut removed, |hook| is_gpu_hook(&config::hook(hook)));
         }
-        // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently.
-        let hooks = self.array(PRESTART, added)?;
-        hooks.push(json!({
+
+        // A rootless runtime can neither make nodes nor filter them, and some fail if they are
+        // asked to. In a user namespace the runtime binds the host's node of the same path. The
+        // hook brings what the runtime cannot.
+        let nodes = if user::is_rootless() { &Nodes::default() } else { &plan.nodes };
+
+        let is_reachable =
+            |node: &&DeviceNode| !container.has_user_namespace || node.source == node.path;
+        let new = nodes.nodes.iter().filter(is_reachable);
+        let new = Vec::from_iter(new.filter(|node| !container.nodes.contains(&node.path)));
+        let added = &mut grant.added;
+        added.nodes = new.iter().map(|node| node.path.clone()).collect();
+        added.rules = nodes.numbers().iter().map(|number| [number.major, number.minor]).collect();
+        added.parents = [
+            self.append(DEVICES, new.iter().map(|node| device(node, container.user)))?,
+            self.append(RULES, nodes.numbers().into_iter().map(rule))?,
+            self.append(ENV, added.env.iter().map(|entry| json!(entry)))?,
+        ]
+        .concat();
+
+        // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently. The
+        // array is made first, since the entry records that it was.
+        if self.json()?.get(PRESTART).is_none() {
+            added.parents.extend(json::insert(&mut self.text, PRESTART, 0, "")?);
+        }
+        hook.env.extend((!removed.is_empty()).then(|| format!("{REMOVED}{}", json!(removed))));
+        let entry = json!({
             "path": hook.path.to_str().context("the path of rungpu-hook is not UTF-8")?,
             "args": [HOOK_NAME, "prestart", GRANT_FLAG, serde_json::to_string(&grant)?],
             "env": hook.env,
-        }));
-        Ok(())
+        });
+        self.append(PRESTART, [entry]).map(drop)
     }
 
-    fn append(&mut self, pointer: &str, items: Vec<Value>, added: &mut Added) -> Result<()> {
-        if !items.is_empty() {
-            self.array(pointer, added)?.extend(items);
-        }
-        Ok(())
+    /// Returns the paths that had to be made.
+    fn append(
+        &mut self,
+        array: &str,
+        items: impl IntoIterator<Item = Value>,
+    ) -> Result<Vec<String>> {
+        let items = Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(",");
+        let made =
+            (!items.is_empty()).then(|| json::insert(&mut self.text, array, usize::MAX, &items));
+        made.unwrap_or(Ok(Vec::new()))
+            .with_context(|| format!("cannot update {}", self.spec_path.display()))
     }
 
-    /// The array at `pointer`, which is created with its parents if it is missing or `null`.
-    fn array(&mut self, pointer: &str, added: &mut Added) -> Result<&mut Vec<Value>> {
-        let wrong_type = || format!("{}: {pointer} is not an array", self.spec_path.display());
-        let (mut value, mut here) = (&mut self.tree, String::new());
-        for key in pointer.split('/').skip(1) {
-            here = format!("{here}/{key}");
-            value =
-                value.as_object_mut().with_context(wrong_type)?.entry(key).or_insert(Value::Null);
-            if value.is_null() {
-                *value = if here == pointer { json!([]) } else { json!({}) };
-                added.parents.push(here.clone());
-            }
-        }
-        value.as_array_mut().with_context(wrong_type)
-    }
-
-    fn remove_last(&mut self, pointer: &str, is_ours: impl Fn(&Value) -> bool) {
-        if let Some(Value::Array(items)) = self.tree.pointer_mut(pointer)
-            && let Some(index) = items.iter().rposition(is_ours)
-        {
-            items.remove(index);
-        }
-    }
-
-    fn remove_if_empty(&mut self, pointer: &str) {
-        if let Some((parent, key)) = pointer.rsplit_once('/')
-            && let Some(Value::Object(parent)) = self.tree.pointer_mut(parent)
-            && parent.get(key).is_some_and(|v| *v == json!([]) || *v == json!({}))
-        {
-            parent.shift_remove(key);
+    fn take_out(
+        &mut self,
+        array: &str,
+        removed: &mut Vec<Removed>,
+        chosen: impl Fn(&Json) -> bool,
+    ) {
+        while let Some((index, item)) = json::remove(&mut self.text, array, &chosen) {
+            removed.push((array.into(), index, item));
         }
     }
 }
 
-fn grant_of(hook: &Value) -> Option<&str> {
-    match hook.get("args")?.as_array()?.as_slice() {
-        [name, _, flag, record] if name == HOOK_NAME && flag == GRANT_FLAG => record.as_str(),
+fn grant_of(hook: &Json) -> Option<String> {
+    match <[String; 4]>::try_from(config::hook(hook).args) {
+        Ok([name, _, flag, record]) if name == HOOK_NAME && flag == GRANT_FLAG => Some(record),
         _ => None,
     }
-}
-
-fn is_one_of(hook: &Value, programs: &[&str]) -> bool {
-    let name = path_of(hook).and_then(Path::file_name);
-    name.is_some_and(|name| programs.iter().any(|known| name == *known))
-}
-
-fn path_of(entry: &Value) -> Option<&Path> {
-    entry.get("path")?.as_str().map(Path::new)
 }
 
 /// A node that not everybody may open belongs to the container's user, who has asked for it. It
@@ -195,6 +182,12 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
+    fn bundle(tree: &Value) -> Bundle {
+        let mut bundle = Bundle::default();
+        bundle.text = tree.to_string();
+        bundle
+    }
+
     fn node(minor: u32) -> DeviceNode {
         let path = PathBuf::from(format!("/dev/nvidia{minor}"));
         DeviceNode {
@@ -216,7 +209,7 @@ mod tests {
                      "parents":["/linux/devices","/process","/process/env","/hooks",
                                 "/hooks/prestart"]}}"#;
         let args = ["rungpu-hook", "prestart", "--grant", record];
-        let mut bundle = Bundle::of(json!({
+        let mut bundle = bundle(&json!({
             "linux": {
                 "resources": {"devices": [
                     {"allow": false},
@@ -228,7 +221,7 @@ mod tests {
             "hooks": {"prestart": [{"path": "/usr/bin/rungpu-hook", "args": args}]},
         }));
         assert!(bundle.revoke().unwrap());
-        assert_eq!(bundle.tree, json!({"linux": {"resources": {"devices": [{"allow": false}]}}}));
+        assert_eq!(bundle.text, r#"{"linux":{"resources":{"devices":[{"allow":false}]}}}"#);
     }
 
     proptest! {
@@ -247,17 +240,18 @@ mod tests {
                     "devices": theirs.iter().map(|n| device(n, [0, 0])).collect::<Value>(),
                     "resources": {"devices": rules},
                 },
-                "hooks": {"prestart": [{"path": "/bin/true"}]},
+                "hooks": {"createRuntime": [{"path": "/bin/rungpu-hook"}, {"path": "/bin/true"}]},
                 "x": {},
             });
             tree.as_object_mut().unwrap().retain(|key, _| present.contains(&key.as_str()));
-            let mut bundle = Bundle::of(tree.clone());
+            let mut bundle = bundle(&tree);
             let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
+            let plan = Plan { nodes, ..Plan::default() };
             let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
             let grant = Grant::new(Vec::new(), None, PathBuf::new(), Default::default());
-            bundle.grant(grant, &nodes, hook).unwrap();
+            bundle.grant(&bundle.container("").unwrap(), &plan, grant, hook).unwrap();
             prop_assert!(bundle.revoke().unwrap());
-            prop_assert_eq!(bundle.tree.to_string(), tree.to_string());
+            prop_assert_eq!(bundle.text, tree.to_string());
         }
     }
 }

@@ -9,21 +9,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::logging;
+use crate::request::Reading;
 
 /// The format of [`Grant`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
-
-/// How a bundle's request is read.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    #[default]
-    Plain,
-    /// As `nvidia-container-runtime` does: every capability, and no refusal for a requirement.
-    Everything,
-    /// The engine has applied a CDI spec, so the bundle's nodes are the request.
-    Cdi,
-}
+pub(super) const DAMAGED: &str = "the record in rungpu's hook entry is damaged; remove the rungpu-hook \
+                                  entry and the GPU devices from config.json";
 
 /// What the shim has decided, for its hook.
 #[derive(Debug, Default, Deserialize, Serialize)]
@@ -34,7 +25,8 @@ pub struct Grant {
     pub devices: Vec<String>,
     /// The token of their lease, if there is one.
     pub lease: Option<String>,
-    pub mode: Mode,
+    #[serde(rename = "mode")]
+    pub reading: Reading,
     /// The bundle's configuration, which crun lets have any name.
     pub spec: PathBuf,
     pub log: logging::Options,
@@ -68,12 +60,11 @@ impl Grant {
     }
 
     pub fn parse(json: &str) -> Result<Self> {
-        let remedy = "remove the rungpu-hook entry and the GPU devices from config.json";
-        let grant: Self = serde_json::from_str(json)
-            .with_context(|| format!("the record in rungpu's hook entry is damaged; {remedy}"))?;
+        let grant: Self = serde_json::from_str(json).context(DAMAGED)?;
         ensure!(
             grant.version == VERSION,
-            "the bundle was edited by a newer rungpu (record version {}); {remedy}",
+            "the bundle was edited by a newer rungpu (record version {}); remove the rungpu-hook \
+             entry and the GPU devices from config.json",
             grant.version
         );
         Ok(grant)

@@ -2,8 +2,10 @@
 
 pub mod bundle;
 pub mod cdi;
+mod config;
 pub mod edit;
 pub mod engine;
 pub mod grant;
+mod json;
 pub mod runtime;
 pub mod state;

@@ -19,25 +19,20 @@ struct Note {
     device: Vec<u32>,
 }
 
-pub fn choose<'a>(inputs: &Inputs, compat: Option<&'a Compat>) -> Option<&'a Compat> {
-    let compat = compat?;
-    let obstacle = obstacle_for(inputs, compat);
-    let (version, dir) = (&compat.version, compat.dir.display());
-    match &obstacle {
-        Some(why) => log::debug!("not using libcuda {version} in {dir}: {why}"),
-        None => log::debug!("using libcuda {version} in {dir} for forward compatibility"),
-    }
-    obstacle.is_none().then_some(compat)
-}
-
 pub fn obstacle_for(inputs: &Inputs, compat: &Compat) -> Option<String> {
-    if !inputs.config.cuda_compat {
+    let obstacle = if !inputs.config.cuda_compat {
         Some("cuda-compat is off in the config".into())
     } else if !inputs.wants(Capabilities::CUDA) {
         Some("that takes the capability compute or video".into())
     } else {
         obstacle(compat, &inputs.host.driver, inputs.devices)
+    };
+    let (version, dir) = (&compat.version, compat.dir.display());
+    match &obstacle {
+        Some(why) => log::debug!("not using libcuda {version} in {dir}: {why}"),
+        None => log::debug!("using libcuda {version} in {dir} for forward compatibility"),
     }
+    obstacle
 }
 
 /// Why it cannot be used, unless it can.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Access, Action, Image, Inputs, Step, in_proc};
-use crate::driver::nodes::{CAPS_DIR, Need};
+use crate::driver::nodes::{CAPS_DIR, Need, Nodes};
 use crate::gpu::{Device, Gpu};
 use crate::request::{Capabilities, Feature, Request};
 
@@ -52,18 +52,16 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
     needs
 }
 
-pub fn steps(inputs: &Inputs, image: &Image) -> Vec<Step> {
+pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
     let mut steps = Vec::new();
-    for node in &inputs.nodes.nodes {
+    for node in &nodes.nodes {
         steps.push(Step::bind(&node.source, &node.path, Access::Device));
         if let (Some(alias), Some(name)) = (&node.alias, node.path.file_name()) {
             let sibling = Path::new("..").join(name);
             steps.push(Step::link(alias, sibling, &node.source).optional());
         }
     }
-    steps.extend(
-        inputs.nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)),
-    );
+    steps.extend(nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)));
     if let Some(dir) = &image.proc_dir {
         steps.extend(proc_view(dir, inputs.module_files, &shown_in_proc(inputs)));
     }

@@ -6,13 +6,13 @@ mod image;
 mod libraries;
 mod loader;
 pub mod manifests;
-pub mod mounted;
 
 use std::path::{Path, PathBuf};
 
-pub use compat::obstacle_for as compat_obstacle;
-pub use devices::{mig_access_files, needs};
+pub use compat::obstacle as compat_obstacle;
+pub use devices::{mig_access_files, needs, proc_view, profile};
 pub use image::{Compat, Glibc, Image};
+pub use libraries::steps as library_steps;
 pub use loader::{CONF_FILE, musl_path_file};
 
 use crate::config::Config;
@@ -25,6 +25,17 @@ use crate::request::{Capabilities, Feature, Request};
 
 /// The last thing that is put into the link directory: with it, a container has been served.
 pub const SERVED: &str = ".served";
+
+/// Everything that a container is to get.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// The device nodes, which its cgroup must allow.
+    pub nodes: Nodes,
+    /// The mounts, links and files. There are none in a plan that was made without an image.
+    pub steps: Vec<Step>,
+    /// Why the newer libcuda that the image carries is not used, if it has one.
+    pub compat_obstacle: Option<String>,
+}
 
 #[derive(Debug, PartialEq)]
 pub struct Step {
@@ -70,27 +81,40 @@ pub struct Inputs<'a> {
     pub host: &'a Host,
     pub config: &'a Config,
     pub devices: &'a [Device<'a>],
-    pub nodes: &'a Nodes,
+
     /// The text of the kernel module's `params` and its like, by name.
     pub module_files: &'a [(&'a str, String)],
 }
 
-pub fn steps(inputs: &Inputs, image: Image) -> Vec<Step> {
-    let chosen = libraries::choose(inputs);
-    let compat = compat::choose(inputs, image.compat.as_ref());
-    let served = Step::new(image.link_dir.join(SERVED), Action::Write(Vec::new()));
-
-    let mut steps = vec![Step::new(&image.link_dir, Action::Tmpfs)];
-    steps.extend(devices::steps(inputs, &image));
-    steps.extend(libraries::steps(&chosen, &image));
-    for file in inputs.host.files.iter().filter(|file| !inputs.excludes(&file.name)) {
-        steps.extend(file_steps(inputs, file, &chosen, &image));
+impl Plan {
+    pub fn new(inputs: &Inputs, nodes: Nodes, image: Image) -> Self {
+        let chosen = libraries::choose(inputs);
+        let compat_obstacle =
+            image.compat.as_ref().and_then(|compat| compat::obstacle_for(inputs, compat));
+        let mut body = devices::steps(inputs, &nodes, &image);
+        body.extend(libraries::steps(&chosen, &image));
+        for file in inputs.host.files.iter().filter(|file| !inputs.excludes(&file.name)) {
+            body.extend(file_steps(inputs, file, &chosen, &image));
+        }
+        body.extend(shared_steps(inputs));
+        let served = Step::new(image.link_dir.join(SERVED), Action::Write(Vec::new()));
+        let mut steps = with_loader(body, &chosen, compat_obstacle.is_none(), image);
+        steps.push(served);
+        Self { nodes, steps, compat_obstacle }
     }
-    steps.extend(shared_steps(inputs));
-    // After the libraries: a directory that is newer than the cache is scanned at the next start.
-    steps.extend(loader::steps(&chosen, compat.cloned(), image));
-    steps.push(served);
-    steps
+}
+
+/// Puts around `body` the steps that make the image's loader find the `chosen` libraries.
+pub fn with_loader(
+    body: Vec<Step>,
+    chosen: &[&Library],
+    use_compat: bool,
+    mut image: Image,
+) -> Vec<Step> {
+    let (link_dir, compat) = (Step::new(&image.link_dir, Action::Tmpfs), image.compat.take());
+    // The cache comes last: a directory that is newer than it is scanned at the next start.
+    let loader = loader::steps(chosen, compat.filter(|_| use_compat), image);
+    [link_dir].into_iter().chain(body).chain(loader).collect()
 }
 
 fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &Image) -> Vec<Step> {
@@ -171,12 +195,12 @@ impl Step {
         Self::new(path, Action::Bind { source, access })
     }
 
-    fn link(path: impl Into<PathBuf>, points_to: impl Into<PathBuf>, source: &Path) -> Self {
+    pub fn link(path: impl Into<PathBuf>, points_to: impl Into<PathBuf>, source: &Path) -> Self {
         let (points_to, source) = (points_to.into(), source.to_owned());
         Self::new(path, Action::Link { points_to, source })
     }
 
-    fn optional(self) -> Self {
+    pub fn optional(self) -> Self {
         Self { optional: true, ..self }
     }
 }

@@ -6,24 +6,31 @@ use anyhow::{Result, bail};
 
 use crate::text::{self, Quoted};
 
-#[derive(Default)]
-pub struct Environment<'a>(BTreeMap<&'a str, &'a str>);
+#[derive(Clone, Debug, Default)]
+pub struct Environment(BTreeMap<String, String>);
 
-impl<'a> Environment<'a> {
+impl Environment {
     /// Takes `NAME=VALUE` entries. Of two with one name, the last wins.
-    pub fn new(entries: impl IntoIterator<Item = &'a str>) -> Self {
-        let pairs = entries.into_iter().filter_map(|entry| entry.split_once('='));
-        Self(pairs.map(|(name, value)| (name, unquote(value))).collect())
+    pub fn new(entries: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self::default().with(entries)
+    }
+
+    pub fn with(mut self, entries: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        for entry in entries {
+            let pair = entry.as_ref().split_once('=');
+            self.0.extend(pair.map(|(name, value)| (name.into(), unquote(value).into())));
+        }
+        self
     }
 
     /// The value, unless it is unset or empty.
-    pub fn filled(&self, name: &str) -> Option<&'a str> {
-        self.0.get(name).copied().filter(|value| !value.is_empty())
+    pub fn filled(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
     /// The items between commas, or `None` if the variable is unset.
-    pub fn list(&self, name: &str) -> Option<Vec<&'a str>> {
-        self.0.get(name).copied().map(text::items)
+    pub fn list(&self, name: &str) -> Option<Vec<&str>> {
+        self.0.get(name).map(String::as_str).map(text::items)
     }
 
     /// A variable that is on or off. Unset is off.
@@ -38,13 +45,13 @@ impl<'a> Environment<'a> {
         }
     }
 
-    pub fn with_prefix(&self, prefix: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let pairs = self.0.iter().map(|(name, value)| (*name, *value));
+    pub fn with_prefix(&self, prefix: &str) -> impl Iterator<Item = (&str, &str)> {
+        let pairs = self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()));
         pairs.filter(move |(name, _)| name.starts_with(prefix))
     }
 
     /// The CUDA version of an image from before the `NVIDIA_*` variables existed.
-    pub fn legacy_cuda(&self) -> Option<&'a str> {
+    pub fn legacy_cuda(&self) -> Option<&str> {
         let modern = self.filled("NVIDIA_REQUIRE_CUDA").is_some();
         self.filled("CUDA_VERSION").filter(|_| !modern)
     }

@@ -2,6 +2,7 @@
 
 mod capabilities;
 mod claim;
+mod container;
 mod devices;
 mod environment;
 mod policy;
@@ -12,14 +13,15 @@ mod tests;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
+use crate::text::{self, Quoted};
 pub use capabilities::Capabilities;
 pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, parse_count};
+pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
 pub use devices::{DeviceList, Selector};
 pub use environment::Environment;
 pub use policy::Policy;
-
-use crate::text::{self, Quoted};
 use requirement::Requirement;
 
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -28,25 +30,25 @@ const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 const MANIFEST_VARIABLES: [&str; 3] =
     ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
 const CDI_ANNOTATIONS: &str = "a cdi.k8s.io annotation";
-/// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
-pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
+/// How a container's request is read. Bundles store this, so its names must stay.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reading {
+    /// From its variables.
+    #[default]
+    Plain,
+    /// The same, but as `nvidia-container-runtime` does it: the container gets every capability,
+    /// and an unmet requirement is only a warning.
+    Everything,
+    /// Like `Everything`, but the engine has applied a CDI spec, so the nodes name the GPUs.
+    Cdi,
+}
 
-/// The parts of a container's configuration that make its request.
-#[derive(Default)]
-pub struct Asker<'a> {
-    pub env: Environment<'a>,
-    /// Whether it may have `CAP_SYS_ADMIN`.
-    pub privileged: bool,
-    /// The mounts of `/dev/null` beneath [`DEVICE_MOUNTS`], relative to it.
-    pub device_mounts: Vec<&'a str>,
-    /// The names in its `cdi.k8s.io/` annotations.
-    pub cdi_annotations: Vec<&'a str>,
-    pub under_kubernetes: bool,
-    /// Whether it only holds a pod's namespaces open.
-    pub is_sandbox: bool,
-    /// Whether it is started as NVIDIA's runtime would start it: with every capability, and with
-    /// a warning at most for an unmet requirement.
-    pub gets_everything: bool,
+/// What an unmet `NVIDIA_REQUIRE_*` leads to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnUnmet {
+    Refuse,
+    Warn,
 }
 
 #[derive(Clone, Debug)]
@@ -63,8 +65,7 @@ pub struct Request {
     pub cdi_names: Vec<String>,
     /// The device nodes that CDI gives. Their GPUs join `devices` once the host is known.
     pub nodes: Vec<PathBuf>,
-    /// Under CDI, images have never been refused for their requirements.
-    pub only_warn: bool,
+    pub on_unmet: OnUnmet,
     pub under_kubernetes: bool,
     /// Whether a variable tells the loader of Vulkan or EGL which manifests to read.
     pub names_manifests: bool,
@@ -83,16 +84,28 @@ pub enum Feature {
 
 impl Request {
     /// `None` if the container wants nothing of the driver.
-    pub fn read(asker: &Asker, policy: &Policy) -> Result<Option<Self>> {
-        let env = &asker.env;
-        let env_counts = asker.privileged || policy.accept_env_when_unprivileged;
-        let mounts = asker.device_mounts.iter().copied();
+    pub fn read(container: &Container, reading: Reading, policy: &Policy) -> Result<Option<Self>> {
+        if container.is_sandbox() {
+            return Ok(None);
+        }
+        if reading == Reading::Cdi {
+            let request = Self::of(container, "the CDI spec", DeviceList::These(Vec::new()))?;
+            return Ok(Some(Self {
+                nodes: container.nodes.clone(),
+                ..request.with_everything(policy)
+            }));
+        }
+        let env = &container.env;
+        let env_counts = container.privileged || policy.accept_env_when_unprivileged;
+        let mounts = container.device_mounts();
         let (channel_mounts, device_mounts): (Vec<_>, Vec<_>) =
             mounts.filter(|_| policy.accept_volume_mounts).partition(|id| id.starts_with("imex/"));
 
         // The kubelet writes these annotations. Elsewhere they may be the image's own.
-        let annotated =
-            asker.cdi_annotations.iter().copied().filter(|_| asker.under_kubernetes || env_counts);
+        let annotated = container
+            .cdi_annotations()
+            .into_iter()
+            .filter(|_| container.pod().is_some() || env_counts);
         let annotated: Vec<&str> = annotated.filter(|name| devices::is_cdi_name(name)).collect();
 
         let others: Vec<_> =
@@ -106,7 +119,7 @@ impl Request {
             None if env.legacy_cuda().is_some() => ("CUDA_VERSION", vec!["all"]),
             None => return Ok(None),
         };
-        if DeviceList::is_void(&items) || asker.is_sandbox {
+        if DeviceList::is_void(&items) {
             return Ok(None);
         }
         if ![DEVICE_MOUNTS, CDI_ANNOTATIONS].contains(&origin) && !env_counts {
@@ -119,43 +132,44 @@ impl Request {
             _ => channel_mounts,
         };
         let (cdi_names, items) = devices::split_off_cdi(&items);
-        let mut request = Self::of(asker, origin, DeviceList::parse(origin, &items)?)?;
+        let mut request = Self::of(container, origin, DeviceList::parse(origin, &items)?)?;
         request.imex_channels = imex_channels(&channels)?;
-        request.only_warn = asker.gets_everything || !cdi_names.is_empty();
         request.requirements.retain(|_| policy.check_requirements);
-        request.capabilities =
-            if request.only_warn { policy.allow_capabilities } else { capabilities(env, policy)? };
-        Ok(Some(Self { cdi_names, ..request }))
+        Ok(Some(match reading == Reading::Plain && cdi_names.is_empty() {
+            true => Self { capabilities: capabilities(env, policy)?, ..request },
+            false => Self { cdi_names, ..request.with_everything(policy) },
+        }))
     }
 
-    /// The request of a container to which the engine has given `nodes` from a CDI spec.
-    pub fn for_cdi(asker: &Asker, policy: &Policy, nodes: Vec<PathBuf>) -> Result<Self> {
-        let request = Self::of(asker, "the CDI spec", DeviceList::These(Vec::new()))?;
-        Ok(Self { capabilities: policy.allow_capabilities, nodes, only_warn: true, ..request })
+    /// All GPUs, with every part of the driver that a container may get.
+    pub fn for_host(policy: &Policy) -> Result<Self> {
+        Ok(Self::of(&Container::default(), "this command", DeviceList::All)?
+            .with_everything(policy))
     }
 
-    /// Every part of the driver that a container may get, and no GPU yet.
-    pub fn for_everything(policy: &Policy) -> Result<Self> {
-        Self::for_cdi(&Asker::default(), policy, Vec::new())
+    fn with_everything(self, policy: &Policy) -> Self {
+        Self { capabilities: policy.allow_capabilities, on_unmet: OnUnmet::Warn, ..self }
     }
 
     /// What `rungpuctl run` asks for: GPUs, and nothing to be put anywhere.
     pub fn for_command(claim: Claim) -> Result<Self> {
-        Ok(Self { claim, ..Self::of(&Asker::default(), "--count", DeviceList::All)? })
+        Ok(Self { claim, ..Self::of(&Container::default(), "--count", DeviceList::All)? })
     }
 
-    fn of(asker: &Asker, origin: &'static str, devices: DeviceList) -> Result<Self> {
+    fn of(container: &Container, origin: &'static str, devices: DeviceList) -> Result<Self> {
         Ok(Self {
             capabilities: Capabilities::empty(),
-            requirements: requirement::of_image(&asker.env)?,
+            requirements: requirement::of_image(&container.env)?,
             imex_channels: Vec::new(),
-            features: features(asker, &devices)?,
-            claim: Claim::read(&asker.env)?,
+            features: features(container, &devices)?,
+            claim: Claim::read(&container.env)?,
             cdi_names: Vec::new(),
             nodes: Vec::new(),
-            only_warn: false,
-            under_kubernetes: asker.under_kubernetes,
-            names_manifests: MANIFEST_VARIABLES.iter().any(|name| asker.env.filled(name).is_some()),
+            on_unmet: OnUnmet::Refuse,
+            under_kubernetes: container.pod().is_some(),
+            names_manifests: MANIFEST_VARIABLES
+                .iter()
+                .any(|name| container.env.filled(name).is_some()),
             devices,
             origin,
         })
@@ -203,7 +217,7 @@ fn imex_channels(items: &[&str]) -> Result<Vec<u32>> {
     Ok(channels)
 }
 
-fn features(asker: &Asker, devices: &DeviceList) -> Result<Vec<Feature>> {
+fn features(container: &Container, devices: &DeviceList) -> Result<Vec<Feature>> {
     let mut features = Vec::new();
     for (name, feature) in [
         ("NVIDIA_GDS", Feature::Gds),
@@ -211,7 +225,7 @@ fn features(asker: &Asker, devices: &DeviceList) -> Result<Vec<Feature>> {
         ("NVIDIA_NVSWITCH", Feature::Nvswitch),
         ("NVIDIA_GDRCOPY", Feature::Gdrcopy),
     ] {
-        if asker.env.switch(name)? {
+        if container.env.switch(name)? {
             features.push(feature);
         }
     }
@@ -219,13 +233,13 @@ fn features(asker: &Asker, devices: &DeviceList) -> Result<Vec<Feature>> {
         ("NVIDIA_MIG_CONFIG_DEVICES", Feature::MigConfig),
         ("NVIDIA_MIG_MONITOR_DEVICES", Feature::MigMonitor),
     ] {
-        let Some(value) = asker.env.filled(name) else {
+        let Some(value) = container.env.filled(name) else {
             continue;
         };
         let shown = Quoted(value);
         ensure!(value.eq_ignore_ascii_case("all"), "{name} is {shown}, but only `all` is valid");
         ensure!(
-            asker.privileged,
+            container.privileged,
             "{name} needs a privileged container: add CAP_SYS_ADMIN, or unset the variable"
         );
         ensure!(

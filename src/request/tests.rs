@@ -5,8 +5,9 @@ use super::*;
 use crate::version::Version;
 
 fn read_with(env: &[&str], policy: &Policy) -> Result<Option<Request>> {
-    let asker = Asker { env: Environment::new(env.iter().copied()), ..Asker::default() };
-    Request::read(&asker, policy)
+    let container =
+        Container { env: Environment::new(env.iter().copied()), ..Container::default() };
+    Request::read(&container, Reading::Plain, policy)
 }
 
 fn read(env: &[&str]) -> Result<Option<Request>> {

@@ -6,7 +6,7 @@ use super::requirements::{check, facts};
 use super::{by_uuids, covers, named, without_missing};
 use crate::driver::Host;
 use crate::gpu::Device;
-use crate::request::{DeviceList, Request};
+use crate::request::{DeviceList, OnUnmet, Request};
 
 /// Those that the list admits, that are in the pool, and that meet the conditions.
 pub fn candidates<'a>(
@@ -35,20 +35,21 @@ pub fn candidates<'a>(
     // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
     let asks_for_mig = request.devices.names_mig() || matching.is_some_and(|m| m.names_profile());
     if !asks_for_mig && found.iter().any(|device| device.mig.is_none()) {
-        narrow("MIG, whose devices a count takes by profile", &mut found, &|device| {
-            device.mig.is_none()
-        });
+        narrow(
+            "the rule that a count takes MIG devices only if it names a profile",
+            &mut found,
+            &|device| device.mig.is_none(),
+        );
     }
     if let Some(matching) = matching {
         narrow(&matching.origin, &mut found, &|device| matching.holds(&facts(host, Some(*device))));
     }
     let meets = |device: &Device| check(&request.requirements, host, &[*device]);
-    if let Some(first) = found.first().filter(|_| found.iter().all(|device| meets(device).is_err()))
-    {
-        meets(first)?;
+    let fit = found.iter().filter(|device| meets(device).is_ok()).count();
+    if request.on_unmet == OnUnmet::Refuse || fit >= count {
+        found.first().filter(|_| fit == 0).map(meets).transpose()?;
+        narrow("NVIDIA_REQUIRE_*", &mut found, &|device| meets(device).is_ok());
     }
-    narrow("NVIDIA_REQUIRE_*", &mut found, &|device| meets(device).is_ok());
-
     if found.len() < count {
         let plural = if count == 1 { "" } else { "s" };
         let missing = |state| host.missing.iter().filter(|gpu| gpu.state() == state).count();
@@ -56,10 +57,9 @@ pub fn candidates<'a>(
         let missing = missing.iter().filter(|(number, _)| *number > 0);
         let lost =
             String::from_iter(missing.map(|(number, state)| format!(", and {number} {state}")));
-        let limits = if limits.is_empty() {
-            String::new()
-        } else {
-            format!(" within the limits of {}", limits.join(" and "))
+        let limits = match limits.join(" and ").as_str() {
+            "" => String::new(),
+            limits => format!(" left after applying {limits}"),
         };
         bail!(
             "{count} GPU{plural} requested, but this host has {}{limits}{lost} (see `rungpuctl \
@@ -88,10 +88,12 @@ pub fn within_lease<'a>(
         Device::list(&devices),
         Device::list(&leased)
     );
-    ensure!(
-        request.claim.count.is_none_or(|count| count == devices.len()),
-        "RUNGPU_LEASE gives {} GPUs, which is not RUNGPU_COUNT; set only one of them",
-        devices.len()
-    );
+    if let Some(count) = request.claim.count.filter(|count| *count != devices.len()) {
+        bail!(
+            "RUNGPU_COUNT is {count}, but the lease in RUNGPU_LEASE gives this container {}; set \
+             only one of the two variables",
+            devices.len()
+        );
+    }
     Ok(devices)
 }

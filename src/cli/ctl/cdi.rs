@@ -4,16 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use crate::cli::{hook_entry, save_or_print};
-use crate::config::{Config, Loaded};
-use crate::driver::nodes::{self, Nodes};
-use crate::driver::{Host, Refresh};
+use super::whole_host;
+use crate::cli::{save_or_print, sibling};
+use crate::config::Loaded;
+use crate::driver::nodes;
 use crate::gpu::Device;
+use crate::linux::file::STANDARD_PATH;
 use crate::oci::cdi::{self, DeviceNode, Edits, Hook, Mount, Spec};
 use crate::oci::edit::{CDI_FLAG, HOOK_NAME};
-use crate::plan::{self, Access, Action, Image, Inputs};
-use crate::request::{Capabilities, DeviceList, Request};
-use crate::select;
+use crate::plan::{Access, Action, Image};
+use crate::request::Capabilities;
+use crate::start::{Caller, Resolved};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,12 +33,11 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
 }
 
 fn spec(loaded: &Loaded, self_contained: bool) -> Result<Spec> {
-    let config = loaded.strict()?;
-    let host = Host::load(config, Refresh::Always)?;
-    let request = Request::for_everything(&config.policy)?;
-    let all = select::named(&DeviceList::All, "the spec", &host)?;
-    let find = |devices: &[Device]| Nodes::find(&plan::needs(&request, devices), config);
-
+    let mut resolved = whole_host(loaded.strict()?, Caller::command())?;
+    // The 32-bit libraries would need a directory of their own, and the image is unknown.
+    resolved.requested.request.capabilities.remove(Capabilities::COMPAT32);
+    let all = resolved.named()?;
+    let find = |devices: &[Device]| resolved.plan(devices, None).map(|plan| plan.nodes);
     // Without a GPU some nodes are optional. This fails if one of those cannot be made.
     find(&all)?;
     let common = find(&[])?.nodes;
@@ -56,16 +56,17 @@ fn spec(loaded: &Loaded, self_contained: bool) -> Result<Spec> {
         // So that no hook or shim adds the GPUs that the image names.
         env: vec!["NVIDIA_VISIBLE_DEVICES=void".into()],
         device_nodes: common.into_iter().map(node).collect(),
-        mounts: if self_contained { mounts(&request, &host, config) } else { Vec::new() },
-        hooks: if self_contained { Vec::new() } else { vec![hook(loaded)?] },
+        mounts: if self_contained { mounts(&resolved)? } else { Vec::new() },
+        hooks: if self_contained { Vec::new() } else { vec![hook()?] },
     };
     Ok(Spec { cdi_version: cdi::VERSION.into(), kind: cdi::KIND.into(), devices, container_edits })
 }
 
-fn hook(loaded: &Loaded) -> Result<Hook> {
-    let entry = hook_entry(loaded)?;
+fn hook() -> Result<Hook> {
     let args = [HOOK_NAME, "prestart", CDI_FLAG].map(String::from).into();
-    Ok(Hook { hook_name: "createRuntime".into(), path: entry.path, args, env: entry.env })
+    // The spec serves every user, so it must not name its writer's config or run directory.
+    let env = vec![format!("PATH={STANDARD_PATH}")];
+    Ok(Hook { hook_name: "createRuntime".into(), path: sibling(HOOK_NAME)?, args, env })
 }
 
 fn node(node: nodes::DeviceNode) -> DeviceNode {
@@ -77,16 +78,10 @@ fn node(node: nodes::DeviceNode) -> DeviceNode {
 
 /// With no hook there is no link and no cache, and the image is unknown. So each library is
 /// mounted under each of its names, in both directories of which every loader searches one.
-fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
-    let request = Request {
-        capabilities: request.capabilities.difference(Capabilities::COMPAT32),
-        ..request.clone()
-    };
-    let nodes = &Nodes::default();
-    let inputs = Inputs { request: &request, host, config, devices: &[], nodes, module_files: &[] };
+fn mounts(resolved: &Resolved) -> Result<Vec<Mount>> {
     let mut mounts = Vec::new();
     for libdir in ["/usr/lib", "/usr/lib64"] {
-        for step in plan::steps(&inputs, Image::unknown(libdir, libdir)) {
+        for step in resolved.plan(&[], Some(Image::unknown(libdir, libdir)))?.steps {
             // A socket that is missing at a start would stop it.
             if let Action::Bind { source, access: Access::ReadOnly } | Action::Link { source, .. } =
                 step.action
@@ -97,5 +92,5 @@ fn mounts(request: &Request, host: &Host, config: &Config) -> Vec<Mount> {
             }
         }
     }
-    mounts
+    Ok(mounts)
 }

@@ -18,7 +18,9 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use super::print;
-use crate::config::Loaded;
+use crate::config::{Config, Loaded};
+use crate::request::Request;
+use crate::start::{Caller, Requested, Resolved};
 
 /// Shows and shares out the NVIDIA GPUs that rungpu gives to containers.
 #[derive(Parser)]
@@ -101,6 +103,14 @@ pub fn main() -> Result<ExitCode> {
         Command::Manual { dir } => clap_mangen::generate_to(Cli::command(), dir)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A request for all GPUs and every part of the driver, for a command about the host itself.
+fn whole_host(config: &Config, caller: Caller) -> Result<Resolved> {
+    let resolved =
+        Requested::of(Request::for_host(&config.policy)?, config, caller.afresh()).resolve()?;
+    resolved.host.warn_of_missing();
+    Ok(resolved)
 }
 
 fn print_json(value: &serde_json::Value) -> Result<()> {

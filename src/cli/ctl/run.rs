@@ -7,14 +7,13 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
 
-use crate::cli::allocate::{self, Holder, Way};
-use crate::cli::request::host_for;
 use crate::config::Config;
 use crate::lease::Life;
 use crate::linux::processes;
 use crate::linux::sys::signals::{self, Relay};
 use crate::request::requirement::Requirement;
 use crate::request::{Claim, LEASE, Request, Wait, parse_count};
+use crate::start::{Caller, Requested};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,18 +34,17 @@ pub struct Args {
 pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
     let (program, arguments) = args.command.split_first().context("no command was given")?;
     let matching = args.matching.as_ref().map(|text| Requirement::for_count("--match", text));
-    let mut request = Request::for_command(Claim {
+    let claim = Claim {
         count: Some(args.count),
         wait: args.wait,
         matching: matching.transpose()?,
         ..Claim::default()
-    })?;
-    let host = host_for(config, &mut request, false)?;
+    };
+    let mut requested = Requested::of(Request::for_command(claim)?, config, Caller::command());
     let name = Path::new(program).file_name().unwrap_or(program).display();
-    let label = format!("{name}[{}]", std::process::id());
-    let holder = Holder { way: Way::Command, label, id: None, life: Life::ours()? };
-    let (_, lease) = allocate::allocate(&request, &host, config, holder)?;
-    let mut lease = lease.context("the lease could not be recorded")?;
+    requested.container.name = Some(format!("{name}[{}]", std::process::id()));
+    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    let mut lease = assignment.lease.context("the lease could not be recorded")?;
 
     let mut command = Command::new(program);
     command.args(arguments).env("CUDA_VISIBLE_DEVICES", lease.devices().join(","));

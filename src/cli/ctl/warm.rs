@@ -4,14 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::cdi;
+use super::{cdi, whole_host};
 use crate::config::{Config, Loaded};
-use crate::driver::nodes::Nodes;
-use crate::driver::{Host, Refresh};
 use crate::lease::Ledger;
 use crate::linux::{file, user};
-use crate::request::{DeviceList, Request};
-use crate::{oci, plan, select};
+use crate::oci;
+use crate::start::Caller;
 
 /// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
 const NVIDIAS_SPEC: &str = "/var/run/cdi/nvidia.yaml";
@@ -43,8 +41,6 @@ fn our_specs() -> Result<Vec<PathBuf>> {
 
 /// Fills the cache, and makes every node with its link.
 pub fn prepare_devices(config: &Config) -> Result<()> {
-    let host = Host::load(config, Refresh::Always)?;
-    let everything = Request::for_everything(&config.policy)?;
-    let devices = select::named(&DeviceList::All, "the warm-up", &host)?;
-    Nodes::find(&plan::needs(&everything, &devices), config).map(|nodes| nodes.link_for_systemd())
+    let resolved = whole_host(config, Caller::command())?;
+    resolved.plan(&resolved.named()?, None).map(|plan| plan.nodes.link_for_systemd())
 }

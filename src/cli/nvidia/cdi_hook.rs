@@ -4,20 +4,18 @@
 //! before `pivot_root`. They may have the image's environment, so they read no config.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use rustix::fs::CWD;
 
 use crate::config::Config;
-use crate::container::{self, Rootfs};
+use crate::container::{self, Rootfs, Target};
 use crate::driver::{Library, listing, module};
-use crate::linux::tree::Node;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::state::State;
-use crate::plan::mounted;
-use crate::request::Capabilities;
+use crate::plan::{self, Step};
+use crate::request::{Capabilities, Container, Mount};
 use crate::version::Version;
 
 /// The flags of all the hooks together.
@@ -64,40 +62,55 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
         }
     }
     let cli = parse()?;
-    let bundle = Bundle::open(&State::read(std::io::stdin().lock())?.bundle, SPEC_NAME.as_ref())?;
-    let rootfs = Rootfs::new(Node::at(CWD, bundle.rootfs()?)?, &bundle);
-    let steps = match name.as_str() {
-        "create-symlinks" => {
-            let pairs = cli
-                .link
-                .iter()
-                .map(|pair| pair.split_once("::").context("--link takes TARGET::LINK"));
-            mounted::links(&pairs.collect::<Result<Vec<_>>>()?)
-        }
-        "update-application-profile" => mounted::profile(&bundle.gpu_minors()),
+    let state = State::read(std::io::stdin().lock())?;
+    let container = Bundle::open(&state.bundle, SPEC_NAME.as_ref())?.container(&state.id)?;
+    let target = Target::current_namespace(&container)?;
+    target.apply(match name.as_str() {
+        "create-symlinks" => cli.link.iter().map(|pair| link(pair)).collect::<Result<_>>()?,
+        "update-application-profile" => plan::profile(container.gpu_minors()),
         "disable-device-node-modification" => {
-            mounted::proc_view(container::proc_dir(&rootfs)?, &module::status_files())
+            // Every GPU stays in sight, as those specs have it.
+            let view = |dir: PathBuf| {
+                plan::proc_view(&dir, &module::status_files(), &["gpus", "capabilities"])
+            };
+            container::proc_dir(&target.rootfs)?.map(view).unwrap_or_default()
         }
-        _ => {
-            let in_folders = bundle.mounts().filter(|mount| {
-                cli.folder.iter().any(|folder| mount.destination.parent() == Some(folder))
-            });
-            let libraries: Vec<Library> =
-                in_folders.filter_map(|mount| Library::at(&mount.bound?)).collect();
-            let cache_file = container::cache_file(&rootfs)?;
-            let image = container::read_image(&rootfs, &cache_file, Capabilities::empty())?;
-            mounted::loader(&libraries, compat_driver(&bundle).as_ref(), image)
-        }
-    };
-    container::apply_from_inside(&bundle, &rootfs, steps)
+        _ => update_ldcache(&container, &target.rootfs, &cli.folder)?,
+    })
+}
+
+/// A file that is in the link's place stays.
+fn link(pair: &str) -> Result<Step> {
+    let (target, link) = pair.split_once("::").context("--link takes TARGET::LINK")?;
+    Ok(Step::link(link, target, Path::new("")).optional())
+}
+
+/// The driver's libraries are those that the spec has mounted in these folders.
+fn update_ldcache(
+    container: &Container,
+    rootfs: &Rootfs,
+    folders: &[PathBuf],
+) -> Result<Vec<Step>> {
+    let is_inside =
+        |mount: &&Mount| folders.iter().any(|dir| mount.destination.parent() == Some(dir));
+    let mounts = container.mounts.iter().filter(is_inside);
+    let libraries = Vec::from_iter(mounts.filter_map(|mount| Library::at(mount.bound.as_ref()?)));
+    let (chosen, cache_file) = (Vec::from_iter(&libraries), container::cache_file(rootfs)?);
+    let image = container::read_image(rootfs, &cache_file, Capabilities::empty())?;
+    let compat = image.compat.as_ref().zip(compat_driver(container));
+    let use_compat = compat
+        .is_some_and(|(compat, driver)| plan::compat_obstacle(compat, &driver, &[]).is_none());
+    Ok(plan::with_loader(plan::library_steps(&chosen, &image), &chosen, use_compat, image))
 }
 
 /// The host's driver, if the spec asks for forward compatibility and the GPUs have it.
-fn compat_driver(bundle: &Bundle) -> Option<Version> {
+fn compat_driver(container: &Container) -> Option<Version> {
     let is_consumer =
         |gpu: &listing::Listed| gpu.model.contains("GeForce") || gpu.model.contains("TITAN");
-    let version = bundle
-        .hook_arguments()
+    let version = container
+        .hooks
+        .iter()
+        .flat_map(|hook| &hook.args)
         .find_map(|argument| argument.strip_prefix("--host-driver-version="))?;
     let gpus = listing::describe(&listing::bus_ids(), Config::default().nvml_timeout);
     Version::parse(version).filter(|_| !gpus.iter().any(is_consumer))

@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 
 use crate::config::Loaded;
 use crate::logging;
-use crate::oci::grant::Mode;
+use crate::request::Reading;
 
 /// The release of NVIDIA's toolkit whose interface we have. Scripts compare it with a minimum.
 const INTERFACE: &str = "1.20.0";
@@ -25,7 +25,7 @@ pub fn runtime() -> Result<Infallible> {
         // The runtime beneath then prints its own.
         let _ = writeln!(std::io::stdout(), "NVIDIA Container Runtime version {}\n", version());
     }
-    super::shim::main(Mode::Everything)
+    super::shim::main(Reading::Everything)
 }
 
 /// `[-config FILE] [-debug] [-version] COMMAND`, with one dash or two.
@@ -45,7 +45,7 @@ pub fn runtime_hook() -> Result<()> {
                 return super::print(&line);
             }
             None if arg == "prestart" => {
-                return super::hook::prestart(&Loaded::read_with(config), None, Mode::Plain);
+                return super::hook::prestart(&Loaded::read_with(config), None, Reading::Plain);
             }
             None if arg == "poststart" || arg == "poststop" => return Ok(()),
             _ => bail!("{arg:?} is not supported; the command is `prestart`"),

@@ -89,7 +89,7 @@ fn what_can_never_be_met_fails_at_once() {
         let forever = |count| sim.bundle().count(count).env("RUNGPU_WAIT=forever");
         forever(3).refused(
             Way::Shim,
-            &["3 GPUs requested, but this host has 2 within the limits of the pool"],
+            &["3 GPUs requested, but this host has 2 left after applying the pool"],
         );
         forever(1).env("RUNGPU_MATCH=memory>80GiB").refused(Way::Hook, &["has 0", "RUNGPU_MATCH"]);
         assert_eq!(forever(2).output(Way::Shim, "gpus"), "2,3");

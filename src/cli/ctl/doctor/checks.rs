@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::findings::Check;
 use crate::config::{Config, Loaded};
-use crate::driver::nodes::Nodes;
 use crate::driver::{Host, Mismatch, Refresh, module};
 use crate::engine::Engine;
 use crate::gpu::{Device, Fault, Gpu};
@@ -14,8 +13,8 @@ use crate::lease::{self, Ledger, State};
 use crate::linux::cgroupfs::Cgroupfs;
 use crate::linux::user;
 use crate::oci::{cdi, runtime};
-use crate::plan;
-use crate::request::{Capabilities, Request};
+use crate::request::{Capabilities, Reading, Request};
+use crate::start::{Caller, Requested};
 
 pub fn config(mut check: Check, loaded: &Loaded) {
     if let Some((path, error)) = loaded.error() {
@@ -88,10 +87,11 @@ pub fn gpus(mut check: Check, host: &Host) {
 }
 
 pub fn nodes(mut check: Check, host: &Host, config: &Config) -> Result<()> {
-    let everything = Request::for_everything(&config.policy)?;
-    let usual = Request { capabilities: Capabilities::DEFAULT, ..everything };
+    let usual =
+        Request { capabilities: Capabilities::DEFAULT, ..Request::for_host(&config.policy)? };
+    let resolved = Requested::of(usual, config, Caller::preview(Reading::Plain)).resolve()?;
     let whole = Vec::from_iter(host.gpus.iter().map(Gpu::whole));
-    match Nodes::preview(&plan::needs(&usual, &whole), config) {
+    match resolved.plan(&whole, None).map(|plan| plan.nodes) {
         Ok(nodes) if nodes.missing.is_empty() => check.ok("all are there"),
         Ok(nodes) => {
             let missing = nodes.missing.join(", ");

@@ -5,25 +5,19 @@ mod report;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::CWD;
 use serde_json::json;
 
 use super::{print, print_json};
-use crate::cli::allocate::{self, Holder, Way};
-use crate::cli::request;
-use crate::config::{Config, Loaded};
+use crate::config::Loaded;
 use crate::container::{self, Rootfs};
-use crate::driver::module;
-use crate::driver::nodes::Nodes;
 use crate::gpu::Device;
 use crate::lease::Life;
 use crate::linux::elf::Abi;
-use crate::linux::tree::Node;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::grant::Mode;
-use crate::plan::{self, Action, Compat, Image, Inputs, Step};
-use crate::request::{COUNT, Capabilities, Request};
+use crate::plan::{Action, Compat, Image, Step};
+use crate::request::{COUNT, Capabilities, Container, Reading};
 use crate::select;
+use crate::start::{self, Assignment, Caller, Requested, Resolved};
 use report::{Gpu, Libcuda, Report, Requirement};
 
 const NOTHING: &str =
@@ -43,58 +37,57 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
-    let mut bundle = match &args.bundle {
-        Some(dir) => Bundle::open(dir, Path::new(SPEC_NAME))?,
-        None => Bundle::bare(Path::new("")),
-    };
-    bundle.revoke()?;
-    bundle.add_variables(&args.env)?;
-    let Some((request, config)) = request::read(&bundle, loaded, Mode::Plain)? else {
+    let mut container = args.bundle.as_deref().map(open).transpose()?.unwrap_or_default();
+    container.env = container.env.with(&args.env);
+    // Where NVIDIA's hooks will serve the container, its nodes still say what it gets.
+    let reading = start::reading_for(&container, Reading::Plain).unwrap_or(Reading::Cdi);
+    let Some(mut requested) = start::read(&container, Caller::preview(reading), loaded)? else {
         return if args.json { print_json(&json!({"requested": false})) } else { print(NOTHING) };
     };
-    let rootfs = match args.bundle {
-        Some(_) => Some(Rootfs::new(Node::at(CWD, bundle.rootfs()?)?, &bundle)),
-        None => None,
-    };
-    let report = foresee(&bundle, rootfs.as_ref(), request, &config.without_loading())?;
+    requested.config = requested.config.without_loading();
+    let rootfs = args.bundle.as_ref().map(|_| Rootfs::open(&container)).transpose()?;
+    let report = describe(&requested.resolve()?.assign(Life::ours()?)?, rootfs.as_ref())?;
     if args.json { print_json(&json!(report)) } else { print(&report.to_string()) }
 }
 
-/// Goes through a start, but takes no lease and stops at the plan.
-fn foresee(
-    bundle: &Bundle,
-    rootfs: Option<&Rootfs>,
-    mut request: Request,
-    config: &Config,
-) -> Result<Report> {
-    let host = &request::host_for(config, &mut request, false)?;
-    let request = &request;
-    let holder = Holder::container(Way::Preview, bundle, "", Life::ours()?);
-    let devices = &allocate::for_container(request, host, config, bundle, holder)?.0;
-    let nodes = &Nodes::preview(&plan::needs(request, devices), config)?;
+fn open(dir: &Path) -> Result<Container> {
+    let mut bundle = Bundle::open(dir, Path::new(SPEC_NAME))?;
+    bundle.revoke()?;
+    bundle.container("")
+}
+
+fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> {
+    let (Requested { request, .. }, host) =
+        (&assignment.resolved.requested, &assignment.resolved.host);
     let cache_file = rootfs.map(container::cache_file).transpose()?.unwrap_or_default();
     let image = match rootfs {
         Some(rootfs) => container::read_image(rootfs, &cache_file, request.capabilities)?,
         None => Image::unknown("/usr/lib64", container::LINK_DIR),
     };
-    let module_files = &module::status_files();
-    let inputs = Inputs { request, host, config, devices, nodes, module_files };
-    let libcuda = libcuda(&inputs, &image, bundle, rootfs);
-    let steps = plan::steps(&inputs, image).into_iter().filter(is_possible);
-
+    let (libdir, compat) = (image.libdir(Abi::NATIVE), image.compat.clone());
+    let (devices, plan) = (assignment.devices()?, assignment.plan(Some(image))?);
     let requirements = request.requirements.iter().map(|requirement| Requirement {
         variable: requirement.origin.clone(),
         holds_by: select::holds_by(requirement, host, devices.first().copied()).map(str::to_owned),
     });
+    let steps = plan.steps.iter().filter(|step| is_possible(step));
     Ok(Report {
         requested: true,
         origin: if request.claim.count.is_some() { COUNT } else { request.origin },
         gpus: devices.iter().map(Gpu::of).collect(),
-        hold: config.allocator.hold_for(request)?.name(),
+        hold: assignment.hold()?.name(),
         capabilities: request.capabilities.to_string(),
         requirements: requirements.collect(),
-        libcuda,
-        steps: steps.map(|step| report::Step::of(&step, request, host)).collect(),
+        libcuda: libcuda(
+            &assignment.resolved,
+            rootfs,
+            &libdir,
+            compat.as_ref().map(|compat| {
+                let note = unknown_brand(&devices, compat).unwrap_or_default();
+                (compat, plan.compat_obstacle.clone().map_or(Ok(note), Err))
+            }),
+        ),
+        steps: steps.map(|step| report::Step::of(step, request, host)).collect(),
     })
 }
 
@@ -107,26 +100,28 @@ fn is_possible(step: &Step) -> bool {
 }
 
 /// Which one the loader takes, unless a program has an RPATH of its own.
-fn libcuda(inputs: &Inputs, image: &Image, bundle: &Bundle, rootfs: Option<&Rootfs>) -> Libcuda {
-    let libdir = image.libdir(Abi::NATIVE);
-    let named = bundle.asker().env.filled("LD_LIBRARY_PATH").unwrap_or_default();
+/// `compat` is the image's own, with a note if it is used, or else the reason why not.
+fn libcuda(
+    Resolved { requested, host }: &Resolved,
+    rootfs: Option<&Rootfs>,
+    libdir: &Path,
+    compat: Option<(&Compat, Result<String, String>)>,
+) -> Libcuda {
+    let named = requested.container.env.filled("LD_LIBRARY_PATH").unwrap_or_default();
     let mut ahead = named.split([':', ';']).map(Path::new).take_while(|dir| *dir != libdir);
     let has_one = |dir: &&Path| {
         rootfs.and_then(|rootfs| rootfs.tree.file(dir.join("libcuda.so.1")).ok()?).is_some()
     };
-    let hosts = format!("the driver {}", inputs.host.driver);
+    let hosts = format!("the driver {}", host.driver);
     let (from, why) = if let Some(dir) = ahead.find(has_one).map(Path::display) {
         ("image", format!("LD_LIBRARY_PATH names {dir}, which comes before all that rungpu does"))
-    } else if !inputs.request.capabilities.intersects(Capabilities::CUDA_OR_DRAWING) {
+    } else if !requested.request.capabilities.intersects(Capabilities::CUDA_OR_DRAWING) {
         ("none", "it takes the capability compute, video, graphics or display".into())
-    } else if let Some(compat) = &image.compat {
+    } else if let Some((compat, verdict)) = compat {
         let its = format!("{} in {}", compat.version, compat.dir.display());
-        match plan::compat_obstacle(inputs, compat) {
-            None => {
-                let why = format!("{its} is newer than {hosts}, and works with it");
-                ("compat", why + &unknown_brand(inputs.devices, compat).unwrap_or_default())
-            }
-            Some(why) => ("host", format!("{hosts}; not {its}, since {why}")),
+        match verdict {
+            Ok(note) => ("compat", format!("{its} is newer than {hosts}, and works with it{note}")),
+            Err(why) => ("host", format!("{hosts}; not {its}, since {why}")),
         }
     } else {
         ("host", hosts)

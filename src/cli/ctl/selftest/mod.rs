@@ -10,15 +10,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::cli::allocate::{self, Holder, Way};
 use crate::config::Loaded;
 use crate::driver::{Host, Refresh};
 use crate::gpu::Device;
 use crate::lease::{self, Lease, Ledger, Life};
 use crate::linux::user;
 use crate::oci::runtime;
-use crate::request::{Claim, Request, Wait};
+use crate::request::{Claim, Reading, Request, Wait};
 use crate::select;
+use crate::start::{Assignment, Caller, Requested};
 use probe::Check;
 use running::{Probe, Through};
 use steps::{Skip, Steps, need};
@@ -75,12 +75,11 @@ fn compare_with_smi(host: &Host) -> Result<String> {
 
 fn kernel_on_host(host: &Host, loaded: &Loaded) -> Result<String> {
     // Whoever may not record a lease can still use a free GPU, as their containers can.
-    let (gpus, lease) =
-        take(Way::Command, 1, host, loaded).or_else(|_| take(Way::Preview, 1, host, loaded))?;
-    let gpu = gpus.first().context("no GPU was granted")?;
-    let note = if lease.is_some() { "" } else { ", without a lease" };
+    let taken = take(Caller::command(), 1, loaded).or_else(|_| take(preview(), 1, loaded))?;
+    let gpu = *select::by_uuids(&taken.uuids, host)?.first().context("no GPU was granted")?;
+    let note = if taken.lease.is_some() { "" } else { ", without a lease" };
     let probe = Probe::on_host(host, gpu.uuid(), &[Check::Kernel]);
-    lease.into_iter().for_each(Lease::release);
+    taken.lease.into_iter().for_each(Lease::release);
     Ok(format!("{} on GPU {gpu}{note}", kernel_ran(&probe?)?))
 }
 
@@ -101,7 +100,7 @@ struct Container<'a> {
 
 impl<'a> Container<'a> {
     fn start(through: Through, host: &'a Host, loaded: &Loaded, checks: &[Check]) -> Result<Self> {
-        take(Way::Preview, 1, host, loaded)?;
+        take(preview(), 1, loaded)?;
         // With a minor that no GPU has, the cgroup is put to the test on a host with one GPU too.
         let mut minors = Vec::from_iter(host.gpus.iter().map(|gpu| gpu.minor.0));
         minors.extend((0..).find(|minor| !minors.contains(minor)));
@@ -146,7 +145,7 @@ fn kernel_ran(probe: &Probe) -> Result<String> {
 }
 
 fn two_counts(host: &Host, loaded: &Loaded) -> Result<String> {
-    take(Way::Preview, 2, host, loaded).map_err(|why| Skip(format!("it needs two GPUs: {why}")))?;
+    take(preview(), 2, loaded).map_err(|why| Skip(format!("it needs two GPUs: {why}")))?;
     let first = Container::start(Through::Shim, host, loaded, &[])?;
     let second = Container::start(Through::Hook, host, loaded, &[])?;
     ensure!(first.gpu != second.gpu, "both containers were given GPU {}", first.gpu);
@@ -160,14 +159,13 @@ fn expect_listed<'a>(listed: &[String], devices: impl Iterator<Item = Device<'a>
     Ok(())
 }
 
-fn take<'a>(
-    way: Way,
-    count: usize,
-    host: &'a Host,
-    loaded: &Loaded,
-) -> Result<(Vec<Device<'a>>, Option<Lease>)> {
-    let wait = Some(Wait(Duration::ZERO));
-    let request = Request::for_command(Claim { count: Some(count), wait, ..Claim::default() })?;
-    let holder = Holder { way, label: "rungpuctl selftest".into(), id: None, life: Life::ours()? };
-    allocate::allocate(&request, host, loaded.strict()?, holder)
+fn preview() -> Caller {
+    Caller::preview(Reading::Plain)
+}
+
+fn take(caller: Caller, count: usize, loaded: &Loaded) -> Result<Assignment> {
+    let claim = Claim { count: Some(count), wait: Some(Wait(Duration::ZERO)), ..Claim::default() };
+    let mut requested = Requested::of(Request::for_command(claim)?, loaded.strict()?, caller);
+    requested.container.name = Some("rungpuctl selftest".into());
+    requested.resolve()?.assign(Life::ours()?)
 }

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::cli::hook;
 use crate::config::Config;
+use crate::container::{Rootfs, Target};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::state::State;
-use crate::request::{Capabilities, Request};
+use crate::request::{Capabilities, Container, Reading, Request};
+use crate::start::{self, Caller, Requested};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,8 +57,8 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, mut config: Config) -> Result<()> {
-    let bundle = bundle_of(&args.rootfs)?;
-    let request = super::request(&args.device, args.variables(&bundle))?;
+    let container = container_at(&args.rootfs)?;
+    let request = super::request(&args.device, args.variables(&container))?;
     let capabilities = args.capabilities().intersection(config.policy.allow_capabilities);
 
     config.cuda_compat &= !args.no_cntlibs && args.cuda_compat_mode.as_deref() != Some("disabled");
@@ -69,25 +69,29 @@ pub fn run(args: &Args, mut config: Config) -> Result<()> {
     ] {
         config.files.exclude.extend(left_out.then(|| glob::Pattern::new(pattern)).transpose()?);
     }
-    let id = bundle.dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let state = State { id, pid: args.pid, bundle: bundle.dir.clone() };
-    hook::serve(&state, &bundle, Request { capabilities, ..request }, &config, !args.no_cgroups)
+    let caller = Caller::hook(Reading::Plain);
+    let caller = if args.no_cgroups { caller.without_cgroup() } else { caller };
+    let request = Request { capabilities, ..request };
+    let requested = Requested { container: container.clone(), request, config, caller };
+    start::serve(requested, &Target::process(args.pid, &container)?)
 }
 
 /// containerd has the bundle just above the root. It says which mounts are the user's.
-fn bundle_of(rootfs: &Path) -> Result<Bundle> {
-    let rootfs = std::fs::canonicalize(rootfs)
-        .with_context(|| format!("cannot find {}", rootfs.display()))?;
-    let above = Bundle::open(rootfs.parent().unwrap_or(&rootfs), Path::new(SPEC_NAME)).ok();
-    let its_own = above.filter(|bundle| bundle.rootfs().is_ok_and(|its| its == rootfs));
-    Ok(its_own.unwrap_or_else(|| Bundle::bare(&rootfs)))
+fn container_at(root: &Path) -> Result<Container> {
+    let root = root.canonicalize().with_context(|| format!("cannot find {}", root.display()))?;
+    let name = |dir: &Path| dir.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let dir = root.parent().unwrap_or(&root);
+    let above =
+        Bundle::open(dir, Path::new(SPEC_NAME)).and_then(|bundle| bundle.container(&name(dir)));
+    let its_own =
+        above.ok().filter(|container| Rootfs::path(container).is_ok_and(|its| its == root));
+    Ok(its_own.unwrap_or_else(|| Container { id: Some(name(&root)), ..Container::with_root(root) }))
 }
 
 impl Args {
     /// The flags as the variables that say the same. Ours have no flags, and stay the container's.
-    fn variables(&self, bundle: &Bundle) -> Vec<String> {
-        let asker = bundle.asker();
-        let ours = asker.env.with_prefix("RUNGPU_");
+    fn variables(&self, container: &Container) -> Vec<String> {
+        let ours = container.env.with_prefix("RUNGPU_");
         let mut env = Vec::from_iter(ours.map(|(name, value)| format!("{name}={value}")));
         env.push(format!("NVIDIA_IMEX_CHANNELS={}", self.imex_channel.join(",")));
         env.extend((0..).zip(&self.require).map(|(n, text)| format!("NVIDIA_REQUIRE_{n}={text}")));

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 
 use crate::config::Config;
-use crate::driver::nodes::Nodes;
 use crate::driver::{Host, Kind, table};
 use crate::linux::elf::Abi;
-use crate::request::{Capabilities, Request};
-use crate::{plan, select};
+use crate::request::{Capabilities, Reading, Request};
+use crate::start::{Caller, Requested};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,9 +46,9 @@ pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
 
     let everything = args.device.is_empty() && groups.iter().all(|(is_wanted, _)| !is_wanted);
     let mut paths = match args.device.as_slice() {
-        [] if everything => nodes(&["all".into()], host, config)?,
+        [] if everything => nodes(&["all".into()], config)?,
         [] => Vec::new(),
-        devices => nodes(devices, host, config)?,
+        devices => nodes(devices, config)?,
     };
     let wanted = groups.into_iter().filter(|(is_wanted, _)| *is_wanted || everything);
     paths.extend(wanted.flat_map(|(_, paths)| paths));
@@ -58,10 +57,10 @@ pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
 }
 
 /// That command knows nothing of `/dev/dri`.
-fn nodes(devices: &[String], host: &Host, config: &Config) -> Result<Vec<PathBuf>> {
+fn nodes(devices: &[String], config: &Config) -> Result<Vec<PathBuf>> {
     let capabilities = Capabilities::COMPUTE.union(Capabilities::DISPLAY);
     let request = Request { capabilities, ..super::request(devices, Vec::new())? };
-    let devices = select::named(&request.devices, request.origin, host)?;
-    let nodes = Nodes::preview(&plan::needs(&request, &devices), config)?.nodes.into_iter();
+    let resolved = Requested::of(request, config, Caller::preview(Reading::Plain)).resolve()?;
+    let nodes = resolved.plan(&resolved.named()?, None)?.nodes.nodes.into_iter();
     Ok(nodes.filter(|node| !node.path.starts_with("/dev/dri")).map(|node| node.source).collect())
 }

@@ -14,7 +14,7 @@ use crate::cli::print;
 use crate::config::Loaded;
 use crate::driver::{Host, Refresh};
 use crate::logging;
-use crate::request::{Asker, Environment, Policy, Request};
+use crate::request::{Container, Environment, Policy, Reading, Request};
 
 /// NVIDIA's low-level container command, as rungpu provides it.
 #[derive(Parser)]
@@ -73,9 +73,9 @@ pub fn run() -> Result<()> {
 fn request(devices: &[String], mut env: Vec<String>) -> Result<Request> {
     let list = if devices.is_empty() { "none".into() } else { devices.join(",") };
     env.push(format!("NVIDIA_VISIBLE_DEVICES={list}"));
-    let env = Environment::new(env.iter().map(String::as_str));
-    let asker = Asker { env, privileged: true, ..Asker::default() };
-    let request = Request::read(&asker, &Policy::default())?;
+    let container =
+        Container { env: Environment::new(env), privileged: true, ..Container::default() };
+    let request = Request::read(&container, Reading::Plain, &Policy::default())?;
     let request = request.context("--device names nothing; leave it out")?;
     ensure!(request.cdi_names.is_empty(), "--device does not take CDI names");
     Ok(Request { origin: "--device", ..request })

@@ -1,0 +1,111 @@
+//! A live container, and carrying out a plan in it.
+
+use anyhow::{Result, ensure};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+
+use super::cgroup::Cgroup;
+use super::mount::Mounter;
+use super::process::Process;
+use super::rootfs::Rootfs;
+use super::{apply, image, prepare};
+use crate::driver::nodes::Nodes;
+use crate::lease::Life;
+use crate::linux::{device_filter, user};
+use crate::plan::Step;
+use crate::request::Container;
+
+pub struct Target<'a> {
+    pub rootfs: Rootfs,
+    container: &'a Container,
+    /// `None` if we are in the container's mount namespace already.
+    process: Option<Process>,
+    cgroup: Option<Cgroup>,
+}
+
+impl<'a> Target<'a> {
+    /// A container that we reach from the host, through its first process.
+    pub fn process(pid: u32, container: &'a Container) -> Result<Self> {
+        let process = Process::open(pid)?;
+        let rootfs = Rootfs::new(process.root(&Rootfs::path(container)?)?, container);
+        Ok(Self { rootfs, container, cgroup: Cgroup::of(&process)?, process: Some(process) })
+    }
+
+    /// A container in whose mount namespace we were started, before its `pivot_root`.
+    pub fn current_namespace(container: &'a Container) -> Result<Self> {
+        let rootfs = Rootfs::open(container)?;
+        // On the host, nothing would be mounted on the root's /proc.
+        ensure!(
+            rootfs.in_procfs("/proc".as_ref())?.is_some(),
+            "this must run as a createContainer hook"
+        );
+        Ok(Self { rootfs, container, process: None, cgroup: None })
+    }
+
+    /// Whether one of our hooks has already given it the driver.
+    pub fn is_served(&self) -> Result<bool> {
+        image::is_served(&self.rootfs)
+    }
+
+    /// The processes whose end is the container's end.
+    pub fn life(&self) -> Result<Life> {
+        let pid = self
+            .process
+            .as_ref()
+            .map_or_else(std::os::unix::process::parent_id, |process| process.pid);
+        Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))
+    }
+
+    /// Lets it open the nodes that its runtime was not told about.
+    pub fn allow(&self, nodes: &Nodes) -> Result<()> {
+        let (mut numbers, rules) = (nodes.numbers(), &self.container.device_rules);
+        numbers.retain(|&number| !device_filter::allows(rules, number));
+        let Some(cgroup) = self.cgroup.as_ref().filter(|_| !numbers.is_empty()) else {
+            return Ok(());
+        };
+        nodes.link_for_systemd();
+        cgroup.allow(&numbers, rules)
+    }
+
+    pub fn apply(&self, steps: Vec<Step>) -> Result<()> {
+        let left_out = match &self.process {
+            Some(process) => self.apply_from_outside(process, steps)?,
+            None => self.carry_out(steps, || Ok(()))?,
+        };
+        left_out.iter().for_each(|warning| log::warn!("{warning}"));
+        Ok(())
+    }
+
+    fn apply_from_outside(&self, process: &Process, steps: Vec<Step>) -> Result<Vec<String>> {
+        let pivoted = process.has_pivoted(&self.rootfs.tree)?;
+        // Without it, resolving a path takes a procfs that knows us, and the container's does not.
+        let has_openat2 =
+            || openat2(CWD, "/", OFlags::PATH, Mode::empty(), ResolveFlags::empty()).is_ok();
+        ensure!(
+            !pivoted || has_openat2(),
+            "before Linux 5.6 a container cannot be served after `runc create`; run rungpu-hook as \
+             a hook"
+        );
+        let namespaces = process.namespaces()?;
+        namespaces.visit(|| {
+            // After pivot_root the sources must be cloned on the host. An ordinary user may do that
+            // only in a copy of the host's mounts that belongs to the container's user namespace.
+            if pivoted && user::is_rootless() {
+                namespaces.copy_hosts_mounts()?;
+            }
+            self.carry_out(steps, || namespaces.join(self.container.user))
+        })
+    }
+
+    /// Returns a warning for each optional step that failed.
+    fn carry_out(
+        &self,
+        steps: Vec<Step>,
+        join: impl FnOnce() -> Result<()>,
+    ) -> Result<Vec<String>> {
+        // Once we are in the container's mount namespace, host paths may lead anywhere.
+        let work = prepare::prepare(&self.rootfs, steps)?;
+        let mounter = Mounter::new(self.container.mount_label.as_deref())?;
+        join()?;
+        apply::apply(&self.rootfs, &mounter.start()?, work)
+    }
+}

@@ -1,0 +1,131 @@
+//! From a request to its devices and their lease.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::caller::Leasing;
+use super::{Requested, Resolved, resolve};
+use crate::config::Loaded;
+use crate::driver::{Host, Refresh, nodes};
+use crate::gpu::Device;
+use crate::lease::{Holder, Lease, Ledger, Life, Phase, Policy, Ticket, Want};
+use crate::linux::device_filter::{self, DeviceNumber};
+use crate::linux::{file, user};
+use crate::oci::engine;
+use crate::request::{Container, DeviceList, Hold, OnUnmet};
+use crate::select;
+
+/// Makes every check before it waits, so a request that can never be met fails at once.
+pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Option<Lease>)> {
+    let Requested { container, request, caller, .. } = &resolved.requested;
+    let (ledger, phase) = match &caller.leasing {
+        Leasing::Adopt { uuids, .. } => return Ok((uuids.clone(), None)),
+        Leasing::Preview => (Ledger::open_to_read()?, None),
+        Leasing::Reserve(spec) => (Ledger::open()?, Some(Phase::reserving(spec))),
+        Leasing::Hold => (Ledger::open()?, Some(Phase::FIRST)),
+    };
+    if request.claim.count.is_some() {
+        resolve::ensure_count_holds(reaches_gpus(container, &resolved.host)?)?;
+    }
+    let holder = Holder { label: engine::label(container), id: container.id.clone(), life, phase };
+    let run = request.claim.lease.map(Lease::of_run).transpose()?;
+    let first = want(resolved, run.as_ref())?;
+    warn_of_shortfalls(resolved, &first);
+    let (count, among) =
+        (first.count.unwrap_or(first.candidates.len()), Device::list(&first.candidates));
+    log::debug!("{} asks for {count} of GPUs {among}, {}", holder.label, first.hold);
+    match run {
+        _ if first.candidates.is_empty() => Ok((Vec::new(), None)),
+        Some(run) => Ok((uuids(&first.candidates), run.join(&holder, &first)?)),
+        None => {
+            let ticket = Ticket::new(ledger, holder, caller.waiting)?;
+            queue(resolved, ticket)
+        }
+    }
+}
+
+fn queue(resolved: &mut Resolved, mut ticket: Ticket) -> Result<(Vec<String>, Option<Lease>)> {
+    loop {
+        let want = Want { busy: busy(resolved), ..want(resolved, None)? };
+        if let Some((devices, lease)) = ticket.attempt(&want, &policy(&resolved.requested))? {
+            return Ok((uuids(&devices), lease));
+        }
+        // It has waited, so a GPU may have been lost or taken out of the pool.
+        let Requested { request, config, .. } = &mut resolved.requested;
+        Loaded::read().refresh(config);
+        resolved.host = Host::load(config, resolve::freshness(request))?;
+    }
+}
+
+fn want<'a>(resolved: &'a Resolved, run: Option<&Lease>) -> Result<Want<'a>> {
+    let (Requested { request, config, .. }, host) = (&resolved.requested, &resolved.host);
+    let candidates = match (run, request.claim.count) {
+        _ if request.devices.is_none() => Vec::new(),
+        (Some(run), _) => select::within_lease(request, run.devices(), host)?,
+        (None, Some(count)) => select::candidates(request, count, &config.allocator.pool, host)?,
+        (None, None) => resolved.named()?,
+    };
+    if request.on_unmet == OnUnmet::Refuse {
+        select::check(&request.requirements, host, &candidates)?;
+    }
+    Ok(Want {
+        hold: match run {
+            Some(run) => run.hold(),
+            None if candidates.is_empty() => Hold::Monitor,
+            None => config.allocator.hold_for(request)?,
+        },
+        count: request.claim.count,
+        is_all: request.devices == DeviceList::All && !request.claim.assigns(),
+        busy: Vec::new(),
+        candidates,
+    })
+}
+
+fn policy(Requested { request, config, caller, .. }: &Requested) -> Policy {
+    let is_preview = matches!(caller.leasing, Leasing::Preview);
+    Policy {
+        wait: if is_preview { Some(Duration::ZERO) } else { request.claim.wait.map(|wait| wait.0) },
+        max_wait: if caller.waiting.is_capped { config.allocator.max_wait } else { Duration::MAX },
+    }
+}
+
+fn warn_of_shortfalls(Resolved { requested, host }: &Resolved, want: &Want) {
+    if requested.request.on_unmet == OnUnmet::Warn
+        && let Err(unmet) = select::check(&requested.request.requirements, host, &want.candidates)
+    {
+        log::warn!("{unmet}");
+    }
+    if want.is_all {
+        host.warn_of_missing();
+    }
+}
+
+/// Whether the container can open some GPU without us.
+fn reaches_gpus(container: &Container, host: &Host) -> Result<bool> {
+    let major = nodes::gpu_major()?;
+    let mut numbers =
+        host.gpus.iter().filter_map(|gpu| Some(DeviceNumber { major: major?, minor: gpu.minor.0 }));
+    // Nothing filters a rootless container's devices.
+    let has_hosts_dev = || container.bound().any(|source| file::is_same(source, Path::new("/dev")));
+    Ok(numbers.any(|number| device_filter::allows(&container.device_rules, number))
+        || container.gpu_minors().next().is_some()
+        || user::is_rootless() && has_hosts_dev())
+}
+
+/// The GPUs that a count is to avoid. Not knowing is no reason to refuse a start.
+fn busy(Resolved { requested, host }: &Resolved) -> Vec<Device<'_>> {
+    if !requested.config.allocator.avoid_busy || requested.request.claim.count.is_none() {
+        return Vec::new();
+    }
+    let now = Host::load(&requested.config, Refresh::Always);
+    let now = now.inspect_err(|error| log::warn!("cannot tell which GPUs are busy: {error:#}"));
+    let busy =
+        Vec::from_iter(now.iter().flat_map(Host::devices).filter(|gpu| !gpu.pids().is_empty()));
+    host.devices().filter(|device| busy.contains(device)).collect()
+}
+
+fn uuids(devices: &[Device]) -> Vec<String> {
+    devices.iter().map(|device| device.uuid().into()).collect()
+}

@@ -1,0 +1,85 @@
+//! Reading a container's request, and loading as much of the host as that request needs.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use super::Requested;
+use super::caller::Caller;
+use crate::driver::nodes::capability_path;
+use crate::driver::{Host, Refresh};
+use crate::gpu::{Device, Gpu, Minor};
+use crate::oci::cdi;
+use crate::plan;
+use crate::request::{COUNT, Container, DeviceList, Policy, Request, Selector};
+
+pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Result<Option<Request>> {
+    let request = Request::read(container, caller.reading, policy)?;
+    match &request {
+        Some(request) => log::debug!(
+            "{} asks for {:?} with {}",
+            request.origin,
+            request.devices,
+            request.capabilities
+        ),
+        None => log::debug!("the container asks for no GPU"),
+    }
+    // CDI gives its devices and then sets the list to `void`.
+    if request.is_none() && container.env.filled(COUNT).is_some() {
+        ensure_count_holds(container.gpu_minors().next().is_some())?;
+    }
+    Ok(request)
+}
+
+/// Also completes the request: only the host can say which GPUs are behind CDI's nodes.
+pub fn host(Requested { request, config, caller, .. }: &mut Requested) -> Result<Host> {
+    if !request.cdi_names.is_empty() {
+        request.nodes = cdi::nodes_of(&request.cdi_names)?;
+    }
+    let host = Host::load(config, caller.refresh.unwrap_or_else(|| freshness(request)))?;
+    if let DeviceList::These(selectors) = &mut request.devices {
+        selectors.extend(behind(&request.nodes, &host));
+    }
+    Ok(host)
+}
+
+/// MIG devices can change without a trace, so a request that may get some has NVML asked.
+pub fn freshness(request: &Request) -> Refresh {
+    match &request.devices {
+        named if named.names_mig() => Refresh::Always,
+        DeviceList::These(_) if !request.claim.assigns() && request.nodes.is_empty() => {
+            Refresh::Never
+        }
+        _ => Refresh::IfMigIsOn,
+    }
+}
+
+/// Fails for a count that could not be kept to, because the container can open GPUs anyway.
+pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
+    ensure!(
+        !reaches_gpus,
+        "RUNGPU_COUNT cannot be honoured: config.json already gives the container GPUs \
+         (--privileged, --device, CDI or a volume of /dev); drop one or the other"
+    );
+    Ok(())
+}
+
+/// The GPUs that have their node among these, or those of their MIG devices that have theirs.
+fn behind(nodes: &[PathBuf], host: &Host) -> Vec<Selector> {
+    let is_listed = |mig: &Device| {
+        let has_node =
+            |file: &String| capability_path(file).is_ok_and(|node| nodes.contains(&node));
+        plan::mig_access_files(&[*mig]).iter().all(has_node)
+    };
+    let selectors = |gpu: &Gpu| {
+        let migs = gpu.slices().filter(is_listed).filter_map(|device| device.mig);
+        let migs =
+            Vec::from_iter(migs.map(|mig| Selector::MigIndex { gpu: gpu.index, slot: mig.slot }));
+        if migs.is_empty() { vec![Selector::Index(gpu.index)] } else { migs }
+    };
+    let has_node = |Minor(minor)| nodes.contains(&format!("/dev/nvidia{minor}").into());
+    // A missing GPU is named too, so that it is refused as its index would be.
+    let missing = host.missing.iter().filter(|gpu| gpu.minor.is_some_and(has_node));
+    let present = host.gpus.iter().filter(|gpu| has_node(gpu.minor)).flat_map(selectors);
+    present.chain(missing.map(|gpu| Selector::Index(gpu.index))).collect()
+}
