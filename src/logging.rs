@@ -23,6 +23,9 @@ pub struct Options {
     pub debug: bool,
 }
 
+/// The target of a warning that also goes to stderr where the runtime has a log, which nobody reads.
+pub const TO_USER: &str = "user";
+
 struct Logger {
     options: Options,
     journal: bool,
@@ -104,7 +107,7 @@ impl log::Log for Logger {
             file.write_all(self.runtime_line(level, &message).as_bytes()).is_ok()
         });
         // Podman shows only stderr. It is the container's too, so the rest stays out of it.
-        if record.level() == Level::Error || !logged {
+        if record.level() == Level::Error || record.target() == TO_USER || !logged {
             let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
         }
         if self.journal

@@ -43,7 +43,8 @@ pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
 /// The valid word that `word` is most likely a misspelling of.
 pub fn nearest<'a>(word: &str, valid: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.chars().take(64).collect();
-    let distance = |other: &&str| strsim::damerau_levenshtein(&word.to_lowercase(), other);
+    let distance =
+        |other: &&str| strsim::damerau_levenshtein(&word.to_lowercase(), &other.to_lowercase());
     valid.into_iter().min_by_key(distance)
 }
 
@@ -63,6 +64,22 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     runs.iter().map(show).collect::<Vec<_>>().join(",")
 }
 
+/// Text as one word of a command that a person will paste into a shell.
+pub fn shell_word(text: &str) -> Cow<'_, str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/.,_-".contains(c);
+    if text.chars().all(is_plain) {
+        text.into()
+    } else {
+        format!("'{}'", text.replace('\'', "'\\''")).into()
+    }
+}
+
+/// Whether a character can drive a terminal, break a line, or reorder the text around it.
+pub fn is_unsafe(c: char) -> bool {
+    let marks = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+    c.is_control() || marks || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Shows someone else's text in a message: quoted, escaped and cut to a readable length.
 pub struct Quoted<'a>(pub &'a str);
 
@@ -80,7 +97,7 @@ pub struct OneLine<'a>(pub &'a str);
 
 impl Display for OneLine<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c.is_control() {
+        self.0.chars().try_for_each(|c| match is_unsafe(c) {
             true => write!(f, "{}", c.escape_default()),
             false => f.write_char(c),
         })

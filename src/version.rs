@@ -11,7 +11,7 @@ use super::text;
 ///
 /// It keeps its spelling, because file names have the leading zeros, and compares as numbers,
 /// with missing components as zero.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Version(String);
 
 impl Version {

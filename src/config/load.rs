@@ -53,9 +53,9 @@ impl Loaded {
     fn from_files(ours: Option<Source>, nvidias: Option<Source>) -> Self {
         let mut loaded = Self::default();
         if let Some(file) = nvidias {
-            let config = file.text().and_then(parse_keys).and_then(|keys| {
-                loaded.nvidia = nvidia::translate(keys);
-                from_keys(loaded.nvidia.ours.clone())
+            let config = file.text().and_then(|text| {
+                loaded.nvidia = nvidia::translate(parse_keys(text)?);
+                from_keys(loaded.nvidia.ours.clone()).map_err(|error| blame(text).unwrap_or(error))
             });
             loaded.take(&file, config);
             loaded.nvidia_path = Some(file.path);
@@ -138,6 +138,21 @@ fn parse_over(text: &str, beneath: &toml::Table) -> Result<Config> {
     let mut keys = beneath.clone();
     nvidia::merge(&mut keys, parse_keys(text)?);
     from_keys(keys)
+}
+
+/// Finds the key of NVIDIA's file that we cannot take: the one on the first line up to which the
+/// file is TOML, but no sound config.
+fn blame(text: &str) -> Option<anyhow::Error> {
+    let ends = text.match_indices('\n').map(|(end, _)| end).chain([text.len()]);
+    let mut sound = 0;
+    ends.filter_map(|end| Some((end, parse_keys(text.get(..end)?).ok()?))).find_map(
+        |(end, keys)| {
+            let start = std::mem::replace(&mut sound, end + 1);
+            let error = from_keys(nvidia::translate(keys).ours).err()?;
+            let key = text.get(start..end)?.split('=').next()?.trim();
+            Some(anyhow!("line {}: {key}: {error}", text::line_at(text, start)))
+        },
+    )
 }
 
 fn runtimes_in(broken: &str) -> Vec<String> {

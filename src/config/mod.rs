@@ -100,14 +100,26 @@ fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
     let mut keys = error.message().split('`').skip(1).step_by(2);
     if error.message().starts_with("unknown field")
         && let Some(key) = keys.next()
-        && let Some(nearest) = text::nearest(key, keys)
     {
-        return anyhow!(
-            "line {line}: unknown key {}; the nearest valid one is `{nearest}`",
-            Quoted(key)
-        );
+        let advice = match (section_of(key), text::nearest(key, keys)) {
+            (Some(""), _) => "it belongs at the top of the file, before any section".into(),
+            (Some(section), _) => format!("it belongs in the section {section}"),
+            (None, nearest) => {
+                format!("the nearest valid one is `{}`", nearest.unwrap_or_default())
+            }
+        };
+        return anyhow!("line {line}: unknown key {}; {advice}", Quoted(key));
     }
     anyhow!("line {line}: {}", error.message())
+}
+
+/// The section that has a key of this name, found by trying it in each.
+fn section_of(key: &str) -> Option<&'static str> {
+    ["", "[allocator]", "[policy]", "[files]"].into_iter().find(|section| {
+        let tried = toml::from_str::<Config>(&format!("{section}\n{key} = 0"));
+        key.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
+            && !tried.is_err_and(|error| error.message().starts_with("unknown field"))
+    })
 }
 
 fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {

@@ -18,7 +18,7 @@ use crate::version::Version;
 
 pub const LINK_DIR: &str = "/usr/lib/rungpu";
 /// The second is for an image whose `/usr` is not ours: every container has a `/dev` of its own.
-const LINK_DIRS: [&str; 2] = [LINK_DIR, "/dev/.rungpu"];
+pub const LINK_DIRS: [&str; 2] = [LINK_DIR, "/dev/.rungpu"];
 const COMPAT_DIR: &str = "/usr/local/cuda/compat";
 /// The most names that are read in a directory of manifests or compat libraries.
 const MAX_FILES: usize = 128;

@@ -15,7 +15,7 @@ use crate::driver::Library;
 use crate::linux::ld_cache::{self, Cache, Entry};
 use crate::linux::ld_conf;
 use crate::linux::tree::{Node, identity, split};
-use crate::plan::{CONF_FILE, Glibc};
+use crate::plan::{CONF_FILE, Glibc, PARTIAL_SCAN};
 
 pub fn read<'a>(
     scanner: &Scanner,
@@ -36,13 +36,21 @@ pub fn read<'a>(
     let mut cache = Cache::parse(file).unwrap_or_default();
     forget_earlier_starts(scanner, &mut cache, &our_conf, &named);
     let written = rootfs.tree.resolve(ld_cache::PATH)?.map(|file| modified(&file.stat));
-    refresh(scanner, &mut cache, &distinct(scanner, named), written.unwrap_or_default());
-    if scanner.is_spent() {
+    let written = written.filter(|_| !our_conf.ends_with(PARTIAL_SCAN)).unwrap_or((i64::MIN, 0));
+    refresh(scanner, &mut cache, &distinct(scanner, named), written);
+    let is_partial = scanner.is_spent();
+    if is_partial {
         log::warn!(
             "the image has too many libraries to scan them all; run ldconfig when it is built"
         );
     }
-    Ok(Glibc { main_conf: main_conf.filter(|_| !ours_is_first), cache_file: file, cache, our_conf })
+    Ok(Glibc {
+        main_conf: main_conf.filter(|_| !ours_is_first),
+        cache_file: file,
+        cache,
+        our_conf,
+        is_partial,
+    })
 }
 
 /// Drops the entries that were true only of an earlier start: those in the directories that we

@@ -14,6 +14,7 @@ mod overlay;
 mod prepare;
 mod process;
 mod rootfs;
+pub mod running;
 mod scan;
 mod systemd;
 mod target;

@@ -114,6 +114,12 @@ pub fn get_or_discover(
     Ok(entry.host)
 }
 
+pub fn last_known() -> Option<Host> {
+    let entry =
+        [Some(user::RUN_DIR.into()), user::run_dir()].iter().flatten().find_map(|dir| read(dir))?;
+    (entry.kernel.boot == linux::boot_id()).then_some(entry.host)
+}
+
 impl Entry {
     fn serves(&self, refresh: Refresh, asked: Duration) -> bool {
         if self.viewer.as_ref().is_some_and(|then| *then != viewer()) {

@@ -26,7 +26,7 @@ use crate::gpu::{Device, Gpu, MissingGpu};
 use crate::version::Version;
 use search::Search;
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Host {
     /// The version of the loaded kernel module, and so of every library here.
     pub driver: Version,
@@ -91,6 +91,13 @@ impl Host {
             libraries,
             files,
         })
+    }
+
+    /// What the driver last said in this boot, however stale. It is only for showing.
+    pub fn last_known() -> Self {
+        let mut host = cache::last_known().unwrap_or_default();
+        host.gpus.iter_mut().for_each(|gpu| gpu.pids.clear());
+        host
     }
 
     /// For whoever asks for all GPUs, and gets fewer than the host has.

@@ -252,6 +252,49 @@ mod tests {
         }
     }
 
+    #[test]
+    fn decisions() {
+        use Hold::{Exclusive, Monitor, Shared};
+        use Standing::{Ends, Holds, Wants};
+        let gpus = [0, 1, 2].map(crate::gpu::Gpu::sample);
+        type Other = (Hold, &'static [usize], Standing);
+        // The others; the request's hold, GPUs and count; how long it has waited; the answer.
+        #[rustfmt::skip]
+        let table: [(&[Other], Hold, &[usize], _, _, _); 11] = [
+            (&[], Exclusive, &[0, 1, 2], Some(2), 0, "0-1"),
+            (&[(Shared, &[0], Holds)], Exclusive, &[0, 1, 2], Some(2), 0, "1-2"),
+            (&[(Shared, &[0], Holds)], Shared, &[0], None, 0, "0"),
+            (&[(Shared, &[0], Holds)], Shared, &[0, 1], Some(1), 0, "1"),
+            (&[(Exclusive, &[0], Holds)], Monitor, &[0, 1], None, 0, "0-1"),
+            (&[(Exclusive, &[0], Holds)], Shared, &[0, 1], None, 2, "wait"),
+            (&[(Exclusive, &[0], Holds)], Shared, &[0, 1], None, 3, "refuse"),
+            (&[(Exclusive, &[0], Ends)], Shared, &[0], None, 59, "wait"),
+            (&[(Exclusive, &[0], Ends)], Shared, &[0], None, 60, "refuse"),
+            (&[(Exclusive, &[0, 1, 2], Wants(2))], Shared, &[2], None, 3, "wait"),
+            (&[(Shared, &[0, 1], Holds), (Exclusive, &[0, 1, 2], Wants(2))], Shared, &[2], None, 3, "refuse"),
+        ];
+        for (row, (others, hold, among, count, waited, expected)) in table.into_iter().enumerate() {
+            let party = |&(hold, units, standing): &Other| Party {
+                hold,
+                units: units.iter().map(|&gpu| UNITS[gpu]).collect(),
+                standing,
+            };
+            let snapshot = Snapshot {
+                others: others.iter().map(party).collect(),
+                waited: Duration::from_secs(waited),
+            };
+            let candidates = among.iter().map(|&gpu| gpus[gpu].whole()).collect();
+            let want = Want { hold, candidates, count, is_all: false, busy: Vec::new() };
+            let answer =
+                match decide(&snapshot, &want, &Policy { wait: None, max_wait: Duration::MAX }) {
+                    Decision::Grant(devices) => Device::list(&devices),
+                    Decision::Wait => "wait".into(),
+                    Decision::Refuse => "refuse".into(),
+                };
+            assert_eq!(answer, expected, "row {row}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

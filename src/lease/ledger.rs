@@ -18,14 +18,15 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, RawDir};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::Holder;
 use super::decide::{Unit, Want};
 use super::life::Life;
-use super::name::Name;
+use super::name::{ENDING, Name};
 use crate::gpu::Device;
 use crate::linux::sys::unix_time;
 use crate::linux::tree::Node;
@@ -87,16 +88,20 @@ impl Record {
 pub struct Ledger {
     /// `None` if root has not made it yet. It has no records then.
     dir: Option<Rc<File>>,
-    writable: bool,
+    /// Why we may not write to it, unless we may.
+    obstacle: Option<Errno>,
 }
 
 impl Ledger {
     pub fn open() -> Result<Self> {
-        if !Path::new(DIR).exists() && user::is_admin() {
-            Self::set_up().with_context(|| format!("cannot create {DIR}"))?;
-        }
-        let writable = rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).is_ok();
-        Ok(Self { writable, ..Self::open_to_read()? })
+        let made =
+            (!Path::new(DIR).exists() && user::is_admin()).then(Self::set_up).unwrap_or(Ok(()));
+        let obstacle = match made {
+            Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Some(Errno::ROFS),
+            Err(error) => return Err(error).with_context(|| format!("cannot create {DIR}")),
+            Ok(()) => rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).err(),
+        };
+        Ok(Self { obstacle, ..Self::open_to_read()? })
     }
 
     /// Through this nothing is created, and not even a dead record is removed.
@@ -105,7 +110,7 @@ impl Ledger {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?.into()),
         };
-        Ok(Self { dir, writable: false })
+        Ok(Self { dir, obstacle: Some(Errno::ACCESS) })
     }
 
     /// Makes the directory, and opens it to the group if that exists. It takes root.
@@ -125,12 +130,20 @@ impl Ledger {
     }
 
     pub fn is_writable(&self) -> bool {
-        self.writable
+        self.obstacle.is_none()
+    }
+
+    pub fn is_on_read_only_mount(&self) -> bool {
+        self.obstacle == Some(Errno::ROFS)
     }
 
     pub fn require_access(&self) -> Result<()> {
         ensure!(
-            self.writable,
+            !self.is_on_read_only_mount(),
+            "cannot record a lease: {DIR} is on a read-only file system; mount it read-write"
+        );
+        ensure!(
+            self.is_writable(),
             "holding GPUs takes write access to {DIR}: join the group `{GROUP}`, and have root \
              run `rungpuctl status` once, which opens the directory to it"
         );
@@ -161,13 +174,16 @@ impl Ledger {
                 size < MAX_LISTING,
                 "{DIR} has too many files; remove those that are no records"
             );
-            names.extend(Name::parse(name));
+            names.extend(Name::parse(name).or_else(|| Name::not_understood(name)));
         }
         Ok(names)
     }
 
     /// A record and its owner, or `None` if it has been removed meanwhile.
     pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
+        if name.unknown.is_some() {
+            return Some((0, Err(anyhow!("its name is not one that this rungpu understands"))));
+        }
         let node = match Node::child_of(self.dir.as_deref()?, name.to_string()) {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
@@ -209,7 +225,7 @@ impl Ledger {
             let _ = self
                 .dir
                 .as_deref()
-                .filter(|_| self.writable)
+                .filter(|_| self.is_writable())
                 .map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
         }
     }
@@ -218,7 +234,7 @@ impl Ledger {
     pub(super) fn ending_for(&self, name: &Name) -> Duration {
         let mark = ending_mark(name.token);
         let seen = self.dir.as_deref().and_then(|dir| {
-            if self.writable {
+            if self.is_writable() {
                 let _ = rustix::fs::mknodat(
                     dir,
                     &mark,
@@ -250,7 +266,7 @@ fn parse(bytes: &[u8]) -> Result<Record> {
 }
 
 fn ending_mark(token: Token) -> String {
-    format!("{token}.ending")
+    format!("{token}{ENDING}")
 }
 
 #[cfg(test)]

@@ -14,6 +14,9 @@ use crate::linux::file;
 use crate::request::{Hold, Token};
 use crate::text;
 
+/// Follows the token in the name of the file that says since when a holder has been ending.
+pub const ENDING: &str = ".ending";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Name {
     pub token: Token,
@@ -22,6 +25,8 @@ pub struct Name {
     /// The GPUs that it holds all or part of, or waits for. They are known by their device
     /// minors, since those are what a cgroup allows.
     pub minors: Vec<u32>,
+    /// The file's name, if it begins with a token but is otherwise not of our format.
+    pub unknown: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -55,7 +60,7 @@ impl Name {
         let mut minors = Vec::from_iter(units.iter().map(|unit| unit.minor));
         minors.sort_unstable();
         minors.dedup();
-        Ok(Self { token: Token(file::random()?), phase, hold, minors })
+        Ok(Self { token: Token(file::random()?), phase, hold, minors, unknown: None })
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -75,7 +80,22 @@ impl Name {
             minors.extend((text::number::<u8>(first)?..=text::number(last)?).map(u32::from));
         }
         let sound = parts.next().is_none() && minors.is_sorted_by(|a, b| a < b);
-        sound.then_some(Self { token, phase, hold, minors })
+        // We open a record by printing its name, so another spelling of it would never be found.
+        Some(Self { token, phase, hold, minors, unknown: None })
+            .filter(|name| sound && name.to_string() == text)
+    }
+
+    /// A newer release may have written this, for any GPU. So it counts as sharing them all.
+    pub fn not_understood(text: &str) -> Option<Self> {
+        let (token, _) = text.split_at_checked(32).filter(|(_, rest)| *rest != ENDING)?;
+        let (minors, unknown) = ((0..=255).collect(), Some(text.into()));
+        Some(Self {
+            token: Token::parse(token)?,
+            phase: Phase::FIRST,
+            hold: Hold::Shared,
+            minors,
+            unknown,
+        })
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -111,6 +131,9 @@ fn path_key(path: &Path) -> u64 {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Some(text) = &self.unknown {
+            return f.write_str(text);
+        }
         let (phase, number) = match self.phase {
             Phase::Waiting { arrival } => ("waiting", arrival),
             Phase::Reserved { bundle } => ("reserved", bundle),

@@ -48,7 +48,7 @@ impl Refusal {
         }];
         if let Some(damaged) = obstacles.clone().find(|entry| entry.state == State::Damaged) {
             advice.push(format!(
-                "if nothing uses those GPUs, remove the damaged record {}",
+                "`rungpuctl doctor` says whether it is safe to remove the damaged record {}",
                 damaged.path()
             ));
         }

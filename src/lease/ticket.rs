@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, getppid};
 
 use super::decide::{Decision, Policy, Snapshot, Unit, Want, decide};
-use super::ledger::{Ledger, Record};
+use super::ledger::{DIR, Ledger, Record};
 use super::life::State;
 use super::name::{Name, Phase};
 use super::refusal::{self, Refusal};
@@ -21,6 +21,7 @@ use super::{Holder, Lease};
 use crate::gpu::Device;
 use crate::linux::file;
 use crate::linux::sys::since_boot;
+use crate::logging;
 use crate::request::{Hold, Token};
 use crate::text::OneLine;
 
@@ -130,6 +131,9 @@ impl Ticket {
     ) -> Result<Option<Granted<'a>>> {
         let ledger = &self.ledger;
         let Some(phase) = self.holder.phase.filter(|_| ledger.is_writable()) else {
+            if ledger.is_on_read_only_mount() {
+                log::warn!(target: logging::TO_USER, "{DIR} is read-only, so this container has no lease, and a count may take its GPUs");
+            }
             log::debug!("not recording a lease for {}", self.holder.label);
             return Ok(Some((devices, None)));
         };

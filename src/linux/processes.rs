@@ -36,34 +36,12 @@ pub fn name(pid: u32) -> String {
     stat(pid).map_or("?".into(), |stat| stat.comm)
 }
 
-pub fn has_gpu_open(pid: u32) -> bool {
+/// The minors of the GPUs that it has open.
+pub fn open_gpus(pid: u32) -> Vec<u32> {
     let dir = format!("/proc/{pid}/fd");
-    let target = |fd| std::fs::read_link(format!("{dir}/{fd}")).unwrap_or_default();
-    file::names(&dir).iter().any(|fd| target(fd).to_string_lossy().starts_with("/dev/nvidia"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use proptest::prelude::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_process_cannot_name_itself_dead(
-            name in "(\\) Z |[() \n0-9a-z]){0,15}",
-            threads in 1..3u32,
-            state in "[SZ]",
-        ) {
-            // One that is being reaped has -1 as its session.
-            let line = format!(
-                "7 ({name}) {state} 0 -1 -1 0 -1 0 0 0 0 0 0 0 0 0 20 0 {threads} 0 99{}\n",
-                " 0".repeat(30)
-            );
-            let stat = Stat::from_read(line.as_bytes()).unwrap();
-            prop_assert_eq!(is_dead(&stat), state == "Z" && threads == 1);
-            prop_assert_eq!((stat.comm, stat.starttime), (name, 99));
-        }
-    }
+    let minor = |fd| {
+        let target = std::fs::read_link(format!("{dir}/{fd}")).ok()?;
+        text::number(target.to_str()?.trim_end_matches(" (deleted)").strip_prefix("/dev/nvidia")?)
+    };
+    file::names(&dir).iter().filter_map(minor).collect()
 }

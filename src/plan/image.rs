@@ -28,6 +28,8 @@ pub struct Image<'a> {
 pub struct Glibc<'a> {
     /// The image's own libraries, as a run of `ldconfig` would list them now.
     pub cache: Cache<'a>,
+    /// Whether the scan for them stopped at its limit.
+    pub is_partial: bool,
     /// The cache as it is in the image.
     pub cache_file: &'a [u8],
     /// The text of our file in `ld.so.conf.d`, from an earlier start.

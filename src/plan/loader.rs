@@ -12,6 +12,8 @@ use crate::linux::ld_conf;
 
 /// Ours among the files that `ldconfig` reads, should the container run it.
 pub const CONF_FILE: &str = "/etc/ld.so.conf.d/00-rungpu.conf";
+/// Ends that file if the cache lacks libraries although it is newer than their directories.
+pub const PARTIAL_SCAN: &[u8] = b"# The scan for libraries stopped at its limit.\n";
 /// Where musl looks if there is no path file. One that exists replaces these.
 const MUSL_DEFAULTS: &str = "/lib\n/usr/local/lib\n/usr/lib\n";
 
@@ -32,7 +34,12 @@ pub fn steps(chosen: &[&Library], compat: Option<Compat>, mut image: Image) -> V
         write(&musl_path_file(), old, musl_path(old, &image));
     }
     if let Some(glibc) = image.glibc.take() {
-        write(CONF_FILE, &glibc.our_conf, our_conf(chosen, compat.as_ref(), &image));
+        let mark = if glibc.is_partial { PARTIAL_SCAN } else { b"" };
+        write(
+            CONF_FILE,
+            &glibc.our_conf,
+            [&our_conf(chosen, compat.as_ref(), &image), mark].concat(),
+        );
         if let Some(old) = &glibc.main_conf {
             write(ld_conf::PATH, old, main_conf(old));
         }

@@ -6,6 +6,8 @@ mod image;
 mod libraries;
 mod loader;
 pub mod manifests;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +15,7 @@ pub use compat::obstacle as compat_obstacle;
 pub use devices::{mig_access_files, needs, proc_view, profile};
 pub use image::{Compat, Glibc, Image};
 pub use libraries::steps as library_steps;
-pub use loader::{CONF_FILE, musl_path_file};
+pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
 
 use crate::config::Config;
 use crate::driver::module::PROC;

@@ -14,6 +14,17 @@ use crate::text::{self, Quoted};
 pub const COUNT: &str = "RUNGPU_COUNT";
 pub const LEASE: &str = "RUNGPU_LEASE";
 
+/// The variables of ours that a container may have. It is only told the last two.
+const VARIABLES: [&str; 7] = [
+    COUNT,
+    "RUNGPU_HOLD",
+    "RUNGPU_MATCH",
+    "RUNGPU_WAIT",
+    LEASE,
+    "RUNGPU_ASSIGNED",
+    "RUNGPU_CONFIG",
+];
+
 #[derive(Clone, Debug, Default)]
 pub struct Claim {
     pub count: Option<usize>,
@@ -83,6 +94,18 @@ impl Claim {
     pub fn is_empty(&self) -> bool {
         !self.assigns() && self.hold.is_none() && self.wait.is_none()
     }
+}
+
+/// A warning for each variable that looks like one of ours, and is not.
+pub fn misspellings(env: &Environment) -> impl Iterator<Item = String> {
+    let looks_ours =
+        |name: &&str| name.get(..7).is_some_and(|start| start.eq_ignore_ascii_case("RUNGPU_"));
+    let names = env.with_prefix("").map(|(name, _)| name).filter(looks_ours);
+    names.filter(|name| !VARIABLES.contains(name)).take(8).map(|name| {
+        let means_count = name.get(7..).is_some_and(|rest| rest.to_lowercase().contains("gpu"));
+        let nearest = text::nearest(name, VARIABLES).filter(|_| !means_count).unwrap_or(COUNT);
+        format!("ignoring the unknown variable {}; did you mean {nearest}?", Quoted(name))
+    })
 }
 
 pub fn parse_count(text: &str) -> Result<usize> {

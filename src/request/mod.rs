@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::{self, Quoted};
 pub use capabilities::Capabilities;
-pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, parse_count};
+pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, misspellings, parse_count};
 pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
 pub use devices::{DeviceList, Selector};
 pub use environment::Environment;

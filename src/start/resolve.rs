@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::Requested;
-use super::caller::Caller;
+use super::caller::{Caller, Leasing};
 use crate::driver::nodes::capability_path;
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Gpu, Minor};
+use crate::logging::TO_USER;
 use crate::oci::cdi;
 use crate::plan;
-use crate::request::{COUNT, Container, DeviceList, Policy, Request, Selector};
+use crate::request::{COUNT, Container, DeviceList, Policy, Request, Selector, misspellings};
 
 pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Result<Option<Request>> {
     let request = Request::read(container, caller.reading, policy)?;
@@ -24,9 +25,24 @@ pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Resul
         ),
         None => log::debug!("the container asks for no GPU"),
     }
+    let has_count = container.env.filled(COUNT).is_some() && !container.is_sandbox();
     // CDI gives its devices and then sets the list to `void`.
-    if request.is_none() && container.env.filled(COUNT).is_some() {
+    if request.is_none() && has_count {
         ensure_count_holds(container.gpu_minors().next().is_some())?;
+    }
+    // The shim has said all this already.
+    if !matches!(caller.leasing, Leasing::Adopt { .. }) {
+        misspellings(&container.env).for_each(|warning| log::warn!(target: TO_USER, "{warning}"));
+        let names_none = |request: &Request| {
+            request.devices.is_none() && request.nodes.is_empty() && request.cdi_names.is_empty()
+        };
+        if has_count && request.as_ref().is_none_or(names_none) {
+            log::warn!(
+                target: TO_USER,
+                "{COUNT} has no effect, because NVIDIA_VISIBLE_DEVICES admits no GPU; set that to \
+                 `all`"
+            );
+        }
     }
     Ok(request)
 }

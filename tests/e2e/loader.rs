@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::env::consts::ARCH;
 use std::fs;
 
-use crate::sim::{Bundle, Host, LIBDIR, Libc, Library, Sim, Way, downloaded};
+use crate::sim::{Bundle, Host, LIBDIR, Libc, Library, Sim, Way, downloaded, sh};
 
 /// An image with libraries that only its cache can find, under names that test the order.
 fn image(sim: &Sim, libc: &Libc) -> (Bundle, String) {
@@ -190,5 +190,28 @@ fn musl_finds_the_driver_and_keeps_its_own_directories() {
                 "libcuda 550.54.14\nlibnvidia-encode 550.54.14\nits own\n/usr/lib/libcuda.so"
             );
         }
+    });
+}
+
+#[test]
+fn a_scan_that_stopped_at_its_limit_is_taken_up_again() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().gpus("0");
+        bundle.write("/etc/ld.so.conf", "/opt/many\n/opt/late\n");
+        bundle.build_step("mkdir -p /opt/many /opt/late");
+        let add = |name: &str| {
+            sh(&format!(
+                "gcc -shared -nostdlib -xc /dev/null -Wl,-soname,{name} -o {}",
+                bundle.path(&format!("/opt/late/{name}")).display()
+            ))
+        };
+        add("libearly.so.1");
+        bundle.output(Way::Shim, "grep -q libearly /etc/ld.so.cache");
+        add("liblate.so.1");
+        let many = bundle.path("/opt/many");
+        sh(&format!("cd {}; seq 100001 | xargs touch", many.display()));
+        bundle.output(Way::Shim, "if grep -q liblate /etc/ld.so.cache; then exit 1; fi");
+        sh(&format!("rm -r {}", many.display()));
+        bundle.output(Way::Shim, "grep -q liblate /etc/ld.so.cache");
     });
 }

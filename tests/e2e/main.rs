@@ -4,6 +4,7 @@
 mod sim;
 
 mod allocator;
+mod bundles;
 mod cache;
 mod capabilities;
 mod compat;
@@ -33,3 +34,4 @@ mod shim;
 mod snapshots;
 mod stress;
 mod trust;
+mod ways;

@@ -266,3 +266,15 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
         assert!(podman(&format!("--rootfs {}", newer.rootfs.display())).starts_with("3 compat "));
     });
 }
+
+#[test]
+fn a_wrong_value_in_nvidias_file_is_named_with_its_key_and_line() {
+    Host::with_gpus(1).run(|sim| {
+        let text =
+            "# ours\ndisable-require = false\n\n[nvidia-container-cli]\nload-kmods = \"true\"\n";
+        write("/etc/nvidia-container-runtime/config.toml", text);
+        sim.bundle()
+            .gpus("0")
+            .refused(Way::Shim, &["config.toml: line 5: load-kmods", "expected a boolean"]);
+    });
+}

@@ -202,7 +202,9 @@ impl Bundle {
 
     pub fn run(&self, way: Way, script: &str) -> Outcome {
         if !matches!(way, Way::ShimCreate | Way::ByHand) {
-            return run(&mut self.run_command(way, script));
+            let outcome = run(&mut self.run_command(way, script));
+            self.check_edits();
+            return outcome;
         }
         self.start(way, script).map_or_else(|outcome| outcome, Running::finish)
     }
@@ -238,9 +240,21 @@ impl Bundle {
         let [stdout, stderr] =
             ["stdout", "stderr"].map(|name| File::create(self.dir.join(name)).unwrap());
         let status = self.call(way, "create").stdout(stdout).stderr(stderr).status().unwrap();
+        self.check_edits();
         match status.success() {
             true => Ok(Running { bundle: self.clone(), way }),
             false => Err(self.outcome(status)),
+        }
+    }
+
+    /// Every bundle that the shim has edited must be a valid spec to `oci-spec`.
+    fn check_edits(&self) {
+        let text = fs::read_to_string(self.spec_path()).unwrap();
+        if text.contains("--grant") {
+            let spec = oci_spec::runtime::Spec::load(self.spec_path()).unwrap();
+            #[allow(deprecated)]
+            let ours = spec.hooks().as_ref().unwrap().prestart().as_ref().unwrap().last().unwrap();
+            assert!(ours.path().ends_with("rungpu-hook"), "{ours:?}");
         }
     }
 

@@ -21,6 +21,7 @@ use super::print;
 use crate::config::{Config, Loaded};
 use crate::request::Request;
 use crate::start::{Caller, Requested, Resolved};
+use crate::text;
 
 /// Shows and shares out the NVIDIA GPUs that rungpu gives to containers.
 #[derive(Parser)]
@@ -82,7 +83,7 @@ pub fn main() -> Result<ExitCode> {
     let (cli, config) = (Cli::parse(), &Loaded::read());
     match cli.command {
         Command::List(args) => list::run(&args, config.strict()?)?,
-        Command::Status(args) => status::run(&args, config.strict()?)?,
+        Command::Status(args) => status::run(&args, config)?,
         Command::Run(args) => return run::run(&args, config.strict()?),
         Command::Register { args, default } => {
             register::register(&args, "rungpu", default, config.strict()?)?
@@ -114,5 +115,10 @@ fn whole_host(config: &Config, caller: Caller) -> Result<Resolved> {
 }
 
 fn print_json(value: &serde_json::Value) -> Result<()> {
-    print(&format!("{value:#}\n"))
+    // JSON must escape only what is below a blank. The rest can stand only inside a string.
+    let escape = |c: char| match c >= ' ' && text::is_unsafe(c) {
+        true => format!("\\u{:04x}", u32::from(c)),
+        false => c.to_string(),
+    };
+    print(&String::from_iter(format!("{value:#}\n").chars().map(escape)))
 }

@@ -93,8 +93,10 @@ fn left_behind() -> Vec<u32> {
     let ours = all
         .iter()
         .filter(|(pid, stat)| *pid != me && family.contains(pid) && !processes::is_dead(stat));
-    ours.filter(|(pid, stat)| Some(stat.session) == session || processes::has_gpu_open(*pid))
-        .map(|(pid, _)| *pid)
-        .take(1024)
-        .collect()
+    ours.filter(|(pid, stat)| {
+        Some(stat.session) == session || !processes::open_gpus(*pid).is_empty()
+    })
+    .map(|(pid, _)| *pid)
+    .take(1024)
+    .collect()
 }

@@ -51,3 +51,46 @@ fn a_full_run_stops_only_what_needs_a_lease() {
         assert_eq!(at_once(sim, 2).output(Way::Shim, "gpus"), "0,1");
     });
 }
+
+#[test]
+fn a_name_that_we_cannot_parse_keeps_every_gpu_from_counts() {
+    Host::with_gpus(2).run(|sim| {
+        sim.status();
+        let record = format!("/run/rungpu/leases/{}.held-0.timeshared.0.v2", "ab".repeat(16));
+        sh(&format!("echo '{{}}' >{record}; touch /run/rungpu/leases/notes.txt"));
+        at_once(sim, 1).refused(Way::Shim, &["0-1 are held by an unknown holder", &record]);
+        assert!(sh("rungpuctl status").contains(&format!("{record} is damaged")));
+        assert!(sh("! rungpuctl doctor").contains(&record));
+        assert_eq!(sim.bundle().gpus("1").output(Way::Shim, "gpus"), "1");
+    });
+}
+
+#[test]
+fn doctor_finds_a_container_whose_record_is_damaged_or_gone_and_does_not_free_its_gpu() {
+    Host::with_gpus(2).run(|sim| {
+        let holder = at_once(sim, 1).sleeper(Way::Shim);
+        sh("rungpuctl doctor");
+        let record = sim.column("leases", "record");
+        let finding = format!("the container of process {} (sleep) has /dev/nvidia0", holder.pid());
+        for damage in ["rm", ": >"] {
+            sh(&format!("{damage} {record}"));
+            let doctor = sh("! rungpuctl doctor");
+            assert!(doctor.contains(&finding) && !doctor.contains("fix: rm"), "{doctor}");
+        }
+        drop(holder);
+        assert!(sh("! rungpuctl doctor").contains(&format!("fix: rm {record}")));
+    });
+}
+
+#[test]
+fn a_read_only_run_directory_is_named_as_the_cause() {
+    Host::with_gpus(2).run(|sim| {
+        let _holder = at_once(sim, 1).sleeper(Way::Shim);
+        sh("mount --bind -o ro /run/rungpu /run/rungpu");
+        assert_eq!(sim.states(), "held free");
+        assert!(sh("! rungpuctl doctor").contains("is on a read-only file system"));
+        at_once(sim, 1).refused(Way::Shim, &["read-only file system"]);
+        let unrecorded = sim.bundle().gpus("1").run(Way::Shim, "gpus");
+        assert!(unrecorded.ok && unrecorded.stderr.contains("has no lease"), "{unrecorded:?}");
+    });
+}

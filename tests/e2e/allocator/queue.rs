@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use super::{at_once, enqueue};
-use crate::sim::{Host, Way, command, finish, run, sh, spawn, wait_until};
+use crate::sim::{Health, Host, Way, command, finish, run, sh, spawn, wait_until};
 
 #[test]
 fn a_large_request_is_not_overtaken_as_gpus_come_free_one_at_a_time() {
@@ -124,5 +126,37 @@ fn without_the_lock_no_gpu_is_granted_twice() {
         sh("yes | head -8 >/run/gate");
         assert!(runs.into_iter().all(|child| finish(child).ok));
         drop(gate);
+    });
+}
+
+#[test]
+fn a_waiter_is_not_given_a_gpu_that_was_lost_or_left_the_pool_meanwhile() {
+    Host::with_minors(&[0, 1, 2]).run(|sim| {
+        let [first, second, third] =
+            ["0", "1", "2"].map(|gpu| sim.bundle().gpus(gpu).sleeper(Way::Shim));
+        let waiter = enqueue(sim, sim.bundle().count(1), Way::Shim, "gpus");
+        sim.change(|host| host.gpus[0].health = Health::OffTheBus);
+        sim.config("[allocator]\npool = [0, 2]");
+        drop((first, second));
+        wait_until("it waits for the last GPU only", || {
+            sim.status()["queue"][0]["uuids"] == json!([sim.uuid(2)])
+        });
+        drop(third);
+        assert_eq!(finish(waiter).success(), "2");
+    });
+}
+
+#[test]
+fn a_gpu_that_is_kept_for_a_waiter_is_shown_so_and_refused_without_the_long_grace() {
+    Host::with_gpus(3).run(|sim| {
+        let holder = sim.bundle().gpus("0,1").sleeper(Way::Shim);
+        let waiter = enqueue(sim, sim.bundle().count(2), Way::Shim, "true");
+        assert_eq!(sim.states(), "held held kept");
+        sim.config("[allocator]\nmax-wait = 30");
+        let outcome = sim.bundle().gpus("2").run(Way::ShimCreate, "true");
+        assert!(!outcome.stderr.contains("after 30s"), "{outcome:?}");
+        outcome.refusal(&["2 is kept for waiting"]);
+        drop(holder);
+        finish(waiter).success();
     });
 }

@@ -78,3 +78,48 @@ fn it_shows_the_hooks_recent_failures_which_crun_discards() {
         );
     });
 }
+
+#[test]
+fn holders_are_shown_beside_a_broken_driver_or_config() {
+    Host::with_gpus(2).run(|sim| {
+        let holder = at_once(sim, 1).sleeper(Way::Shim);
+        let expect = |part: &str, fault: &str| {
+            let text = sh("rungpuctl status");
+            assert!(text.contains(holder.id()) && text.contains(fault), "{text}");
+            assert_eq!(
+                (sim.column("leases", "name"), sim.column("faults", "part")),
+                (holder.id().into(), part.into())
+            );
+            let metrics = sh("rungpuctl status --prometheus");
+            assert!(metrics.contains(&format!("holder=\"{}\"", holder.id())), "{metrics}");
+            assert!(metrics.contains(&format!("rungpu_fault{{part=\"{part}\"}} 1")), "{metrics}");
+        };
+        sim.config("pool = [6, 7]");
+        expect("config", "it belongs in the section [allocator]");
+        sim.config("");
+        sim.replace_driver_files("570.86.10");
+        expect("driver", "570.86.10");
+        assert_eq!(sim.states(), "held free");
+        sh("rm /run/rungpu/host");
+        expect("driver", "570.86.10");
+    });
+}
+
+#[test]
+fn no_output_has_a_character_of_a_name_that_could_drive_a_terminal() {
+    Host::with_gpus(1).run(|sim| {
+        let name = "a\u{1b}b\rc\0d\u{9b}e\u{202e}f\u{7f}";
+        let bundle = at_once(sim, 1).edit(|spec| spec["annotations"]["nerdctl/name"] = name.into());
+        let _holder = bundle.sleeper(Way::Shim);
+        assert_eq!(sim.column("leases", "name"), name);
+        let outputs = ["", "--json", "--prometheus", &bundle.id]
+            .map(|flag| sh(&format!("rungpuctl status {flag}")));
+        for output in outputs.into_iter().chain([sh("! rungpuctl run -n 1 --wait 0 true 2>&1")]) {
+            assert!(
+                output.contains("202e")
+                    && output.chars().all(|c| c == '\n' || (' '..='~').contains(&c)),
+                "{output:?}"
+            );
+        }
+    });
+}

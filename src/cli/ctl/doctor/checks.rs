@@ -9,12 +9,11 @@ use crate::config::{Config, Loaded};
 use crate::driver::{Host, Mismatch, Refresh, module};
 use crate::engine::Engine;
 use crate::gpu::{Device, Fault, Gpu};
-use crate::lease::{self, Ledger, State};
 use crate::linux::cgroupfs::Cgroupfs;
-use crate::linux::user;
 use crate::oci::{cdi, runtime};
 use crate::request::{Capabilities, Reading, Request};
 use crate::start::{Caller, Requested};
+use crate::text;
 
 pub fn config(mut check: Check, loaded: &Loaded) {
     if let Some((path, error)) = loaded.error() {
@@ -157,31 +156,6 @@ fn staleness(spec: &cdi::Spec, host: Option<&Host>) -> Option<String> {
     Some(format!("{} has moved or is gone", moved.name))
 }
 
-pub fn ledger(mut check: Check) {
-    let run = rustix::fs::statvfs(user::RUN_DIR).or_else(|_| rustix::fs::statvfs("/run"));
-    if run.is_ok_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
-        check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
-    }
-    let entries = match Ledger::open_to_read().and_then(|ledger| lease::everyone(&ledger)) {
-        Ok(entries) => entries,
-        // Removing the directory would hand out GPUs that are in use.
-        Err(error) => return check.error(error, format!("ls -la {}", lease::DIR)),
-    };
-    for entry in &entries {
-        match entry.state {
-            State::Damaged => {
-                check.error("a damaged record keeps its GPUs back", format!("rm {}", entry.path()))
-            }
-            State::Stuck(_) => check.warning(
-                format!("{} has not ended, and keeps its GPUs", entry.label()),
-                "ps -eo pid,stat,wchan,cmd | awk '$2 ~ /D/'",
-            ),
-            _ => {}
-        }
-    }
-    check.ok(format!("{} leases and waiters", entries.len()));
-}
-
 fn edit(path: &Path) -> String {
-    format!("sudoedit {}", path.display())
+    format!("sudoedit {}", text::shell_word(&path.to_string_lossy()))
 }

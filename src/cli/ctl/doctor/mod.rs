@@ -2,6 +2,7 @@
 
 mod checks;
 mod findings;
+mod ledger;
 
 use std::process::ExitCode;
 
@@ -47,6 +48,6 @@ pub fn examine(loaded: &Loaded) -> Result<(Findings, Option<Host>)> {
         checks::engine(found.of(engine.name()), engine);
     }
     checks::cdi_specs(found.of("cdi"), host.as_ref());
-    checks::ledger(found.of("ledger"));
+    ledger::check(found.of("ledger"));
     Ok((found, host))
 }

@@ -28,13 +28,16 @@ pub fn render(status: &Status) -> Value {
     let failures = status.failures.iter().map(|Failure { time, container, message, command }| {
         json!({"time": time, "container": container, "message": message, "command": command})
     });
+    let faults =
+        status.faults.iter().map(|(part, message)| json!({"part": part, "message": message}));
     json!({
-        "gpus": gpus.collect::<Value>(),
-        "lost_gpus": status.host.lost().map(lost).collect::<Value>(),
-        "leases": status.holders.iter().map(party).collect::<Value>(),
-        "queue": status.queue.iter().map(party).collect::<Value>(),
-        "failures": failures.collect::<Value>(),
-    })
+    "gpus": gpus.collect::<Value>(),
+           "lost_gpus": status.host.lost().map(lost).collect::<Value>(),
+           "leases": status.holders.iter().map(party).collect::<Value>(),
+           "queue": status.queue.iter().map(party).collect::<Value>(),
+           "failures": failures.collect::<Value>(),
+    "faults": faults.collect::<Value>(),
+       })
 }
 
 /// What a damaged record cannot say is `null`.

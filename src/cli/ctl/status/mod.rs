@@ -5,9 +5,9 @@ mod json;
 mod prometheus;
 mod text;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::config::Config;
+use crate::config::Loaded;
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, MissingGpu};
 use crate::lease::{self, Entry, Ledger, Phase, State};
@@ -34,6 +34,8 @@ struct Status<'a> {
     holders: &'a [Entry],
     queue: &'a [Entry],
     failures: Vec<Failure>,
+    /// What is broken, `config` or `driver`, and how.
+    faults: Vec<(&'static str, String)>,
 }
 
 /// A GPU or a MIG device.
@@ -42,19 +44,24 @@ struct Row<'a> {
     holders: Vec<&'a Entry>,
     /// The pids and names of the processes that compute on it without a lease.
     outsiders: Vec<(u32, String)>,
+    /// The first waiter that could use it, and that later requests must leave it to.
+    kept_for: Option<&'a Entry>,
 }
 
-pub fn run(args: &Args, config: &Config) -> Result<()> {
-    if user::is_admin() {
-        // The group may have been created since the ledger was.
-        Ledger::set_up().context("cannot set up the ledger")?;
+/// Containers run on whatever is broken, so a fault is shown beside them and is no error.
+pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
+    // The group may have been created since the ledger was.
+    if let Some(Err(error)) = user::is_admin().then(Ledger::set_up) {
+        log::warn!("cannot set up {}: {error}", lease::DIR);
     }
+    let mut faults =
+        Vec::from_iter(loaded.strict().err().map(|error| ("config", error.to_string())));
     let refresh = if args.prometheus { Refresh::UnlessItStartsGpus } else { Refresh::Always };
-    let host = Host::load(config, refresh).or_else(|error| {
-        let known = Host::load(config, Refresh::Never)?;
-        log::warn!("cannot tell which processes are computing: {error:#}");
-        anyhow::Ok(known)
-    })?;
+    let host = Host::load(loaded.lenient(), refresh).unwrap_or_else(|error| {
+        faults.push(("driver", format!("{error:#}")));
+        Host::last_known()
+    });
+    faults.iter().for_each(|(_, fault)| log::warn!("{fault}"));
     let entries = lease::everyone(&Ledger::open()?)?;
     let (holders, queue) =
         entries.split_at(entries.partition_point(|e| !matches!(e.phase(), Phase::Waiting { .. })));
@@ -64,10 +71,17 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
             holders.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
         };
         let pids = Device::pids(&device).iter().filter(|&&pid| !leased(pid));
-        Row { outsiders: pids.map(|&pid| (pid, processes::name(pid))).collect(), device, holders }
+        Row {
+            outsiders: pids.map(|&pid| (pid, processes::name(pid))).collect(),
+            kept_for: queue
+                .iter()
+                .find(|waiter| waiter.state != State::Stopped && waiter.overlaps(&device)),
+            device,
+            holders,
+        }
     };
     let rows = host.devices().map(row).collect();
-    let status = Status { host: &host, rows, holders, queue, failures: failures::recent() };
+    let status = Status { host: &host, rows, holders, queue, failures: failures::recent(), faults };
     if let Some(name) = &args.container {
         return container::show(&status, name, args.json);
     }
@@ -79,6 +93,26 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 }
 
 impl<'a> Status<'a> {
+    /// Those whose GPUs the driver does not describe, each with the UUID that its record has.
+    fn holders_of_unknown_gpus(&self) -> impl Iterator<Item = (&'a str, &'a Entry)> {
+        let is_shown = |entry: &&Entry| {
+            self.rows.iter().any(|row| entry.overlaps(&row.device))
+                || self
+                    .host
+                    .missing
+                    .iter()
+                    .flat_map(|gpu| gpu.minor)
+                    .any(|gpu| entry.has_part_of(gpu))
+        };
+        self.holders.iter().filter(move |entry| !is_shown(entry)).flat_map(|entry| {
+            entry
+                .record
+                .iter()
+                .flat_map(|record| &record.devices)
+                .map(move |uuid| (uuid.as_str(), entry))
+        })
+    }
+
     fn holders_of(&self, gpu: &MissingGpu) -> Vec<&'a Entry> {
         let holds = |entry: &&Entry| gpu.minor.is_some_and(|minor| entry.has_part_of(minor));
         self.holders.iter().filter(holds).collect()
@@ -94,8 +128,9 @@ impl Row<'_> {
         match ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has) {
             Some("running" | "starting") => "held",
             Some(state) => state,
-            None if self.outsiders.is_empty() => "free",
-            None => "busy",
+            None if !self.outsiders.is_empty() => "busy",
+            None if self.kept_for.is_some() => "kept",
+            None => "free",
         }
     }
 }

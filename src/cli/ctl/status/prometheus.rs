@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::{Status, user};
 use crate::lease::Entry;
+use crate::text::OneLine;
 
-const STATES: [&str; 7] = ["free", "held", "ending", "stuck", "damaged", "busy", "lost"];
+const STATES: [&str; 8] = ["free", "held", "kept", "ending", "stuck", "damaged", "busy", "lost"];
 
 pub fn render(status: &Status) -> String {
     let mut state = Metric::new("gpu_state", "1 for the state that a GPU is in.");
@@ -43,12 +44,19 @@ pub fn render(status: &Status) -> String {
         set_state(index, uuid, "lost");
         set_holders(&[("gpu", index), ("uuid", uuid)], &status.holders_of(lost));
     }
+    for (uuid, entry) in status.holders_of_unknown_gpus() {
+        set_holders(&[("gpu", ""), ("uuid", uuid)], &[entry]);
+    }
+    let mut fault = Metric::new("fault", "1 if the config or the driver is broken.");
+    for part in ["config", "driver"] {
+        fault.set(&[("part", part)], status.faults.iter().any(|fault| fault.0 == part).into());
+    }
     let mut length = Metric::new("queue_length", "Requests that are waiting for GPUs.");
     length.set(&[], status.queue.len() as u64);
     let mut longest =
         Metric::new("queue_longest_wait_seconds", "How long the first of them has waited.");
     longest.set(&[], status.queue.first().map_or(0, seconds));
-    [state, memory, age, outside, length, longest].iter().map(Metric::render).collect()
+    [state, memory, age, outside, length, longest, fault].iter().map(Metric::render).collect()
 }
 
 fn seconds(entry: &Entry) -> u64 {
@@ -70,8 +78,10 @@ impl Metric {
     }
 
     fn set(&mut self, labels: &[(&str, &str)], value: u64) {
-        let escape =
-            |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        let escape = |text: &str| {
+            let line = |line| OneLine(line).to_string().replace('\\', "\\\\").replace('"', "\\\"");
+            Vec::from_iter(text.split('\n').map(line)).join("\\n")
+        };
         let labels: Vec<String> =
             labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text))).collect();
         let labels =

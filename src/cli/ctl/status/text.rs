@@ -13,7 +13,14 @@ use crate::text::OneLine;
 const RECENT: Duration = Duration::from_secs(24 * 3600);
 
 pub fn render(status: &Status) -> String {
-    let sections = [gpus(status), queue(status), damage(status), failures(status)];
+    let fault = |(part, why): &(_, String)| format!("The {part} is broken: {}\n", OneLine(why));
+    let sections = [
+        gpus(status),
+        status.faults.iter().map(fault).collect(),
+        queue(status),
+        damage(status),
+        failures(status),
+    ];
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
@@ -29,7 +36,10 @@ fn gpus(status: &Status) -> String {
         let cells = [&gpu.index.to_string(), "-", "-", gpu.state()].map(String::from);
         (gpu.index, cells, status.holders_of(gpu).into_iter().map(holder).collect())
     });
-    let mut all = Vec::from_iter(present.chain(missing));
+    let unknown = status.holders_of_unknown_gpus().map(|(uuid, entry)| {
+        (u32::MAX, ["?", uuid, "-", "held"].map(String::from), vec![holder(entry)])
+    });
+    let mut all = Vec::from_iter(present.chain(missing).chain(unknown));
     all.sort_by_key(|(index, ..)| *index);
     for (_, mut gpu, mut occupants) in all {
         if occupants.is_empty() {
@@ -53,7 +63,9 @@ fn state(row: &Row) -> String {
         State::Stuck(time) if row.state() == "stuck" => Some(format!("stuck {}", short(time))),
         _ => None,
     });
-    stuck.unwrap_or_else(|| row.state().into())
+    let kept = row.kept_for.filter(|_| row.state() == "kept");
+    let kept = kept.map(|waiter| format!("kept for {}", waiter.label()));
+    stuck.or(kept).unwrap_or_else(|| row.state().into())
 }
 
 fn occupants(row: &Row) -> Vec<[String; 4]> {
@@ -93,7 +105,7 @@ fn damage(status: &Status) -> String {
         .filter_map(|entry| Some((entry.path(), entry.record.as_ref().err()?)));
     let line = |(path, why)| {
         format!(
-            "{path} is damaged ({}). If nothing uses its GPUs, remove it.\n",
+            "{path} is damaged ({}). `rungpuctl doctor` says what to do.\n",
             OneLine(&format!("{why:#}"))
         )
     };

@@ -1,0 +1,70 @@
+//! Whether leases can be recorded, and whether the records agree with what is running.
+
+use rustix::fs::StatVfsMountFlags;
+
+use super::findings::Check;
+use crate::container::running::{self, Running};
+use crate::gpu::Minor;
+use crate::lease::Entry;
+use crate::lease::{self, Ledger, State};
+use crate::linux::{processes, user};
+use crate::text;
+
+pub fn check(mut check: Check) {
+    let run =
+        [lease::DIR, user::RUN_DIR, "/run"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok());
+    if run.as_ref().is_some_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY)) {
+        let message =
+            format!("{} is on a read-only file system, so no lease can be recorded", lease::DIR);
+        check.error(message, format!("findmnt --target {}", user::RUN_DIR));
+    } else if run.is_some_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
+        check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
+    }
+    let entries = match Ledger::open_to_read().and_then(|ledger| lease::everyone(&ledger)) {
+        Ok(entries) => entries,
+        // Removing the directory would hand out GPUs that are in use.
+        Err(error) => return check.error(error, format!("ls -la {}", lease::DIR)),
+    };
+    let mut unleased = running::served();
+    let is_leased = |pid| {
+        entries.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
+    };
+    unleased.retain(|container| !container.minors.is_empty() && !is_leased(container.pid));
+    for Running { pid, minors } in &unleased {
+        let nodes =
+            Vec::from_iter(minors.iter().map(|minor| format!("/dev/nvidia{minor}"))).join(", ");
+        let message = format!(
+            "the container of process {pid} ({}) has {nodes}, but its lease is damaged or missing; \
+             restart the container, so that it takes a new one",
+            processes::name(*pid)
+        );
+        check.error(message, format!("ps -o pid,user,cgroup,cmd -p {pid}"));
+    }
+    for entry in &entries {
+        match entry.state {
+            State::Damaged => damaged(&mut check, entry, &unleased),
+            State::Stuck(_) => check.warning(
+                format!("{} has not ended, and keeps its GPUs", entry.label()),
+                "ps -eo pid,stat,wchan,cmd | awk '$2 ~ /D/'",
+            ),
+            _ => {}
+        }
+    }
+    check.ok(format!("{} leases and waiters", entries.len()));
+}
+
+/// The record may be all that keeps a running job's GPUs from being given out again.
+fn damaged(check: &mut Check, entry: &Entry, unleased: &[Running]) {
+    let is_its = |minor: &u32| entry.has_part_of(Minor(*minor));
+    let is_in_use = unleased.iter().any(|container| container.minors.iter().any(is_its))
+        || processes::pids().any(|pid| processes::open_gpus(pid).iter().any(is_its));
+    let (verdict, fix) = match (user::is_admin(), is_in_use) {
+        (false, _) => ("only root can see whether they are in use", "sudo rungpuctl doctor".into()),
+        (true, true) => (
+            "they are in use, so leave it there until their job has ended",
+            "rungpuctl status".into(),
+        ),
+        (true, false) => ("nothing uses them", format!("rm {}", text::shell_word(&entry.path()))),
+    };
+    check.error(format!("the damaged record {} keeps its GPUs back; {verdict}", entry.path()), fix);
+}
