@@ -8,13 +8,12 @@ use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
 
-use super::{cdi_hook, ctk_config};
-use crate::cli::ctl::{cdi, register, warm};
+use super::{cdi_hook, ctk_config, ctk_runtime};
+use crate::cli::ctl::{cdi, warm};
 use crate::cli::print;
 use crate::config::Loaded;
 use crate::driver::module;
 use crate::driver::nodes::{Need, Nodes};
-use crate::engine::Engine;
 use crate::oci;
 
 /// NVIDIA's container toolkit command, as rungpu provides it.
@@ -35,7 +34,7 @@ struct Cli {
 enum Command {
     /// Set up an engine
     #[command(subcommand)]
-    Runtime(Runtime),
+    Runtime(ctk_runtime::Command),
     /// Write and list CDI specs
     #[command(subcommand)]
     Cdi(Cdi),
@@ -49,27 +48,6 @@ enum Command {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
-}
-
-#[derive(Subcommand)]
-enum Runtime {
-    /// Add the runtime to an engine's config
-    Configure(Configure),
-}
-
-#[derive(clap::Args)]
-struct Configure {
-    #[arg(long, default_value = "docker")]
-    runtime: Engine,
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
-    #[arg(long = "nvidia-runtime-name", default_value = "nvidia")]
-    name: String,
-    #[arg(long, alias = "nvidia-set-as-default")]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
-    set_as_default: Option<bool>,
-    #[arg(long)]
-    dry_run: bool,
 }
 
 #[derive(Subcommand)]
@@ -116,7 +94,7 @@ pub fn run() -> Result<()> {
         log::set_max_level(if cli.debug { LevelFilter::Debug } else { LevelFilter::Error });
     }
     match cli.command.context("no command was given; see --help")? {
-        Command::Runtime(Runtime::Configure(args)) => configure(args),
+        Command::Runtime(command) => ctk_runtime::run(command),
         Command::Cdi(Cdi::Generate { output, format, .. }) => generate_spec(output, &format),
         Command::Cdi(Cdi::List) => list_devices(),
         Command::Config(args) => ctk_config::run(&args),
@@ -128,13 +106,6 @@ pub fn run() -> Result<()> {
         }
         Command::Hook { args } => cdi_hook::run(args),
     }
-}
-
-fn configure(args: Configure) -> Result<()> {
-    let Configure { runtime: engine, config, name, set_as_default, dry_run } = args;
-    let args = register::Args { engine, config, dry_run, name };
-    let as_default = set_as_default == Some(true);
-    register::register(&args, super::RUNTIME, as_default, Loaded::read().strict()?)
 }
 
 fn generate_spec(output: Option<PathBuf>, format: &str) -> Result<()> {

@@ -4,6 +4,7 @@ pub mod cdi_hook;
 pub mod cli;
 pub mod ctk;
 mod ctk_config;
+mod ctk_runtime;
 
 use std::convert::Infallible;
 use std::env;
