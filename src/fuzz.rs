@@ -83,9 +83,10 @@ pub fn device_filter(input: &[u8]) {
     let numbers = rest.as_chunks().0.iter().map(|&[major, minor]| DeviceNumber { major, minor });
     let devices: Vec<DeviceNumber> = numbers.collect();
     let (first, second) = devices.split_at(devices.len() / 2);
-    let program = device_filter::allowing(
+    let program = device_filter::deciding(
+        true,
         second,
-        &device_filter::allowing(first, &device_filter::answering(0)),
+        &device_filter::deciding(true, first, &device_filter::answering(0)),
     );
     let named = access[0] & 0xffff == 2
         && devices.contains(&DeviceNumber { major: access[1], minor: access[2] });

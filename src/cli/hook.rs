@@ -11,7 +11,7 @@ use crate::container::Target;
 use crate::lease::{self, Ledger};
 use crate::logging;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::oci::edit::{CDI_FLAG, GRANT_FLAG};
+use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, ROOT_FLAG};
 use crate::oci::grant::Grant;
 use crate::oci::state::State;
 use crate::request::Reading;
@@ -46,6 +46,11 @@ pub fn main() -> Result<()> {
             prestart(&Loaded::read(), grant, Reading::Plain)
         }
         ["prestart", CDI_FLAG] => prestart(&Loaded::read(), None, Reading::Cdi),
+        ["prestart", CDI_FLAG, flag] if flag.starts_with(ROOT_FLAG) => prestart(
+            &Loaded::read().with_driver_root(flag.strip_prefix(ROOT_FLAG).map(Path::new)),
+            None,
+            Reading::Cdi,
+        ),
         ["poststop"] => {
             poststop();
             Ok(())

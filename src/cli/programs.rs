@@ -14,7 +14,8 @@ use crate::request::Reading;
 pub fn shim() -> c_int {
     sys::start::init();
     let Err(error) = match called_as().as_str() {
-        nvidia::RUNTIME => nvidia::runtime(),
+        nvidia::RUNTIME | "nvidia-container-runtime.cdi" => nvidia::runtime(Reading::Everything),
+        "nvidia-container-runtime.legacy" => nvidia::runtime(Reading::Plain),
         _ => cli::shim::main(Reading::Plain),
     };
     report(&error).into()

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -31,7 +32,7 @@ pub fn main(usual: Reading) -> Result<Infallible> {
     };
     match call.action {
         Action::Create | Action::Run => {
-            prepare_bundle(call, &config, config.nvidia.reading.unwrap_or(usual))
+            prepare_bundle(call, &runtime, &config, config.nvidia.reading.unwrap_or(usual))
                 .inspect_err(|error| failures::record(&call.id, error))?
         }
         Action::Restore => refuse_gpus(call, &config)?,
@@ -42,13 +43,22 @@ pub fn main(usual: Reading) -> Result<Infallible> {
 }
 
 /// Makes every check that needs no live container, and only then changes `config.json`.
-fn prepare_bundle(call: &Call, loaded: &Loaded, usual: Reading) -> Result<()> {
+fn prepare_bundle(call: &Call, runtime: &Path, loaded: &Loaded, usual: Reading) -> Result<()> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     bundle.revoke()?;
     let container = bundle.container(&call.id)?;
     let Some(reading) = start::reading_for(&container, usual) else { return bundle.save() };
     let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
     let Some(requested) = start::read(&container, caller, loaded)? else { return bundle.save() };
+    ensure!(
+        !runtime
+            .canonicalize()?
+            .file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"runsc")),
+        "rungpu cannot give GPUs to a container under gVisor, whose files are not in a mount \
+         namespace of the host; register `runsc --nvproxy` with the engine itself, and install \
+         rungpu-nvidia-compat, whose nvidia-container-cli runsc then calls"
+    );
     // The hook would refuse a root that is missing, or is the host's.
     Rootfs::path(&container)?;
     let (hook, is_chosen_by_us) = (super::hook_entry(loaded)?, requested.request.claim.assigns());
@@ -63,6 +73,8 @@ fn prepare_bundle(call: &Call, loaded: &Loaded, usual: Reading) -> Result<()> {
     let token = assignment.lease.map(|lease| lease.token().to_string());
     let mut grant = Grant::new(assignment.uuids, token, bundle.spec_path.clone(), call.log.clone());
     grant.reading = reading;
+    let extras = &assignment.resolved.extras;
+    grant.add(extras, start::foreign_hooks(extras));
     if is_chosen_by_us && !grant.devices.is_empty() {
         grant.announce();
     }

@@ -54,8 +54,11 @@ impl Loaded {
         let mut loaded = Self::default();
         if let Some(file) = nvidias {
             let config = file.text().and_then(|text| {
-                loaded.nvidia = nvidia::translate(parse_keys(text)?);
-                from_keys(loaded.nvidia.ours.clone()).map_err(|error| blame(text).unwrap_or(error))
+                let config = nvidia::translate(parse_keys(text)?).and_then(|translation| {
+                    loaded.nvidia = translation;
+                    from_keys(loaded.nvidia.ours.clone())
+                });
+                config.map_err(|error| blame(text).unwrap_or(error))
             });
             loaded.take(&file, config);
             loaded.nvidia_path = Some(file.path);
@@ -81,6 +84,14 @@ impl Loaded {
                 self.error.get_or_insert((file.path.clone(), message));
             }
         }
+    }
+
+    /// For a command line that names the driver root. An empty one means the config's.
+    pub fn with_driver_root(mut self, root: Option<&Path>) -> Self {
+        if let Some(root) = root.and_then(|root| std::path::absolute(root).ok()) {
+            self.config.driver_root = root;
+        }
+        self
     }
 
     /// What is enough to pass a call on, and to tell whether a container wants a GPU.
@@ -148,7 +159,7 @@ fn blame(text: &str) -> Option<anyhow::Error> {
     ends.filter_map(|end| Some((end, parse_keys(text.get(..end)?).ok()?))).find_map(
         |(end, keys)| {
             let start = std::mem::replace(&mut sound, end + 1);
-            let error = from_keys(nvidia::translate(keys).ours).err()?;
+            let error = nvidia::translate(keys).and_then(|keys| from_keys(keys.ours)).err()?;
             let key = text.get(start..end)?.split('=').next()?.trim();
             Some(anyhow!("line {}: {key}: {error}", text::line_at(text, start)))
         },

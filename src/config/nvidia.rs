@@ -3,6 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
+use anyhow::{Result, bail};
 use toml::{Table, Value};
 
 use crate::linux::user;
@@ -10,6 +11,7 @@ use crate::request::Reading;
 use crate::text;
 
 pub const VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
+pub const CDI_KIND: &str = "nvidia.com/gpu";
 const SYSTEM_PATH: &str = "/etc/nvidia-container-runtime/config.toml";
 
 /// Keys that concern only how NVIDIA's programs do what we do in another way: which of them runs,
@@ -25,7 +27,6 @@ const WITHOUT_MEANING: &[&str] = &[
     "nvidia-container-runtime.debug",
     "nvidia-container-runtime.log-level",
     "nvidia-container-runtime.modes.csv.mount-spec-path",
-    "nvidia-container-runtime.modes.cdi.default-kind",
     "nvidia-container-runtime-hook.path",
     "nvidia-container-runtime-hook.skip-mode-detection",
     "nvidia-ctk.path",
@@ -42,6 +43,9 @@ pub struct Translation {
     pub reading: Option<Reading>,
     /// Keys that are set, and that we cannot honour.
     pub dropped: Vec<String>,
+    is_cdi_mode: bool,
+    /// It counts only in that mode.
+    default_kind: Option<Value>,
 }
 
 pub fn path() -> PathBuf {
@@ -51,31 +55,31 @@ pub fn path() -> PathBuf {
     named.or(personal.filter(|path| path.exists())).unwrap_or_else(|| SYSTEM_PATH.into())
 }
 
-pub fn translate(theirs: Table) -> Translation {
+pub fn translate(theirs: Table) -> Result<Translation> {
     let mut translation = Translation::default();
-    translation.table("", theirs);
-    translation
+    translation.table("", theirs)?;
+    if translation.is_cdi_mode {
+        let kind = translation.default_kind.take().unwrap_or(CDI_KIND.into());
+        translation.set_policy("cdi-default-kind", kind);
+    }
+    Ok(translation)
 }
 
 impl Translation {
-    fn table(&mut self, prefix: &str, table: Table) {
-        for (key, value) in table {
-            match value {
-                Value::Table(inner) => self.table(&format!("{prefix}{key}."), inner),
-                value => self.key(format!("{prefix}{key}"), value),
-            }
-        }
+    fn table(&mut self, prefix: &str, table: Table) -> Result<()> {
+        table.into_iter().try_for_each(|(key, value)| match value {
+            Value::Table(inner) => self.table(&format!("{prefix}{key}."), inner),
+            value => self.key(format!("{prefix}{key}"), value),
+        })
     }
 
     /// A value of the wrong type is passed on, to be refused as one of ours would be.
-    fn key(&mut self, key: String, value: Value) {
+    fn key(&mut self, key: String, value: Value) -> Result<()> {
         let not = || value.as_bool().map_or(value.clone(), |on| Value::from(!on));
         let list = || value.as_str().map_or(value.clone(), split_at_commas);
         let items =
             Vec::from_iter(value.as_array().into_iter().flatten().filter_map(Value::as_str));
-        // An empty list of annotation prefixes is not nothing: it turns annotations off.
-        let asks_for_nothing = !key.contains("modes.cdi.")
-            && [false.into(), "".into(), Value::Array(Vec::new())].contains(&value);
+        let asks_for_nothing = [false.into(), "".into(), Value::Array(Vec::new())].contains(&value);
         match (key.trim_start_matches("nvidia-container-runtime."), value.as_str()) {
             ("accept-nvidia-visible-devices-envvar-when-unprivileged", _) => {
                 self.set_policy("accept-env-when-unprivileged", value)
@@ -102,12 +106,22 @@ impl Translation {
                 self.set("cuda-compat", false)
             }
             ("mode", Some("legacy")) => self.reading = Some(Reading::Plain),
-            ("mode", Some("auto" | "cdi" | "jit-cdi")) => {}
-            ("modes.cdi.annotation-prefixes", _) if items == ["cdi.k8s.io/"] => {}
-            ("modes.cdi.spec-dirs", _) if items == ["/etc/cdi", "/var/run/cdi"] => {}
+            ("mode", Some("cdi")) => self.is_cdi_mode = true,
+            ("mode", Some("auto" | "jit-cdi" | "")) => {}
+            ("modes.cdi.annotation-prefixes", _) => {
+                self.set_policy("cdi-annotation-prefixes", value)
+            }
+            ("modes.cdi.spec-dirs", _) => self.set_policy("cdi-spec-dirs", value),
+            ("modes.cdi.default-kind", _) => self.default_kind = Some(value),
+            // The mode decides which GPUs a container gets, so it is never skipped.
+            ("mode", _) => bail!(
+                "it is {:?}, but the modes are auto, legacy, cdi, jit-cdi and csv",
+                value.as_str().unwrap_or(value.type_str())
+            ),
             _ if asks_for_nothing || WITHOUT_MEANING.contains(&key.as_str()) => {}
             _ => self.dropped.push(key),
         }
+        Ok(())
     }
 
     fn set(&mut self, key: &str, value: impl Into<Value>) {

@@ -10,6 +10,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::umask;
 
 use super::mount::{Mounter, Source};
@@ -75,6 +76,13 @@ impl Site<'_> {
             Job::Write(contents) => {
                 let dir = self.dir(parent)?;
                 self.write(&dir, name, &contents)
+            }
+            Job::Remove => {
+                let dir = self.dir(parent)?;
+                // A rootless runtime, and our own hook, mount the host's node on an empty file.
+                let point = Path::new(&super::mount::path(&*dir)).join(name);
+                while unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
+                Ok(fs::unlinkat(&*dir, name, AtFlags::empty())?)
             }
             Job::Tmpfs => {
                 let dir = match self.rootfs.in_procfs(parent)? {

@@ -1,11 +1,11 @@
-//! Letting a live container open devices that its runtime does not know about.
+//! Changing which devices a live container can open, without its runtime.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::process::Process;
@@ -15,6 +15,12 @@ use crate::linux::device_filter::{self, DeviceNumber, Rule};
 use crate::linux::sys::bpf;
 use crate::linux::{mountinfo, user};
 use crate::text;
+
+#[derive(Default)]
+pub struct Change {
+    pub allow: Vec<DeviceNumber>,
+    pub deny: Vec<DeviceNumber>,
+}
 
 /// The cgroup that decides which devices a container can open.
 pub struct Cgroup {
@@ -53,41 +59,48 @@ impl Cgroup {
     }
 
     /// `rules` are the spec's.
-    pub fn allow(&self, devices: &[DeviceNumber], rules: &[Rule]) -> Result<()> {
+    pub fn change(&self, change: &Change, rules: &[Rule]) -> Result<()> {
         // Under systemd, crun puts the container one level beneath its scope.
         let scope = self.path.parent().filter(|_| self.path.ends_with("container"));
         let scope = scope.filter(|scope| scope.extension().is_some_and(|suffix| suffix == "scope"));
         // First, because it may attach a new program of its own.
-        if let Err(error) = systemd::allow(scope.unwrap_or(&self.path), devices) {
+        if let Err(error) = systemd::change(scope.unwrap_or(&self.path), change) {
+            // Its next reload would give the container GPUs that others hold.
+            ensure!(
+                change.deny.is_empty(),
+                "cannot take GPUs out of the container's unit: {error:#}"
+            );
             log::warn!(
                 "the container will lose its GPUs at the next `systemctl daemon-reload`: {error:#}"
             );
         }
         let allowed =
             scope.into_iter().chain([&*self.path]).try_for_each(|cgroup| match self.unified {
-                true => replace_programs(cgroup, devices, rules),
-                false => add_rules(cgroup, devices),
+                true => replace_programs(cgroup, change, rules),
+                false => write_rules(cgroup, change),
             });
         match allowed {
             // Then the runtime could not restrict devices either.
             Err(error) if is_denied(&error) && user::is_rootless() => Ok(()),
-            allowed => {
-                allowed.with_context(|| format!("cannot allow the GPUs in {}", self.path.display()))
-            }
+            allowed => allowed
+                .with_context(|| format!("cannot set the allowed GPUs in {}", self.path.display())),
         }
     }
 }
 
-fn add_rules(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {
-    let mut rules = File::options().write(true).open(cgroup.join("devices.allow"))?;
-    // The kernel takes one rule from each write.
-    Ok(devices
-        .iter()
-        .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?)
+fn write_rules(cgroup: &Path, change: &Change) -> Result<()> {
+    for (file, devices) in [("devices.deny", &change.deny), ("devices.allow", &change.allow)] {
+        let mut rules = File::options().write(true).open(cgroup.join(file))?;
+        // The kernel takes one rule from each write.
+        devices
+            .iter()
+            .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?;
+    }
+    Ok(())
 }
 
 /// Every attached program must allow a device, so attaching one more could grant nothing.
-fn replace_programs(cgroup: &Path, devices: &[DeviceNumber], rules: &[Rule]) -> Result<()> {
+fn replace_programs(cgroup: &Path, change: &Change, rules: &[Rule]) -> Result<()> {
     let cgroup = File::open(cgroup)?;
     let attached = bpf::query(cgroup.as_fd()).context("cannot list its device programs")?;
     raise_memlock_limit();
@@ -96,7 +109,8 @@ fn replace_programs(cgroup: &Path, devices: &[DeviceNumber], rules: &[Rule]) -> 
         // A hardened kernel does not let a program be read. The runtime made it from the spec.
         let instructions =
             bpf::instructions(old.as_fd())?.unwrap_or_else(|| device_filter::from_rules(rules));
-        let new = bpf::load(&device_filter::allowing(devices, &instructions));
+        let denying = device_filter::deciding(false, &change.deny, &instructions);
+        let new = bpf::load(&device_filter::deciding(true, &change.allow, &denying));
         let new = new.context("cannot load a device program")?;
         swap(cgroup.as_fd(), old.as_fd(), new.as_fd(), attached.flags)
             .context("cannot replace its device program")?;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::loader;
 use super::rootfs::{Rootfs, same_mount};
@@ -13,7 +13,7 @@ use crate::linux::elf::{Abi, Object};
 use crate::linux::tree::{identity, split};
 use crate::linux::{ld_cache, ld_conf};
 use crate::plan::{self, Compat, Image};
-use crate::request::Capabilities;
+use crate::request::{Capabilities, Environment};
 use crate::version::Version;
 
 pub const LINK_DIR: &str = "/usr/lib/rungpu";
@@ -86,6 +86,33 @@ pub fn read_image<'a>(
         libdirs,
         link_dir,
     })
+}
+
+/// Fails if we can neither put the driver where the loader looks, nor tell the loader where it is.
+pub fn ensure_driver_is_found(rootfs: &Rootfs, image: &Image, env: &Environment) -> Result<()> {
+    if image.libdirs.iter().any(|(abi, _)| *abi == Abi::NATIVE) {
+        return Ok(());
+    }
+    let settings =
+        if image.glibc.is_some() { ld_cache::PATH.into() } else { plan::musl_path_file() };
+    let can_tell =
+        rootfs.has_room_at(Path::new("/etc"))? && !rootfs.has_bound_beneath(Path::new(&settings));
+    let mut searched = env.filled("LD_LIBRARY_PATH").unwrap_or_default().split([':', ';']);
+    let dirs = libc_dirs(rootfs, Abi::NATIVE)?;
+    // The volume may be the host's own /usr.
+    let has_driver =
+        |dir: &PathBuf| matches!(rootfs.tree.file(dir.join("libnvidia-ml.so.1")), Ok(Some(_)));
+    let (libdir, ours) =
+        (dirs.first().map_or(Path::new("/usr/lib"), |dir| dir).display(), image.link_dir.display());
+    ensure!(
+        can_tell
+            || searched.any(|dir| Path::new(dir) == image.link_dir)
+            || dirs.iter().any(has_driver),
+        "the container's programs would not find the driver, because {libdir} and {settings} are \
+         both on volumes, which rungpu does not change; drop the volume on /usr or on /etc, or add \
+         {ours} to LD_LIBRARY_PATH"
+    );
+    Ok(())
 }
 
 fn link_dir(rootfs: &Rootfs) -> Result<PathBuf> {

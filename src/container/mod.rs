@@ -19,6 +19,6 @@ mod scan;
 mod systemd;
 mod target;
 
-pub use image::{LINK_DIR, cache_file, proc_dir, read_image};
+pub use image::{LINK_DIR, cache_file, ensure_driver_is_found, proc_dir, read_image};
 pub use rootfs::Rootfs;
 pub use target::Target;

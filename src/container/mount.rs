@@ -38,6 +38,7 @@ impl Source {
         let flags = MountFlags::NOSUID
             | match access {
                 Access::ReadOnly => MountFlags::RDONLY | MountFlags::NODEV,
+                Access::Writable => MountFlags::NODEV,
                 Access::Channel => MountFlags::NODEV | MountFlags::NOEXEC,
                 Access::Device => MountFlags::RDONLY | MountFlags::NOEXEC,
                 Access::DeviceDir => MountFlags::NOEXEC,

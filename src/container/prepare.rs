@@ -30,6 +30,7 @@ pub enum Job {
     Bind(Source),
     Link(PathBuf),
     Write(Vec<u8>),
+    Remove,
     Tmpfs,
 }
 
@@ -109,7 +110,7 @@ fn job(
 ) -> std::io::Result<Option<Job>> {
     let users = present.is_some_and(|file| rootfs.is_bound(&file))
         || action == Action::Tmpfs && rootfs.has_bound_beneath(path);
-    if users {
+    if users && action != Action::Remove {
         log::debug!("leaving {} alone: it is the user's mount", path.display());
         return Ok(None);
     }
@@ -136,6 +137,8 @@ fn job(
         Action::LinkIfMissing(_) if present.is_some() || !ours => return Ok(None),
         Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => Job::Link(points_to),
         Action::Write(contents) => Job::Write(contents),
+        Action::Remove if present.is_none() => return Ok(None),
+        Action::Remove => Job::Remove,
         Action::Tmpfs => Job::Tmpfs,
     }))
 }

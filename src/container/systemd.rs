@@ -6,12 +6,14 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::cgroup::Change;
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file::STANDARD_PATH;
 use crate::linux::user;
+use crate::text;
 
 /// Does nothing unless `cgroup` is that of a scope whose devices systemd restricts.
-pub fn allow(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {
+pub fn change(cgroup: &Path, change: &Change) -> Result<()> {
     let unit =
         cgroup.file_name().and_then(|name| name.to_str()).filter(|name| name.ends_with(".scope"));
     let Some(unit) =
@@ -24,12 +26,34 @@ pub fn allow(cgroup: &Path, devices: &[DeviceNumber]) -> Result<()> {
     if !matches!(policy.trim(), "strict" | "closed") {
         return Ok(());
     }
-    let allowed: Vec<String> =
-        devices.iter().map(|number| format!("DeviceAllow=/dev/char/{number} rwm")).collect();
+    let mut allowed = Vec::from_iter(
+        change.allow.iter().map(|number| format!("DeviceAllow=/dev/char/{number} rwm")),
+    );
+    if !change.deny.is_empty() {
+        // The list can only grow or be emptied, so it is emptied and filled again in one call.
+        let old = systemctl(&["show", "--property=DeviceAllow", "--", unit])?;
+        let kept = old
+            .lines()
+            .filter(|line| !number_in(line).is_some_and(|number| change.deny.contains(&number)));
+        allowed.splice(..0, ["DeviceAllow="].into_iter().chain(kept).map(str::to_owned));
+    }
     let arguments = ["set-property", "--runtime", "--", unit]
         .into_iter()
         .chain(allowed.iter().map(String::as_str));
     systemctl(&arguments.collect::<Vec<_>>()).map(drop)
+}
+
+/// The device in `DeviceAllow=/dev/char/195:0 rw`, or in such a line with the path of a node.
+fn number_in(line: &str) -> Option<DeviceNumber> {
+    let path = line.strip_prefix("DeviceAllow=")?.split(' ').next()?;
+    let (major, minor) = match path.strip_prefix("/dev/char/").and_then(|rest| rest.split_once(':'))
+    {
+        Some((major, minor)) => (text::number(major)?, text::number(minor)?),
+        None => rustix::fs::stat(path)
+            .ok()
+            .map(|node| (rustix::fs::major(node.st_rdev), rustix::fs::minor(node.st_rdev)))?,
+    };
+    Some(DeviceNumber { major, minor })
 }
 
 fn systemctl(arguments: &[&str]) -> Result<String> {

@@ -1,17 +1,16 @@
 //! A live container, and carrying out a plan in it.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-use super::cgroup::Cgroup;
+use super::cgroup::{Cgroup, Change};
 use super::mount::Mounter;
 use super::process::Process;
 use super::rootfs::Rootfs;
 use super::{apply, image, prepare};
-use crate::driver::nodes::Nodes;
 use crate::lease::Life;
-use crate::linux::{device_filter, user};
-use crate::plan::Step;
+use crate::linux::{device_filter, processes, user};
+use crate::plan::{Access, Action, Plan, Step};
 use crate::request::Container;
 
 pub struct Target<'a> {
@@ -20,6 +19,7 @@ pub struct Target<'a> {
     /// `None` if we are in the container's mount namespace already.
     process: Option<Process>,
     cgroup: Option<Cgroup>,
+    takes_nodes: bool,
 }
 
 impl<'a> Target<'a> {
@@ -27,7 +27,13 @@ impl<'a> Target<'a> {
     pub fn process(pid: u32, container: &'a Container) -> Result<Self> {
         let process = Process::open(pid)?;
         let rootfs = Rootfs::new(process.root(&Rootfs::path(container)?)?, container);
-        Ok(Self { rootfs, container, cgroup: Cgroup::of(&process)?, process: Some(process) })
+        Ok(Self {
+            rootfs,
+            container,
+            cgroup: Cgroup::of(&process)?,
+            process: Some(process),
+            takes_nodes: true,
+        })
     }
 
     /// A container in whose mount namespace we were started, before its `pivot_root`.
@@ -36,9 +42,15 @@ impl<'a> Target<'a> {
         // On the host, nothing would be mounted on the root's /proc.
         ensure!(
             rootfs.in_procfs("/proc".as_ref())?.is_some(),
-            "this must run as a createContainer hook"
+            "the container's /proc is not mounted: this must run in its mount namespace, as a \
+             createContainer hook does, or be given --pid"
         );
-        Ok(Self { rootfs, container, process: None, cgroup: None })
+        Ok(Self { rootfs, container, process: None, cgroup: None, takes_nodes: true })
+    }
+
+    /// For a caller that makes the device nodes itself.
+    pub fn without_nodes(self) -> Self {
+        Self { takes_nodes: false, ..self }
     }
 
     /// Whether one of our hooks has already given it the driver.
@@ -51,22 +63,38 @@ impl<'a> Target<'a> {
         let pid = self
             .process
             .as_ref()
-            .map_or_else(std::os::unix::process::parent_id, |process| process.pid);
+            .map(|process| process.pid)
+            .or_else(processes::first_in_our_mounts);
+        let pid = pid.context("cannot find the container's process")?;
         Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))
     }
 
-    /// Lets it open the nodes that its runtime was not told about.
-    pub fn allow(&self, nodes: &Nodes) -> Result<()> {
-        let (mut numbers, rules) = (nodes.numbers(), &self.container.device_rules);
-        numbers.retain(|&number| !device_filter::allows(rules, number));
-        let Some(cgroup) = self.cgroup.as_ref().filter(|_| !numbers.is_empty()) else {
+    /// Lets it open the plan's nodes that its runtime was not told about, and not the withdrawn.
+    pub fn set_devices(&self, plan: &Plan) -> Result<()> {
+        let rules = &self.container.device_rules;
+        let mut change = Change {
+            allow: plan.nodes.numbers(),
+            deny: plan.withdrawn.iter().map(|node| node.number).collect(),
+        };
+        change.allow.retain(|&number| !device_filter::allows(rules, number));
+        let Some(cgroup) = &self.cgroup else {
+            ensure!(
+                change.deny.is_empty() || user::is_rootless(),
+                "cannot take GPUs from the container, because it has no cgroup of its own"
+            );
             return Ok(());
         };
-        nodes.link_for_systemd();
-        cgroup.allow(&numbers, rules)
+        if change.allow.is_empty() && change.deny.is_empty() {
+            return Ok(());
+        }
+        plan.nodes.link_for_systemd();
+        cgroup.change(&change, rules)
     }
 
-    pub fn apply(&self, steps: Vec<Step>) -> Result<()> {
+    pub fn apply(&self, mut steps: Vec<Step>) -> Result<()> {
+        steps.retain(|step| {
+            self.takes_nodes || !matches!(step.action, Action::Bind { access: Access::Device, .. })
+        });
         let left_out = match &self.process {
             Some(process) => self.apply_from_outside(process, steps)?,
             None => self.carry_out(steps, || Ok(()))?,

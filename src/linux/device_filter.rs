@@ -88,13 +88,20 @@ pub fn allows(rules: &[Rule], device: DeviceNumber) -> bool {
     rules.iter().rfind(has_a_say).is_some_and(|rule| rule.allow)
 }
 
-/// A program that allows `devices`, and answers for any other device as `program` does.
+/// A program that allows or denies `devices`, and answers for any other device as `program` does.
 /// Jumps are relative, so that can follow our tests unchanged.
-pub fn allowing(devices: &[DeviceNumber], program: &[Instruction]) -> Vec<Instruction> {
-    let tests = devices
+pub fn deciding(
+    allow: bool,
+    devices: &[DeviceNumber],
+    program: &[Instruction],
+) -> Vec<Instruction> {
+    let rule =
+        |device: &DeviceNumber| Rule { allow, ..Rule::allowing(device.major, Some(device.minor)) };
+    devices
         .iter()
-        .flat_map(|device| Rule::allowing(device.major, Some(device.minor)).compile());
-    tests.chain(program.iter().copied()).collect()
+        .flat_map(|device| rule(device).compile())
+        .chain(program.iter().copied())
+        .collect()
 }
 
 /// The program that a runtime makes of a spec's rules, of which the last that matches counts.
@@ -190,7 +197,7 @@ mod tests {
             devices in prop::collection::vec(number(), 0..5),
             (access, kind, opened) in (1..8u32, 1..3u32, number()),
         ) {
-            let program = allowing(&devices, &answering(7));
+            let program = deciding(true, &devices, &answering(7));
             let named = kind == CHARACTER && devices.contains(&opened);
             let answer = interpret(&program, [access << 16 | kind, opened.major, opened.minor]);
             prop_assert_eq!(answer, Some(if named { 1 } else { 7 }));

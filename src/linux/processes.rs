@@ -32,6 +32,15 @@ pub fn is_dying(stat: &Stat) -> bool {
     stat.signal & SIGKILL_BIT != 0 || stat.flags & StatFlags::PF_EXITING.bits() != 0
 }
 
+/// The oldest of our ancestors that is in our mount namespace, by its number in procfs. In a new
+/// pid namespace that is not the number which `getppid` would give.
+pub fn first_in_our_mounts() -> Option<u32> {
+    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let us = text::number(std::fs::read_link("/proc/self").ok()?.to_str()?)?;
+    let line = std::iter::successors(Some(us), |&pid| stat(pid)?.ppid.try_into().ok());
+    line.take_while(|&pid| mounts(pid) == mounts(us)).last()
+}
+
 pub fn name(pid: u32) -> String {
     stat(pid).map_or("?".into(), |stat| stat.comm)
 }

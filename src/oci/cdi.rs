@@ -2,21 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
 use crate::linux::file;
 use crate::text::{self, Quoted};
 
-/// Of two specs with one device, the one in the later directory wins.
-const DIRS: [&str; 2] = ["/etc/cdi", "/var/run/cdi"];
-const MAX_SIZE: usize = 4 << 20;
-pub const KIND: &str = "nvidia.com/gpu";
+pub const MAX_SIZE: usize = 4 << 20;
+pub const KIND: &str = crate::config::nvidia::CDI_KIND;
 /// The first version that allows a name to start with a digit. An engine rejects a whole spec
 /// for one field that it does not know, so no field here is newer.
 pub const VERSION: &str = "0.5.0";
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
     pub cdi_version: String,
@@ -26,14 +24,15 @@ pub struct Spec {
     pub container_edits: Edits,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Device {
     pub name: String,
+    #[serde(default)]
     pub container_edits: Edits,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Edits {
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -43,10 +42,12 @@ pub struct Edits {
     pub mounts: Vec<Mount>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hooks: Vec<Hook>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub additional_gids: Vec<u32>,
 }
 
 /// Without numbers, so that the engine reads them from the host's node at each start.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DeviceNode {
     pub path: PathBuf,
@@ -54,27 +55,37 @@ pub struct DeviceNode {
     pub host_path: Option<PathBuf>,
 }
 
-#[derive(Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Mount {
     pub host_path: PathBuf,
     pub container_path: PathBuf,
     #[serde(default)]
     pub options: Vec<String>,
+    #[serde(rename = "type", skip_serializing_if = "Option::is_none")]
+    pub kind: Option<String>,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Hook {
     pub hook_name: String,
     pub path: PathBuf,
     pub args: Vec<String>,
     pub env: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<u32>,
 }
 
 impl Spec {
-    pub fn calls_our_hook(&self) -> bool {
-        self.container_edits.hooks.iter().any(|hook| hook.path.ends_with(super::edit::HOOK_NAME))
+    /// Its devices' names, each as `<kind>=<name>`.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.devices.iter().map(|device| format!("{}={}", self.kind, device.name))
+    }
+
+    /// A name that both define. Engines resolve it in neither, if they are in one directory.
+    pub fn clash(&self, other: &Self) -> Option<String> {
+        self.names().find(|name| other.names().any(|theirs| theirs == *name))
     }
 
     /// All that must exist on the host for its devices to work.
@@ -95,44 +106,67 @@ pub fn is_spec_name(path: &Path) -> bool {
 }
 
 /// The host's specs, in rising precedence.
-pub fn installed() -> Vec<(PathBuf, Result<Spec>)> {
-    let paths = DIRS
-        .iter()
-        .flat_map(|dir| file::names(dir).into_iter().map(move |name| Path::new(dir).join(name)));
+pub fn installed(dirs: &[PathBuf]) -> Vec<(PathBuf, Result<Spec>)> {
+    let paths =
+        dirs.iter().flat_map(|dir| file::names(dir).into_iter().map(move |name| dir.join(name)));
     paths.filter(|path| is_spec_name(path)).map(|path| (path.clone(), read(&path))).collect()
 }
 
-/// The paths of the device nodes that these names, each `<kind>=<device>`, stand for. A spec's
-/// mounts and hooks are what rungpu does itself.
-pub fn nodes_of(names: &[String]) -> Result<Vec<PathBuf>> {
+/// All that the specs in `dirs` say of these devices, each `<kind>=<name>`.
+pub fn edits_for(names: &[String], dirs: &[PathBuf]) -> Result<Edits> {
     let (mut specs, mut unreadable) = (Vec::new(), String::new());
-    for (path, spec) in installed() {
+    for (path, spec) in installed(dirs).into_iter().rev() {
         // Another vendor's broken file must not stop us.
         match spec {
-            Ok(spec) => specs.push(spec),
+            Ok(spec) => specs.push((path, spec)),
             Err(error) => unreadable += &format!("; {} cannot be read: {error}", path.display()),
         }
     }
-    let mut nodes = Vec::new();
+    let mut parts: Vec<&Edits> = Vec::new();
     for name in names {
-        let (kind, wanted) = name.split_once('=').unwrap_or_default();
-        let mut of_kind = specs.iter().rev().filter(|spec| spec.kind.eq_ignore_ascii_case(kind));
-        let found = of_kind.find_map(|spec| {
-            Some((spec, spec.devices.iter().find(|d| d.name.eq_ignore_ascii_case(wanted))?))
+        let mut found = specs.iter().filter_map(|(path, spec)| {
+            let index = spec.names().position(|its| its.eq_ignore_ascii_case(name))?;
+            Some((path, spec, spec.devices.get(index)?))
         });
-        let (spec, device) = found.with_context(|| {
-            format!(
-                "the CDI device {} is in no spec in {}; write one with `rungpuctl cdi --output \
-                 /etc/cdi/rungpu.json`{unreadable}",
-                Quoted(name),
-                DIRS.join(" or ")
-            )
+        let (path, spec, device) = found.next().with_context(|| {
+            let dirs = Vec::from_iter(dirs.iter().map(|dir| dir.to_string_lossy())).join(" or ");
+            let advice = match name.contains("nvidia.com/") {
+                true => "write one with `rungpuctl cdi --output /etc/cdi/rungpu.json`",
+                false => "it is a device of another vendor, whose tools must write one",
+            };
+            format!("the CDI device {} is in no spec in {dirs}; {advice}{unreadable}", Quoted(name))
         })?;
-        let listed =
-            spec.container_edits.device_nodes.iter().chain(&device.container_edits.device_nodes);
-        nodes.extend(listed.map(|node| node.path.clone()));
+        if let Some((other, ..)) = found.find(|(other, ..)| other.parent() == path.parent()) {
+            bail!(
+                "{} and {} both define the CDI device {}; remove one of them",
+                other.display(),
+                path.display(),
+                Quoted(name)
+            );
+        }
+        for part in [&spec.container_edits, &device.container_edits] {
+            parts.extend(Some(part).filter(|part| !parts.contains(part)));
+        }
     }
-    Ok(nodes)
+    let stages =
+        ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
+    if let Some(hook) = parts
+        .iter()
+        .flat_map(|part| &part.hooks)
+        .find(|hook| !stages.contains(&hook.hook_name.as_str()))
+    {
+        bail!("the CDI spec has a hook for the unknown stage {}", Quoted(&hook.hook_name));
+    }
+    fn all<T: Clone>(parts: &[&Edits], of: fn(&Edits) -> &Vec<T>) -> Vec<T> {
+        parts.iter().flat_map(|part| of(part)).cloned().collect()
+    }
+    Ok(Edits {
+        env: all(&parts, |part| &part.env),
+        device_nodes: all(&parts, |part| &part.device_nodes),
+        mounts: all(&parts, |part| &part.mounts),
+        hooks: all(&parts, |part| &part.hooks),
+        additional_gids: all(&parts, |part| &part.additional_gids),
+    })
 }
 
 fn read(path: &Path) -> Result<Spec> {
@@ -141,7 +175,7 @@ fn read(path: &Path) -> Result<Spec> {
 }
 
 /// JSON is YAML too.
-fn parse(text: &str) -> Result<Spec> {
+pub fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     let first_line = |error: serde_saphyr::Error| {
         anyhow::anyhow!("{}", error.to_string().lines().next().unwrap_or_default())
     };
@@ -173,7 +207,7 @@ mod tests {
                 "    additionalGids: [44]".into(),
                 "containerEdits: {hooks: [{hookName: createContainer}]}".into(),
             ];
-            let device = &parse(&lines.join(&end)).unwrap().devices[0];
+            let device = &parse::<Spec>(&lines.join(&end)).unwrap().devices[0];
             prop_assert_eq!(&device.name, &name);
             let node = &device.container_edits.device_nodes[0];
             prop_assert_eq!(&node.path, Path::new("/dev/nvidia0"));

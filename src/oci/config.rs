@@ -11,6 +11,8 @@ use crate::request::{Container, Environment, HookCall, Mount};
 
 pub const DEVICES: &str = "/linux/devices";
 pub const RULES: &str = "/linux/resources/devices";
+pub const MOUNTS: &str = "/mounts";
+pub const GROUPS: &str = "/process/user/additionalGids";
 pub const ENV: &str = "/process/env";
 pub const PRESTART: &str = "/hooks/prestart";
 /// The stages at which a hook can give a container its GPUs.
@@ -26,7 +28,7 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         env: Environment::new(spec.strings(ENV)),
         privileged: spec.strings("/process/capabilities/bounding").any(|c| c == "CAP_SYS_ADMIN"),
         annotations: annotations.collect(),
-        mounts: spec.items("/mounts").iter().filter_map(|item| mount(item, bundle)).collect(),
+        mounts: spec.items(MOUNTS).iter().filter_map(|item| mount(item, bundle)).collect(),
         nodes: spec.items(DEVICES).iter().filter_map(path).collect(),
         device_rules: spec.items(RULES).iter().map(rule).collect(),
         hooks: STAGES.iter().flat_map(|stage| spec.items(stage)).map(hook).collect(),
@@ -35,6 +37,13 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         has_user_namespace: spec.items("/linux/namespaces").iter().any(|ns| has_type(ns, "user")),
         ..Container::default()
     };
+    let masked =
+        ["/linux/maskedPaths", "/linux/readonlyPaths"].iter().flat_map(|list| spec.strings(list));
+    let mut covered = masked
+        .map(PathBuf::from)
+        .chain(container.mounts.iter().map(|mount| mount.destination.clone()));
+    container.has_uncovered_proc =
+        !covered.any(|path| path.parent().is_some_and(|dir| dir.starts_with("/proc")));
     // A rootless engine cannot have nodes made, so it has the host's bound in.
     let is_node = |path: &&Path| {
         path.starts_with("/dev")

@@ -1,16 +1,18 @@
 //! What the shim writes into `config.json`, and how it takes that out again.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::bundle::Bundle;
-use super::config::{self, DEVICES, ENV, PRESTART, RULES, STAGES};
+use super::cdi;
+use super::config::{self, DEVICES, ENV, GROUPS, MOUNTS, PRESTART, RULES, STAGES};
 use super::grant::{self, Grant};
 use super::json::{self, Json};
 use crate::driver::nodes::{DeviceNode, Nodes};
-use crate::linux::device_filter::DeviceNumber;
+use crate::linux::device_filter::{DeviceNumber, Rule};
+use crate::linux::file::STANDARD_PATH;
 use crate::linux::user;
 use crate::plan::Plan;
 use crate::request::{Container, HookCall};
@@ -20,6 +22,8 @@ pub const GRANT_FLAG: &str = "--grant";
 /// Tells the hook that the nodes in the bundle are the request.
 pub const CDI_FLAG: &str = "--cdi";
 
+/// Follows that in a spec that was written for another driver root than the config's.
+pub const ROOT_FLAG: &str = "--driver-root=";
 const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
 /// Those that the CDI specs of NVIDIA's tools name.
@@ -51,10 +55,13 @@ impl Bundle {
         for path in &added.nodes {
             json::remove(text, DEVICES, |device| config::path(device).as_ref() == Some(path));
         }
-        for &[major, minor] in &added.rules {
-            let ours = rule(DeviceNumber { major, minor });
-            json::remove(text, RULES, |rule| {
-                serde_json::from_str(rule.text).is_ok_and(|rule: Value| rule == ours)
+        let rules = added
+            .rules
+            .iter()
+            .map(|&[major, minor]| (RULES.into(), rule(DeviceNumber { major, minor })));
+        for (array, ours) in rules.chain(added.items) {
+            json::remove(text, &array, |item| {
+                serde_json::from_str(item.text).is_ok_and(|item: Value| item == ours)
             });
         }
         if added.env.is_some() {
@@ -89,6 +96,18 @@ impl Bundle {
             self.take_out(stage, &mut removed, |hook| is_gpu_hook(&config::hook(hook)));
         }
 
+        for node in &plan.withdrawn {
+            let (major, minor) = (Some(node.number.major), Some(node.number.minor));
+            let allows_it = |rule: Rule| rule.allow && (rule.major, rule.minor) == (major, minor);
+            self.take_out(DEVICES, &mut removed, |device| {
+                config::path(device).as_ref() == Some(&node.path)
+            });
+            self.take_out(RULES, &mut removed, |rule| allows_it(config::rule(rule)));
+            self.take_out(MOUNTS, &mut removed, |mount| {
+                mount.string("source").is_some_and(|path| node.path == Path::new(&path))
+            });
+        }
+
         // A rootless runtime can neither make nodes nor filter them, and some fail if they are
         // asked to. In a user namespace the runtime binds the host's node of the same path. The
         // hook brings what the runtime cannot.
@@ -107,6 +126,10 @@ impl Bundle {
             self.append(ENV, added.env.iter().map(|entry| json!(entry)))?,
         ]
         .concat();
+
+        for (array, item) in &added.items {
+            added.parents.extend(self.append(array, [item.clone()])?);
+        }
 
         // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently. The
         // array is made first, since the entry records that it was.
@@ -143,6 +166,41 @@ impl Bundle {
     ) {
         while let Some((index, item)) = json::remove(&mut self.text, array, &chosen) {
             removed.push((array.into(), index, item));
+        }
+    }
+}
+
+impl Grant {
+    /// Has the runtime apply the mounts, variables and groups of a CDI spec, and run these hooks.
+    pub fn add<'a>(&mut self, edits: &cdi::Edits, hooks: impl Iterator<Item = &'a cdi::Hook>) {
+        let mut add = |array: &str, item| self.added.items.push((array.into(), item));
+        edits.env.iter().for_each(|entry| add(ENV, json!(entry)));
+        // Like the engines, we never add the group of root.
+        edits
+            .additional_gids
+            .iter()
+            .filter(|gid| **gid != 0)
+            .for_each(|gid| add(GROUPS, json!(gid)));
+        for cdi::Mount { host_path, container_path, options, kind } in &edits.mounts {
+            let kind = kind.as_deref().filter(|kind| !kind.is_empty()).unwrap_or("bind");
+            let lacks_bind =
+                kind == "bind" && !options.iter().any(|option| option.ends_with("bind"));
+            let options = Vec::from_iter(
+                options.iter().map(String::as_str).chain(lacks_bind.then_some("rbind")),
+            );
+            add(
+                MOUNTS,
+                json!({"destination": container_path, "type": kind, "source": host_path, "options": options}),
+            );
+        }
+        for cdi::Hook { hook_name, path, args, env, timeout } in hooks {
+            // Without variables of its own, a hook would be given the image's.
+            let env = if env.is_empty() { &vec![format!("PATH={STANDARD_PATH}")] } else { env };
+            let entry = [("path", json!(path)), ("args", json!(args)), ("env", json!(env))];
+            add(
+                &format!("/hooks/{hook_name}"),
+                Value::from_iter(entry.into_iter().chain(timeout.map(|t| ("timeout", json!(t))))),
+            );
         }
     }
 }

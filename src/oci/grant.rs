@@ -40,6 +40,9 @@ pub(super) struct Added {
     /// Each a major and a minor.
     pub rules: Vec<[u32; 2]>,
     pub env: Option<String>,
+    /// What a CDI spec added: each the path of an array, and an item.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<(String, serde_json::Value)>,
     /// Pointers to the objects and arrays that we had to create, parents first.
     pub parents: Vec<String>,
 }

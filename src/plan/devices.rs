@@ -1,8 +1,9 @@
 //! What shows a container its GPUs and hides the others: nodes, procfs and the EGL profile.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::{Access, Action, Image, Inputs, Step, in_proc};
+use crate::driver::Host;
 use crate::driver::nodes::{CAPS_DIR, Need, Nodes};
 use crate::gpu::{Device, Gpu};
 use crate::request::{Capabilities, Feature, Request};
@@ -43,13 +44,15 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
     if manages_mig(request) {
         needs.extend(gpus(devices).map(|gpu| Need::EveryMig(gpu.minor)));
     }
-    // A spec may list more, such as those of InfiniBand. A GPU comes only with its lease.
-    let is_gpu = |path: &&PathBuf| {
-        path.to_string_lossy().trim_end_matches(|c: char| c.is_ascii_digit()) == "/dev/nvidia"
-    };
-    let listed = request.nodes.iter().filter(|path| !request.cdi_names.is_empty() && !is_gpu(path));
-    needs.extend(listed.cloned().map(Need::Path));
     needs
+}
+
+/// The nodes that belong to one GPU or MIG device, for all that the host has or has lost.
+pub fn needs_of_all_gpus(host: &Host) -> Vec<Need> {
+    let missing = host.missing.iter().filter_map(|gpu| gpu.minor).map(Need::Gpu);
+    let present = host.gpus.iter().flat_map(|gpu| [Need::Gpu(gpu.minor), Need::Drm(gpu.bus_id)]);
+    let migs = mig_access_files(&Vec::from_iter(host.devices())).into_iter().map(Need::Capability);
+    missing.chain(present).chain(migs).collect()
 }
 
 pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
@@ -62,7 +65,7 @@ pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
         }
     }
     steps.extend(nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)));
-    if let Some(dir) = &image.proc_dir {
+    if let Some(dir) = image.proc_dir.as_ref().filter(|_| inputs.request.may_cover_proc) {
         steps.extend(proc_view(dir, inputs.module_files, &shown_in_proc(inputs)));
     }
     if inputs.wants(Capabilities::DRAWING) {

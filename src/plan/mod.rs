@@ -12,13 +12,14 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 pub use compat::obstacle as compat_obstacle;
-pub use devices::{mig_access_files, needs, proc_view, profile};
+pub use devices::{mig_access_files, needs, needs_of_all_gpus, proc_view, profile};
 pub use image::{Compat, Glibc, Image};
 pub use libraries::steps as library_steps;
 pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
 
 use crate::config::Config;
 use crate::driver::module::PROC;
+use crate::driver::nodes::DeviceNode;
 use crate::driver::nodes::Nodes;
 use crate::driver::{DriverFile, Host, Kind, Library, table};
 use crate::gpu::Device;
@@ -33,6 +34,8 @@ pub const SERVED: &str = ".served";
 pub struct Plan {
     /// The device nodes, which its cgroup must allow.
     pub nodes: Nodes,
+    /// The nodes that its engine gave it, and that it must lose.
+    pub withdrawn: Vec<DeviceNode>,
     /// The mounts, links and files. There are none in a plan that was made without an image.
     pub steps: Vec<Step>,
     /// Why the newer libcuda that the image carries is not used, if it has one.
@@ -63,6 +66,8 @@ pub enum Action {
     /// Makes a symbolic link, unless the image has something of that name.
     LinkIfMissing(PathBuf),
     Write(Vec<u8>),
+    /// Takes away a device node.
+    Remove,
     /// Mounts an empty file system, which becomes read-only after the last step.
     Tmpfs,
 }
@@ -70,6 +75,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Access {
     ReadOnly,
+    Writable,
     /// Writable: a socket, or a directory of them.
     Channel,
     Device,
@@ -89,20 +95,22 @@ pub struct Inputs<'a> {
 }
 
 impl Plan {
-    pub fn new(inputs: &Inputs, nodes: Nodes, image: Image) -> Self {
+    /// Works out the steps. `extra` are those that a CDI spec asks for.
+    pub fn fill(&mut self, inputs: &Inputs, extra: Vec<Step>, image: Image) {
         let chosen = libraries::choose(inputs);
-        let compat_obstacle =
+        self.compat_obstacle =
             image.compat.as_ref().and_then(|compat| compat::obstacle_for(inputs, compat));
-        let mut body = devices::steps(inputs, &nodes, &image);
+        let mut body =
+            Vec::from_iter(self.withdrawn.iter().map(|node| Step::new(&node.path, Action::Remove)));
+        body.extend(devices::steps(inputs, &self.nodes, &image));
         body.extend(libraries::steps(&chosen, &image));
         for file in inputs.host.files.iter().filter(|file| !inputs.excludes(&file.name)) {
             body.extend(file_steps(inputs, file, &chosen, &image));
         }
-        body.extend(shared_steps(inputs));
+        body.extend(shared_steps(inputs).into_iter().chain(extra));
         let served = Step::new(image.link_dir.join(SERVED), Action::Write(Vec::new()));
-        let mut steps = with_loader(body, &chosen, compat_obstacle.is_none(), image);
-        steps.push(served);
-        Self { nodes, steps, compat_obstacle }
+        self.steps = with_loader(body, &chosen, self.compat_obstacle.is_none(), image);
+        self.steps.push(served);
     }
 }
 
@@ -188,7 +196,7 @@ impl Inputs<'_> {
 }
 
 impl Step {
-    fn new(path: impl Into<PathBuf>, action: Action) -> Self {
+    pub fn new(path: impl Into<PathBuf>, action: Action) -> Self {
         Self { path: path.into(), action, optional: false }
     }
 

@@ -35,7 +35,9 @@ fn plan(capabilities: &str, image: Image) -> Plan {
     let (request, host, config) = (&request(capabilities), &host(), &Config::default());
     let inputs =
         Inputs { request, host, config, devices: &[host.gpus[0].whole()], module_files: &[] };
-    Plan::new(&inputs, Nodes::default(), image)
+    let mut plan = Plan::default();
+    plan.fill(&inputs, Vec::new(), image);
+    plan
 }
 
 #[test]

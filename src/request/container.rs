@@ -33,6 +33,9 @@ pub struct Container {
     /// The user and group of its process.
     pub user: [u32; 2],
     pub has_user_namespace: bool,
+    /// Whether nothing covers any part of its `/proc`. Only then does the kernel let a sandbox or
+    /// an engine inside it mount a new one.
+    pub has_uncovered_proc: bool,
 }
 
 /// One of the mounts that the runtime makes.
@@ -75,10 +78,10 @@ impl Container {
         names.iter().find_map(|name| self.annotations.get(*name)).map(String::as_str)
     }
 
-    /// The CDI devices that its annotations name.
-    pub fn cdi_annotations(&self) -> Vec<&str> {
-        let lists = self.annotations.iter().filter(|(key, _)| key.starts_with("cdi.k8s.io/"));
-        lists.flat_map(|(_, list)| text::items(list)).collect()
+    /// The CDI devices that its annotations with this prefix name.
+    pub fn cdi_annotations(&self, prefix: &str) -> impl Iterator<Item = &str> {
+        let lists = self.annotations.iter().filter(move |(key, _)| key.starts_with(prefix));
+        lists.flat_map(|(_, list)| text::items(list))
     }
 
     /// The mounts of `/dev/null` beneath [`DEVICE_MOUNTS`], relative to it.

@@ -9,6 +9,7 @@ use crate::gpu::BusId;
 use crate::text::{self, Quoted};
 
 const MAX_ITEMS: usize = 1024;
+const BUILT_IN_KIND: &str = "runtime.nvidia.com/gpu";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum DeviceList {
@@ -70,27 +71,35 @@ impl DeviceList {
 }
 
 /// Whether an item is `<vendor>/<class>=<name>`, with NVIDIA as the vendor.
-pub(super) fn is_cdi_name(item: &str) -> bool {
+pub(super) fn is_nvidias_cdi_name(item: &str) -> bool {
     let vendor =
         item.split_once('=').and_then(|(kind, _)| kind.split_once('/')).map(|(vendor, _)| vendor);
     vendor
         .is_some_and(|vendor| format!(".{}", vendor.to_ascii_lowercase()).ends_with(".nvidia.com"))
 }
 
-/// The items that spec files explain, and the rest.
-pub(super) fn split_off_cdi<'a>(items: &[&'a str]) -> (Vec<String>, Vec<&'a str>) {
+/// The CDI names among the items, each as `<kind>=<name>`, and the rest.
+pub(super) fn split_off_cdi<'a>(
+    items: &[&'a str],
+    default_kind: &str,
+) -> (Vec<String>, Vec<&'a str>) {
     let (mut names, mut rest) = (Vec::new(), Vec::new());
-    for item in items {
-        // As volume mounts they are `cdi/<vendor>/<class>/<name>`.
-        let name = match item.strip_prefix("cdi/").map(|name| (name, name.rsplit_once('/'))) {
-            Some((name, Some((kind, device)))) if !name.contains('=') => format!("{kind}={device}"),
-            Some((name, _)) => name.to_owned(),
-            None => item.to_string(),
+    for &item in items {
+        // As volume mounts they may also be `cdi/<vendor>/<class>/<name>`.
+        let pair = match item.strip_prefix("cdi/") {
+            Some(path) => path.split_once('=').or_else(|| path.rsplit_once('/')),
+            None => item.split_once('=').filter(|(kind, _)| kind.contains('/')),
         };
-        // This kind has no file: NVIDIA's runtime makes it up.
-        match item.strip_prefix("runtime.nvidia.com/gpu=") {
-            None if is_cdi_name(&name) => names.push(name),
-            bare => rest.push(bare.unwrap_or(item)),
+        match pair {
+            // This kind has no spec file: NVIDIA's runtime makes it up.
+            Some((kind, name)) if kind.eq_ignore_ascii_case(BUILT_IN_KIND) => rest.push(name),
+            Some((kind, name)) => names.push(format!("{kind}={name}")),
+            None if ["", BUILT_IN_KIND].contains(&default_kind)
+                || item.eq_ignore_ascii_case("none") =>
+            {
+                rest.push(item)
+            }
+            None => names.push(format!("{default_kind}={item}")),
         }
     }
     (names, rest)
@@ -100,8 +109,6 @@ fn advice(item: &str) -> &'static str {
     if item == DEVICE_MOUNTS {
         "which means that the devices are listed as volume mounts; set accept-volume-mounts under \
          [policy] in rungpu's config"
-    } else if item.contains('/') && item.contains('=') {
-        "which is a CDI device of another vendor; give it to the engine, with --device"
     } else if item.contains([' ', '\t', ';']) {
         "which is not one GPU; put commas between GPUs"
     } else {

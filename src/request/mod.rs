@@ -21,7 +21,7 @@ pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, misspellings, parse_coun
 pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
 pub use devices::{DeviceList, Selector};
 pub use environment::Environment;
-pub use policy::Policy;
+pub use policy::{CDI_PREFIX, Policy};
 use requirement::Requirement;
 
 const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -29,7 +29,7 @@ const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
 const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 const MANIFEST_VARIABLES: [&str; 3] =
     ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
-const CDI_ANNOTATIONS: &str = "a cdi.k8s.io annotation";
+const CDI_ANNOTATIONS: &str = "a CDI annotation";
 /// How a container's request is read. Bundles store this, so its names must stay.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -69,6 +69,8 @@ pub struct Request {
     pub under_kubernetes: bool,
     /// Whether a variable tells the loader of Vulkan or EGL which manifests to read.
     pub names_manifests: bool,
+    /// Whether `/proc/driver/nvidia` may be covered, so that it shows only the container's GPUs.
+    pub may_cover_proc: bool,
 }
 
 /// Further devices, each of which has a variable that turns it on.
@@ -102,12 +104,16 @@ impl Request {
             mounts.filter(|_| policy.accept_volume_mounts).partition(|id| id.starts_with("imex/"));
 
         // The kubelet writes these annotations. Elsewhere they may be the image's own.
-        let annotated = container
-            .cdi_annotations()
-            .into_iter()
+        let named_under = |prefix: &String| {
+            // Other vendors' names under the standard prefix are the engine's business.
+            let is_ours = |name: &&str| prefix != CDI_PREFIX || devices::is_nvidias_cdi_name(name);
+            Vec::from_iter(container.cdi_annotations(prefix).filter(is_ours))
+        };
+        let prefixes = policy
+            .cdi_annotation_prefixes
+            .iter()
             .filter(|_| container.pod().is_some() || env_counts);
-        let annotated: Vec<&str> = annotated.filter(|name| devices::is_cdi_name(name)).collect();
-
+        let annotated = Vec::from_iter(prefixes.flat_map(named_under));
         let others: Vec<_> =
             policy.device_variables.iter().filter_map(|name| env.list(name)).collect();
         let (origin, items) = match env.list(VISIBLE_DEVICES) {
@@ -131,7 +137,20 @@ impl Request {
             Some(items) if channel_mounts.is_empty() && env_counts => items,
             _ => channel_mounts,
         };
-        let (cdi_names, items) = devices::split_off_cdi(&items);
+        let is_from_kubelet =
+            origin == DEVICE_MOUNTS || origin == CDI_ANNOTATIONS && container.pod().is_some();
+        if let Some(name) = devices::split_off_cdi(&items, "")
+            .0
+            .first()
+            .filter(|_| !policy.accept_cdi_names && !is_from_kubelet)
+        {
+            bail!(
+                "{origin} names the CDI device {}, which this host forbids (accept-cdi-names in \
+                 rungpu's config); give it to the engine, with --device",
+                Quoted(name)
+            );
+        }
+        let (cdi_names, items) = devices::split_off_cdi(&items, &policy.cdi_default_kind);
         let mut request = Self::of(container, origin, DeviceList::parse(origin, &items)?)?;
         request.imex_channels = imex_channels(&channels)?;
         request.requirements.retain(|_| policy.check_requirements);
@@ -170,6 +189,7 @@ impl Request {
             names_manifests: MANIFEST_VARIABLES
                 .iter()
                 .any(|name| container.env.filled(name).is_some()),
+            may_cover_proc: !container.has_uncovered_proc,
             devices,
             origin,
         })

@@ -1,8 +1,13 @@
 //! The bounds that a host sets on what an image can ask for.
 
+use std::path::PathBuf;
+
 use serde::Deserialize;
 
 use super::Capabilities;
+
+/// The annotations that engines act on themselves.
+pub const CDI_PREFIX: &str = "cdi.k8s.io/";
 
 /// The `[policy]` table of the config.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -15,12 +20,20 @@ pub struct Policy {
     pub check_requirements: bool,
     /// Variables that name the GPUs ahead of `NVIDIA_VISIBLE_DEVICES`.
     pub device_variables: Vec<String>,
+    /// Whether variables, which an image can set, may name the devices of installed CDI specs.
+    pub accept_cdi_names: bool,
+    pub cdi_annotation_prefixes: Vec<String>,
+    /// Unless it is empty, a plain index or UUID is the name of a CDI device of this kind.
+    pub cdi_default_kind: String,
+    /// Of two specs with one device, the one in the later directory wins.
+    pub cdi_spec_dirs: Vec<PathBuf>,
 }
 
 impl Policy {
     /// The policy under which every way of asking counts.
     pub fn open() -> Self {
-        Self { accept_volume_mounts: true, ..Self::default() }
+        let cdi_annotation_prefixes = vec![CDI_PREFIX.into(), format!("nvidia.{CDI_PREFIX}")];
+        Self { accept_volume_mounts: true, cdi_annotation_prefixes, ..Self::default() }
     }
 }
 
@@ -33,6 +46,10 @@ impl Default for Policy {
             accept_imex_channels: true,
             check_requirements: true,
             device_variables: Vec::new(),
+            accept_cdi_names: true,
+            cdi_annotation_prefixes: vec![CDI_PREFIX.into()],
+            cdi_default_kind: String::new(),
+            cdi_spec_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
         }
     }
 }

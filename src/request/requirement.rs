@@ -75,7 +75,9 @@ pub struct GpuFacts<'a> {
 
 /// The `NVIDIA_REQUIRE_*` variables, and the CUDA version of a legacy image.
 pub fn of_image(env: &Environment) -> Result<Vec<Requirement>> {
-    if env.switch("NVIDIA_DISABLE_REQUIRE")? {
+    // These values only feed a check. NVIDIA's toolkit starts a container whatever they are.
+    let disabled = env.switch("NVIDIA_DISABLE_REQUIRE").inspect_err(|error| log::warn!("{error}"));
+    if disabled.unwrap_or(false) {
         return Ok(Vec::new());
     }
     let mut requirements = Vec::new();
@@ -92,13 +94,14 @@ pub fn of_image(env: &Environment) -> Result<Vec<Requirement>> {
     if let Some(version) = env.legacy_cuda() {
         let numbers = version.trim_start_matches('v').split(['.', '-', '+']);
         let release = numbers.take(2).collect::<Vec<_>>().join(".");
-        ensure!(
-            Version::parse(&release).is_some(),
-            "CUDA_VERSION is {}, which is not a version such as 12.4; correct it, or set \
-             NVIDIA_DISABLE_REQUIRE=1",
-            Quoted(version)
-        );
-        requirements.push(Requirement::parse("CUDA_VERSION", &format!("cuda>={release}"))?);
+        match Version::parse(&release) {
+            Some(_) => {
+                requirements.push(Requirement::parse("CUDA_VERSION", &format!("cuda>={release}"))?)
+            }
+            None => {
+                log::debug!("not checking CUDA_VERSION, since {} is no version", Quoted(version))
+            }
+        }
     }
     Ok(requirements)
 }

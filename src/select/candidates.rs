@@ -81,6 +81,10 @@ pub fn within_lease<'a>(
         DeviceList::All => leased.clone(),
         list => named(list, request.origin, host)?,
     };
+    // Under CDI, `all` arrives as a list of every GPU.
+    let is_choice =
+        !request.nodes.is_empty() && leased.iter().all(|device| devices.contains(device));
+    let devices = if is_choice { leased.clone() } else { devices };
     ensure!(
         devices.iter().all(|device| leased.contains(device)),
         "{} names {}, but RUNGPU_LEASE holds {}; ask for `all` to get those",

@@ -14,7 +14,7 @@ use crate::lease::{Holder, Lease, Ledger, Life, Phase, Policy, Ticket, Want};
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::{file, user};
 use crate::oci::engine;
-use crate::request::{Container, DeviceList, Hold, OnUnmet};
+use crate::request::{Container, DeviceList, Hold, OnUnmet, Request};
 use crate::select;
 
 /// Makes every check before it waits, so a request that can never be met fails at once.
@@ -27,7 +27,7 @@ pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Optio
         Leasing::Hold => (Ledger::open()?, Some(Phase::FIRST)),
     };
     if request.claim.count.is_some() {
-        resolve::ensure_count_holds(reaches_gpus(container, &resolved.host)?)?;
+        resolve::ensure_count_holds(reaches_gpus(container, request, &resolved.host)?)?;
     }
     let holder = Holder { label: engine::label(container), id: container.id.clone(), life, phase };
     let run = request.claim.lease.map(Lease::of_run).transpose()?;
@@ -91,7 +91,7 @@ fn policy(Requested { request, config, caller, .. }: &Requested) -> Policy {
     }
 }
 
-fn warn_of_shortfalls(Resolved { requested, host }: &Resolved, want: &Want) {
+fn warn_of_shortfalls(Resolved { requested, host, .. }: &Resolved, want: &Want) {
     if requested.request.on_unmet == OnUnmet::Warn
         && let Err(unmet) = select::check(&requested.request.requirements, host, &want.candidates)
     {
@@ -102,20 +102,24 @@ fn warn_of_shortfalls(Resolved { requested, host }: &Resolved, want: &Want) {
     }
 }
 
-/// Whether the container can open some GPU without us.
-fn reaches_gpus(container: &Container, host: &Host) -> Result<bool> {
+/// Whether the container can open some GPU in a way that we cannot take from it.
+fn reaches_gpus(container: &Container, request: &Request, host: &Host) -> Result<bool> {
     let major = nodes::gpu_major()?;
     let mut numbers =
         host.gpus.iter().filter_map(|gpu| Some(DeviceNumber { major: major?, minor: gpu.minor.0 }));
     // Nothing filters a rootless container's devices.
     let has_hosts_dev = || container.bound().any(|source| file::is_same(source, Path::new("/dev")));
-    Ok(numbers.any(|number| device_filter::allows(&container.device_rules, number))
-        || container.gpu_minors().next().is_some()
+    let is_ours_to_withdraw =
+        |minor: u32| request.nodes.contains(&format!("/dev/nvidia{minor}").into());
+    let mut rules = container.device_rules.clone();
+    rules.retain(|rule| !(rule.major == major && rule.minor.is_some_and(is_ours_to_withdraw)));
+    Ok(numbers.any(|number| device_filter::allows(&rules, number))
+        || !container.gpu_minors().all(is_ours_to_withdraw)
         || user::is_rootless() && has_hosts_dev())
 }
 
 /// The GPUs that a count is to avoid. Not knowing is no reason to refuse a start.
-fn busy(Resolved { requested, host }: &Resolved) -> Vec<Device<'_>> {
+fn busy(Resolved { requested, host, .. }: &Resolved) -> Vec<Device<'_>> {
     if !requested.config.allocator.avoid_busy || requested.request.claim.count.is_none() {
         return Vec::new();
     }

@@ -10,10 +10,10 @@ use crate::config::Config;
 use crate::driver::Refresh;
 use crate::driver::nodes::{Need, Nodes};
 use crate::lease::{Lease, Life, Waiting};
-use crate::oci::edit::{CDI_FLAG, CDI_HOOKS};
+use crate::oci::edit::{CDI_FLAG, CDI_HOOKS, ROOT_FLAG};
 use crate::oci::grant::Grant;
 use crate::oci::runtime::Action;
-use crate::request::{Container, HookCall, Reading};
+use crate::request::{CDI_PREFIX, Claim, Container, DeviceList, Reading};
 
 pub struct Caller {
     pub reading: Reading,
@@ -102,6 +102,10 @@ impl Caller {
         Self { refresh: Some(Refresh::Always), ..self }
     }
 
+    pub(super) fn follows_shim(&self) -> bool {
+        matches!(self.leasing, Leasing::Adopt { .. })
+    }
+
     /// Moves the lease that the shim took, if there is one, to the container.
     pub(super) fn adopt_lease(&self, life: &Life) -> Result<()> {
         match &self.leasing {
@@ -115,14 +119,25 @@ impl Caller {
 ///
 /// `None` if the engine has applied a CDI spec whose hooks are there to serve the container.
 pub fn reading_for(container: &Container, usual: Reading) -> Option<Reading> {
-    let is_ours = |hook: &HookCall| hook.args.get(2).is_some_and(|flag| flag == CDI_FLAG);
-    let mut nvidias = container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)).peekable();
-    let has_nvidias = nvidias.peek().is_some();
-    if container.hooks.iter().any(is_ours) || nvidias.any(|hook| !hook.path.exists()) {
-        return Some(Reading::Cdi);
+    let ours =
+        container.hooks.iter().find(|hook| hook.args.get(2).is_some_and(|flag| flag == CDI_FLAG));
+    let nvidias = Vec::from_iter(container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)));
+    // Every spec for NVIDIA's GPUs sets the list to `void`, even one that has no hooks.
+    let is_void =
+        container.env.list("NVIDIA_VISIBLE_DEVICES").is_some_and(|list| DeviceList::is_void(&list));
+    let has_choice =
+        is_void && Claim::is_made(&container.env) && container.gpu_minors().next().is_some();
+    match ours {
+        // Only that hook knows the spec's driver root.
+        Some(hook) if hook.args.iter().any(|arg| arg.starts_with(ROOT_FLAG)) => None,
+        Some(_) => Some(Reading::Cdi),
+        None if has_choice || nvidias.iter().any(|hook| !hook.path.exists()) => Some(Reading::Cdi),
+        // An engine that knows CDI has acted on the annotations already, and left them.
+        None if !nvidias.is_empty() && container.cdi_annotations(CDI_PREFIX).next().is_some() => {
+            None
+        }
+        None => Some(usual),
     }
-    // An engine that knows CDI has acted on the annotations already, and left them.
-    (!has_nvidias || container.cdi_annotations().is_empty()).then_some(usual)
 }
 
 fn on_stderr(line: &str) {

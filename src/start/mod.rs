@@ -10,18 +10,22 @@
 
 mod assign;
 mod caller;
+mod cdi;
 pub mod failures;
 mod resolve;
 
 pub use caller::{Caller, reading_for};
+pub use cdi::foreign_hooks;
 
 use anyhow::Result;
 
 use crate::config::{Config, Loaded};
 use crate::container::{self, Rootfs, Target};
+use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, module};
 use crate::gpu::Device;
 use crate::lease::{Lease, Life};
+use crate::oci::cdi::Edits;
 use crate::plan::{self, Image, Inputs, Plan};
 use crate::request::{Container, Hold, Request};
 use crate::select;
@@ -36,6 +40,8 @@ pub struct Requested {
 pub struct Resolved {
     pub requested: Requested,
     pub host: Host,
+    /// What the CDI specs that the request names give beyond GPUs and the driver.
+    pub extras: Edits,
 }
 
 pub struct Assignment {
@@ -64,14 +70,18 @@ pub fn serve(requested: Requested, target: &Target) -> Result<()> {
     if target.is_served()? {
         return Ok(());
     }
-    let mut assignment = requested.resolve()?.assign(life)?;
+    let resolved = requested.resolve()?;
+    if !resolved.requested.caller.follows_shim() {
+        cdi::check_without_shim(&resolved.extras)?;
+    }
+    let mut assignment = resolved.assign(life)?;
     // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
     // so the lease can still be given back.
     let plan = assignment.plan_for(&target.rootfs);
     let plan =
         plan.inspect_err(|_| assignment.lease.take().into_iter().for_each(Lease::release))?;
     if sets_cgroup {
-        target.allow(&plan.nodes)?;
+        target.set_devices(&plan)?;
     }
     target.apply(plan.steps)
 }
@@ -83,7 +93,8 @@ impl Requested {
     }
 
     pub fn resolve(mut self) -> Result<Resolved> {
-        Ok(Resolved { host: resolve::host(&mut self)?, requested: self })
+        let (host, extras) = resolve::host(&mut self)?;
+        Ok(Resolved { requested: self, host, extras })
     }
 }
 
@@ -96,11 +107,32 @@ impl Resolved {
 
     /// What a container with these devices gets. Without an image that is only the nodes.
     pub fn plan(&self, devices: &[Device], image: Option<Image>) -> Result<Plan> {
-        let Requested { request, config, caller, .. } = &self.requested;
-        let nodes = (caller.find_nodes)(&plan::needs(request, devices), config)?;
-        let Some(image) = image else { return Ok(Plan { nodes, ..Plan::default() }) };
-        let (host, module_files) = (&self.host, &module::status_files());
-        Ok(Plan::new(&Inputs { request, host, config, devices, module_files }, nodes, image))
+        let (Requested { container, request, config, caller }, host) =
+            (&self.requested, &self.host);
+        let mut nodes = (caller.find_nodes)(&plan::needs(request, devices), config)?;
+        let mut withdrawn = Vec::new();
+        if !request.nodes.is_empty() {
+            let of_gpus = Nodes::preview(&plan::needs_of_all_gpus(host), config)?.nodes;
+            let is_new = |node: &DeviceNode| nodes.nodes.iter().all(|old| old.path != node.path);
+            let listed =
+                Vec::from_iter(cdi::nodes(&self.extras, &of_gpus).into_iter().filter(is_new));
+            // The engine has given it GPUs to choose from, and it loses those that were not chosen.
+            let is_unchosen = |node: &DeviceNode| {
+                request.claim.assigns() && container.nodes.contains(&node.path) && is_new(node)
+            };
+            withdrawn.extend(of_gpus.into_iter().filter(is_unchosen));
+            nodes.nodes.extend(listed);
+        }
+        let mut plan = Plan { nodes, withdrawn, ..Plan::default() };
+        if let Some(image) = image {
+            let module_files = &module::status_files();
+            plan.fill(
+                &Inputs { request, host, config, devices, module_files },
+                cdi::steps(&self.extras)?,
+                image,
+            );
+        }
+        Ok(plan)
     }
 
     /// The devices that the request names, whether or not they are free.
@@ -129,6 +161,8 @@ impl Assignment {
     fn plan_for(&self, rootfs: &Rootfs) -> Result<Plan> {
         let cache_file = container::cache_file(rootfs)?;
         let capabilities = self.resolved.requested.request.capabilities;
-        self.plan(Some(container::read_image(rootfs, &cache_file, capabilities)?))
+        let image = container::read_image(rootfs, &cache_file, capabilities)?;
+        container::ensure_driver_is_found(rootfs, &image, &self.resolved.requested.container.env)?;
+        self.plan(Some(image))
     }
 }

@@ -5,17 +5,29 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use super::Requested;
-use super::caller::{Caller, Leasing};
+use super::caller::Caller;
 use crate::driver::nodes::capability_path;
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Gpu, Minor};
 use crate::logging::TO_USER;
-use crate::oci::cdi;
+use crate::oci::cdi::{self, Edits};
+use crate::oci::edit::{HOOK_NAME, ROOT_FLAG};
 use crate::plan;
 use crate::request::{COUNT, Container, DeviceList, Policy, Request, Selector, misspellings};
 
 pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Result<Option<Request>> {
-    let request = Request::read(container, caller.reading, policy)?;
+    let mut request = Request::read(container, caller.reading, policy)?;
+    // A host that is set to CDI and has no spec of the usual kind gets its GPUs all the same.
+    let has_spec = || {
+        cdi::installed(&policy.cdi_spec_dirs)
+            .iter()
+            .flat_map(|(_, spec)| spec)
+            .any(|spec| spec.kind == cdi::KIND)
+    };
+    if request.is_some() && policy.cdi_default_kind == cdi::KIND && !has_spec() {
+        let policy = Policy { cdi_default_kind: String::new(), ..policy.clone() };
+        request = Request::read(container, caller.reading, &policy)?;
+    }
     match &request {
         Some(request) => log::debug!(
             "{} asks for {:?} with {}",
@@ -31,7 +43,7 @@ pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Resul
         ensure_count_holds(container.gpu_minors().next().is_some())?;
     }
     // The shim has said all this already.
-    if !matches!(caller.leasing, Leasing::Adopt { .. }) {
+    if !caller.follows_shim() {
         misspellings(&container.env).for_each(|warning| log::warn!(target: TO_USER, "{warning}"));
         let names_none = |request: &Request| {
             request.devices.is_none() && request.nodes.is_empty() && request.cdi_names.is_empty()
@@ -48,15 +60,27 @@ pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Resul
 }
 
 /// Also completes the request: only the host can say which GPUs are behind CDI's nodes.
-pub fn host(Requested { request, config, caller, .. }: &mut Requested) -> Result<Host> {
+pub fn host(requested: &mut Requested) -> Result<(Host, Edits)> {
+    let Requested { container, request, config, caller } = requested;
+    let mut edits = Edits::default();
     if !request.cdi_names.is_empty() {
-        request.nodes = cdi::nodes_of(&request.cdi_names)?;
+        edits = cdi::edits_for(&request.cdi_names, &config.policy.cdi_spec_dirs)?;
+        let hosts = edits.device_nodes.iter().flat_map(|node| &node.host_path);
+        request.nodes =
+            edits.device_nodes.iter().map(|node| &node.path).chain(hosts).cloned().collect();
+        let ours = edits.hooks.iter().filter(|hook| hook.path.ends_with(HOOK_NAME));
+        if let Some(root) =
+            ours.flat_map(|hook| &hook.args).find_map(|arg| arg.strip_prefix(ROOT_FLAG))
+        {
+            config.driver_root = root.into();
+        }
     }
     let host = Host::load(config, caller.refresh.unwrap_or_else(|| freshness(request)))?;
     if let DeviceList::These(selectors) = &mut request.devices {
         selectors.extend(behind(&request.nodes, &host));
     }
-    Ok(host)
+    super::cdi::keep_extras(&mut edits, container, &host)?;
+    Ok((host, edits))
 }
 
 /// MIG devices can change without a trace, so a request that may get some has NVML asked.
@@ -75,7 +99,7 @@ pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
     ensure!(
         !reaches_gpus,
         "RUNGPU_COUNT cannot be honoured: config.json already gives the container GPUs \
-         (--privileged, --device, CDI or a volume of /dev); drop one or the other"
+         (--privileged, --device or a volume of /dev); drop one or the other"
     );
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::sim::{Bundle, Host, Outcome, Way, run, write};
 
@@ -60,6 +60,7 @@ fn the_users_own_gpu_hook_is_back_after_a_start_without_gpus() {
 
         write(bundle.spec_path(), read().replace("DEVICES=0", "DEVICES="));
         assert_eq!(run(&mut start).success(), "none");
-        assert_eq!(read(), original.replace("DEVICES=0", "DEVICES="));
+        let original: Value = serde_json::from_str(&original.replace("DEVICES=0", "DEVICES=")).unwrap();
+ assert_eq!(bundle.spec(), original);
     });
 }

@@ -11,7 +11,10 @@ fn findings() -> (Vec<Value>, Option<i32>) {
     let all = report["findings"].as_array().unwrap().iter().cloned();
     (
         all.filter(|f| {
-            f["level"] != "ok" && !f["message"].as_str().unwrap().starts_with("rungpu is not in")
+            let message = f["message"].as_str().unwrap();
+            f["level"] != "ok"
+                && !message.starts_with("rungpu is not in")
+                && !message.contains("--gpus")
         })
         .collect(),
         outcome.code,
@@ -115,8 +118,19 @@ fn engines_and_cdi_specs() {
 #[test]
 fn the_ledger() {
     on_a_sound_host(|sim| {
-        let _holder = sim.bundle().count(1).sleeper(Way::Shim);
+        let holder = sim.bundle().count(1).sleeper(Way::Shim);
         sh("truncate -s 9 /run/rungpu/leases/*held*");
+        drop(holder);
         is_mended_by(&finds("ledger", "error", "damaged"));
+    });
+}
+
+#[test]
+fn it_says_that_dockers_gpus_flag_needs_nvidias_names() {
+    on_a_sound_host(|sim| {
+        engines::install(sim);
+        assert!(sh("rungpuctl doctor").contains("`docker run --gpus` will fail"));
+        sh("ln -s rungpu-hook /usr/local/bin/nvidia-container-runtime-hook");
+        assert!(!sh("rungpuctl doctor").contains("--gpus"));
     });
 }

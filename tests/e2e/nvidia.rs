@@ -7,7 +7,7 @@ use crate::sim::{Cgroups, Host, LIBDIR, Library, Sim, Way, command, link, run, s
 
 const CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
 
-fn with_nvidias_names(part: impl FnOnce(&mut Sim)) {
+pub fn with_nvidias_names(part: impl FnOnce(&mut Sim)) {
     Host::with_minors(&[3, 2, 1, 0]).cgroups(Cgroups::V1).run(|sim| {
         for (name, program) in [
             ("container-runtime", "rungpu"),

@@ -6,7 +6,7 @@ use crate::sim::{Bundle, Health, Host, Way, command, majors, run, sh, write};
 
 /// The GPUs that it can open, and then its nodes and the mounts that come from the driver.
 const LOOK: &str = "gpus; (ls -d /dev/nvidia*; cut -d' ' -f5 /proc/self/mountinfo | grep -E \
-                    '^/usr/.*(nvidia|cuda|libnv)') | sort -u";
+                    '^/usr/.*(nvidia|cuda|libnv)') | grep -v /firmware/ | sort -u";
 
 fn explain(bundle: &Bundle) -> Value {
     serde_json::from_str(&sh(&format!("rungpuctl explain --json {}", bundle.dir.display())))

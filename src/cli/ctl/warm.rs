@@ -1,6 +1,6 @@
 //! `rungpuctl warm`: what the first container after a boot would otherwise wait for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -9,6 +9,7 @@ use crate::config::{Config, Loaded};
 use crate::lease::Ledger;
 use crate::linux::{file, user};
 use crate::oci;
+use crate::oci::edit::HOOK_NAME;
 use crate::start::Caller;
 
 /// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
@@ -20,20 +21,30 @@ pub fn run(loaded: &Loaded) -> Result<()> {
         return Ok(());
     }
     Ledger::set_up().context("cannot set up the ledger")?;
-    for path in our_specs()? {
+    for path in our_specs(loaded.strict()?)? {
         cdi::run(&cdi::Args { output: Some(path), self_contained: false }, loaded)?;
     }
     Ok(())
 }
 
-/// Those that call our hook, and NVIDIA's if we are installed in the place of its toolkit.
-fn our_specs() -> Result<Vec<PathBuf>> {
-    let mut specs = oci::cdi::installed();
-    specs.retain(|(_, spec)| spec.as_ref().is_ok_and(oci::cdi::Spec::calls_our_hook));
+/// Those that we wrote and nobody has changed, and NVIDIA's if we are installed in the place of its toolkit.
+fn our_specs(config: &Config) -> Result<Vec<PathBuf>> {
+    let mut specs = oci::cdi::installed(&config.policy.cdi_spec_dirs);
+    // A spec that calls our hook and has been adapted is the admin's.
+    let calls_our_hook = |spec: &oci::cdi::Spec| {
+        spec.container_edits.hooks.iter().any(|hook| hook.path.ends_with(HOOK_NAME))
+    };
+    let is_taken = specs.iter().any(|(path, spec)| {
+        let is_ours_or_other = |spec: &oci::cdi::Spec| {
+            spec.kind == oci::cdi::KIND && (calls_our_hook(spec) || path != Path::new(NVIDIAS_SPEC))
+        };
+        path.starts_with("/var/run/cdi") && spec.as_ref().is_ok_and(is_ours_or_other)
+    });
+    specs.retain(|(_, spec)| spec.as_ref().is_ok_and(cdi::is_usual));
     let mut paths = Vec::from_iter(specs.into_iter().map(|(path, _)| path));
     let this = std::env::current_exe()?;
     let replaces_toolkit = file::is_same(&this.with_file_name("nvidia-ctk"), &this);
-    if replaces_toolkit && !paths.iter().any(|path| path.starts_with("/var/run/cdi")) {
+    if replaces_toolkit && !is_taken {
         paths.push(NVIDIAS_SPEC.into());
     }
     Ok(paths)

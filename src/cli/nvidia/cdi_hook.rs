@@ -73,7 +73,10 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
             let view = |dir: PathBuf| {
                 plan::proc_view(&dir, &module::status_files(), &["gpus", "capabilities"])
             };
-            container::proc_dir(&target.rootfs)?.map(view).unwrap_or_default()
+            container::proc_dir(&target.rootfs)?
+                .filter(|_| !container.has_uncovered_proc)
+                .map(view)
+                .unwrap_or_default()
         }
         _ => update_ldcache(&container, &target.rootfs, &cli.folder)?,
     })

@@ -1,29 +1,30 @@
 //! `nvidia-ctk`.
 
-use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
 
-use super::{cdi_hook, ctk_config, ctk_runtime};
-use crate::cli::ctl::{cdi, warm};
+use super::{cdi_hook, ctk_cdi, ctk_config, ctk_runtime};
+use crate::cli::ctl::warm;
 use crate::cli::print;
 use crate::config::Loaded;
 use crate::driver::module;
 use crate::driver::nodes::{Need, Nodes};
-use crate::oci;
 
 /// NVIDIA's container toolkit command, as rungpu provides it.
 #[derive(Parser)]
 #[command(name = "nvidia-ctk", arg_required_else_help = true)]
 struct Cli {
-    #[arg(short, long)]
+    #[arg(short, long, env = "NVIDIA_CTK_DEBUG", value_parser = clap::builder::FalseyValueParser::new())]
     debug: bool,
-    #[arg(long)]
+    #[arg(long, env = "NVIDIA_CTK_QUIET", value_parser = clap::builder::FalseyValueParser::new())]
     quiet: bool,
+    /// NVIDIA's config file, if it is not in the usual place
+    #[arg(long, value_name = "FILE", env = "NVIDIA_CTK_CONFIG")]
+    config: Option<PathBuf>,
     #[arg(short, long)]
     version: bool,
     #[command(subcommand)]
@@ -37,7 +38,7 @@ enum Command {
     Runtime(ctk_runtime::Command),
     /// Write and list CDI specs
     #[command(subcommand)]
-    Cdi(Cdi),
+    Cdi(ctk_cdi::Command),
     /// Show or change NVIDIA's config.toml
     Config(ctk_config::Args),
     /// Make device nodes and their links
@@ -51,38 +52,38 @@ enum Command {
 }
 
 #[derive(Subcommand)]
-enum Cdi {
-    /// Write a spec. It is JSON, which is also YAML
-    Generate {
-        #[arg(long, value_name = "FILE", env = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH")]
-        output: Option<PathBuf>,
-        #[arg(long, value_parser = ["yaml", "json"], default_value = "yaml")]
-        format: String,
-        #[arg(long, alias = "discovery-mode", value_parser = ["auto", "nvml"])]
-        mode: Option<String>,
-        /// Both are always used
-        #[arg(long, value_parser = ["index", "uuid"])]
-        device_name_strategy: Vec<String>,
-    },
-    /// List NVIDIA's devices in the host's specs
-    List,
-}
-
-#[derive(Subcommand)]
 enum System {
     /// Link /dev/char to the driver's nodes
     CreateDevCharSymlinks {
         /// Missing nodes are always made
-        #[arg(long)]
+        #[arg(long, overrides_with = "create_all", alias = "create-device-nodes")]
         create_all: bool,
+        #[arg(long, value_parser = ["/dev/char"])]
+        dev_char_path: Option<String>,
+        #[command(flatten)]
+        common: SystemFlags,
     },
     /// Make the nodes that belong to no single GPU
     CreateDeviceNodes {
         #[arg(long, required = true)]
         control_devices: bool,
-        #[arg(long)]
-        load_kernel_modules: bool,
+        #[command(flatten)]
+        common: SystemFlags,
     },
+}
+
+#[derive(clap::Args)]
+struct SystemFlags {
+    #[arg(long)]
+    load_kernel_modules: bool,
+    #[arg(long, alias = "root", value_name = "DIR", env = "NVIDIA_DRIVER_ROOT")]
+    driver_root: Option<PathBuf>,
+    /// Must be / or the driver root, between which rungpu chooses by itself
+    #[arg(long, value_name = "DIR")]
+    dev_root: Option<PathBuf>,
+    /// List the nodes that are missing, and make nothing
+    #[arg(long)]
+    dry_run: bool,
 }
 
 pub fn run() -> Result<()> {
@@ -95,39 +96,35 @@ pub fn run() -> Result<()> {
     }
     match cli.command.context("no command was given; see --help")? {
         Command::Runtime(command) => ctk_runtime::run(command),
-        Command::Cdi(Cdi::Generate { output, format, .. }) => generate_spec(output, &format),
-        Command::Cdi(Cdi::List) => list_devices(),
+        Command::Cdi(command) => ctk_cdi::run(command, &Loaded::read_with(cli.config)),
         Command::Config(args) => ctk_config::run(&args),
-        Command::System(System::CreateDevCharSymlinks { .. }) => {
-            warm::prepare_devices(Loaded::read().strict()?)
-        }
-        Command::System(System::CreateDeviceNodes { load_kernel_modules, .. }) => {
-            create_control_nodes(load_kernel_modules)
-        }
+        Command::System(command) => system(command, Loaded::read_with(cli.config)),
         Command::Hook { args } => cdi_hook::run(args),
     }
 }
 
-fn generate_spec(output: Option<PathBuf>, format: &str) -> Result<()> {
-    let output = output.map(|path| match oci::cdi::is_spec_name(&path) {
-        true => path,
-        false => format!("{}.{format}", path.display()).into(),
-    });
-    cdi::run(&cdi::Args { output, self_contained: false }, &Loaded::read())
-}
-
-fn list_devices() -> Result<()> {
-    let mut lines = BTreeSet::new();
-    for spec in oci::cdi::installed().into_iter().filter_map(|(_, spec)| spec.ok()) {
-        lines.extend(spec.devices.iter().map(|device| format!("{}={}\n", spec.kind, device.name)));
+fn system(command: System, loaded: Loaded) -> Result<()> {
+    let (System::CreateDevCharSymlinks { common, .. } | System::CreateDeviceNodes { common, .. }) =
+        &command;
+    let mut config = loaded.with_driver_root(common.driver_root.as_deref()).strict()?.clone();
+    let is_known = |dev: &PathBuf| dev == Path::new("/") || *dev == config.driver_root;
+    ensure!(
+        common.dev_root.as_ref().is_none_or(is_known),
+        "--dev-root must be / or the driver root"
+    );
+    let control = [Need::Control, Need::Uvm { required: true }, Need::Modeset];
+    if common.dry_run {
+        let missing = Nodes::preview(&control, &config)?.missing;
+        return print(&String::from_iter(
+            missing.iter().map(|path| format!("{path} would be made\n")),
+        ));
     }
-    print(&String::from_iter(lines))
-}
-
-fn create_control_nodes(load_modules: bool) -> Result<()> {
-    let mut config = Loaded::read().strict()?.clone();
-    config.load_modules = load_modules;
+    if matches!(command, System::CreateDevCharSymlinks { .. }) {
+        config.load_modules |= common.load_kernel_modules;
+        return warm::prepare_devices(&config);
+    }
+    config.load_modules = common.load_kernel_modules;
     // This loads the module.
     module::version(&config)?;
-    Nodes::find(&[Need::Control, Need::Uvm { required: true }, Need::Modeset], &config).map(drop)
+    Nodes::find(&control, &config).map(drop)
 }

@@ -3,6 +3,7 @@
 pub mod cdi_hook;
 pub mod cli;
 pub mod ctk;
+mod ctk_cdi;
 mod ctk_config;
 mod ctk_runtime;
 
@@ -21,12 +22,12 @@ use crate::request::Reading;
 const INTERFACE: &str = "1.20.0";
 pub const RUNTIME: &str = "nvidia-container-runtime";
 
-pub fn runtime() -> Result<Infallible> {
+pub fn runtime(reading: Reading) -> Result<Infallible> {
     if env::args_os().nth(1).is_some_and(|flag| flag == "--version") {
         // The runtime beneath then prints its own.
         let _ = writeln!(std::io::stdout(), "NVIDIA Container Runtime version {}\n", version());
     }
-    super::shim::main(Reading::Everything)
+    super::shim::main(reading)
 }
 
 /// `[-config FILE] [-debug] [-version] COMMAND`, with one dash or two.

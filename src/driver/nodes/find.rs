@@ -45,7 +45,6 @@ impl<'a> Finder<'a> {
                 Need::Capability(name) => self.provide(&Recipe::capability(name)?)?,
                 Need::EveryMig(gpu) => self.every_mig(*gpu)?,
                 Need::ImexChannel(number) => self.provide(&Recipe::imex_channel(*number))?,
-                Need::Path(path) => self.add(path.to_str().and_then(|path| self.existing(path))),
                 Need::Existing { dir, prefix } => self.all_with_prefix(dir, prefix),
             }
         }

@@ -35,8 +35,6 @@ pub enum Need {
     /// Access to every MIG device that this GPU has, or may get.
     EveryMig(Minor),
     ImexChannel(u32),
-    /// A node that a CDI spec lists, if the host has it.
-    Path(PathBuf),
     /// Whatever the host has in a directory under names with this prefix.
     Existing {
         dir: &'static str,

@@ -63,7 +63,7 @@ fn podman_takes_our_spec_and_a_driver_upgrade_does_not_make_it_stale() {
         let counting = format!(
             "podman --runtime runc run --rm --device nvidia.com/gpu=all -e RUNGPU_COUNT=1 {IMAGE}"
         );
-        fails_with(&counting, "RUNGPU_COUNT cannot be honoured");
+        assert_eq!(sh(&format!("{counting} gpus")), "3");
     });
 }
 

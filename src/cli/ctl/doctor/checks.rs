@@ -116,12 +116,37 @@ pub fn engine(mut check: Check, engine: Engine) {
         let fix = format!("rungpuctl unregister {name} && {register}");
         check.error(format!("{shown} names {gone}, which is gone"), fix);
     }
+    if engine.name() == "docker" && runtime::find(&["nvidia-container-runtime-hook"]).is_err() {
+        check.warning(
+            "`docker run --gpus` will fail with \"could not select device driver\", because Docker \
+             looks for nvidia-container-runtime-hook when it starts; install the package that has \
+             it and restart Docker, or use --runtime rungpu",
+            "apt install ./rungpu-nvidia-compat_*.deb",
+        );
+    }
     check.ok(format!("registered in {shown}"));
 }
 
-pub fn cdi_specs(mut check: Check, host: Option<&Host>) {
+pub fn cdi_specs(mut check: Check, config: &Config, host: Option<&Host>) {
     let mut count = 0;
-    for (path, spec) in cdi::installed() {
+    let specs = cdi::installed(&config.policy.cdi_spec_dirs);
+    let sound =
+        Vec::from_iter(specs.iter().filter_map(|(path, spec)| Some((path, spec.as_ref().ok()?))));
+    for ((first, ours), (second, theirs)) in
+        sound.iter().flat_map(|a| sound.iter().map(move |b| (a, b)))
+    {
+        if let Some(name) = (first < second && first.parent() == second.parent())
+            .then(|| ours.clash(theirs))
+            .flatten()
+        {
+            let [first, second] = [first, second].map(|path| path.to_string_lossy());
+            let message = format!(
+                "{first} and {second} both define {name}, so engines use neither; keep one of them"
+            );
+            check.error(message, format!("mv {0} {0}.off", text::shell_word(&first)));
+        }
+    }
+    for (path, spec) in specs {
         let shown = path.display();
         match spec {
             Ok(spec) if spec.kind == cdi::KIND => {

@@ -47,7 +47,7 @@ pub fn examine(loaded: &Loaded) -> Result<(Findings, Option<Host>)> {
     for &engine in Engine::value_variants().iter().filter(|engine| engine.is_installed()) {
         checks::engine(found.of(engine.name()), engine);
     }
-    checks::cdi_specs(found.of("cdi"), host.as_ref());
+    checks::cdi_specs(found.of("cdi"), config, host.as_ref());
     ledger::check(found.of("ledger"));
     Ok((found, host))
 }

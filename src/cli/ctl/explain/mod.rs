@@ -64,6 +64,13 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
         Some(rootfs) => container::read_image(rootfs, &cache_file, request.capabilities)?,
         None => Image::unknown("/usr/lib64", container::LINK_DIR),
     };
+    if let Some(rootfs) = rootfs {
+        container::ensure_driver_is_found(
+            rootfs,
+            &image,
+            &assignment.resolved.requested.container.env,
+        )?;
+    }
     let (libdir, compat) = (image.libdir(Abi::NATIVE), image.compat.clone());
     let (devices, plan) = (assignment.devices()?, assignment.plan(Some(image))?);
     let requirements = request.requirements.iter().map(|requirement| Requirement {
@@ -102,7 +109,7 @@ fn is_possible(step: &Step) -> bool {
 /// Which one the loader takes, unless a program has an RPATH of its own.
 /// `compat` is the image's own, with a note if it is used, or else the reason why not.
 fn libcuda(
-    Resolved { requested, host }: &Resolved,
+    Resolved { requested, host, .. }: &Resolved,
     rootfs: Option<&Rootfs>,
     libdir: &Path,
     compat: Option<(&Compat, Result<String, String>)>,

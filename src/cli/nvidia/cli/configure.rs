@@ -12,8 +12,9 @@ use crate::start::{self, Caller, Requested};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A process of the container. Without it, this command must run in the container's mount namespace
     #[arg(short, long)]
-    pid: u32,
+    pid: Option<u32>,
     #[arg(short, long, value_name = "IDS")]
     device: Vec<String>,
     #[arg(short, long, value_name = "EXPR")]
@@ -43,6 +44,9 @@ pub struct Args {
     imex_channel: Vec<String>,
     #[arg(long)]
     no_cgroups: bool,
+    /// Let the container open the device nodes, but do not put them into it
+    #[arg(long)]
+    no_devbind: bool,
     #[arg(long)]
     no_persistenced: bool,
     #[arg(long)]
@@ -73,7 +77,11 @@ pub fn run(args: &Args, mut config: Config) -> Result<()> {
     let caller = if args.no_cgroups { caller.without_cgroup() } else { caller };
     let request = Request { capabilities, ..request };
     let requested = Requested { container: container.clone(), request, config, caller };
-    start::serve(requested, &Target::process(args.pid, &container)?)
+    let target = match args.pid {
+        Some(pid) => Target::process(pid, &container)?,
+        None => Target::current_namespace(&container)?,
+    };
+    start::serve(requested, &if args.no_devbind { target.without_nodes() } else { target })
 }
 
 /// containerd has the bundle just above the root. It says which mounts are the user's.
@@ -93,10 +101,8 @@ impl Args {
     fn variables(&self, container: &Container) -> Vec<String> {
         let ours = container.env.with_prefix("RUNGPU_");
         let mut env = Vec::from_iter(ours.map(|(name, value)| format!("{name}={value}")));
-        env.push(format!("NVIDIA_IMEX_CHANNELS={}", self.imex_channel.join(",")));
+        env.extend(super::variables(&self.imex_channel, &self.mig_config, &self.mig_monitor));
         env.extend((0..).zip(&self.require).map(|(n, text)| format!("NVIDIA_REQUIRE_{n}={text}")));
-        env.extend(self.mig_config.iter().map(|ids| format!("NVIDIA_MIG_CONFIG_DEVICES={ids}")));
-        env.extend(self.mig_monitor.iter().map(|ids| format!("NVIDIA_MIG_MONITOR_DEVICES={ids}")));
         env
     }
 

@@ -24,6 +24,16 @@ pub struct Args {
     firmwares: bool,
     #[arg(long)]
     compat32: bool,
+    #[arg(long, value_name = "IDS")]
+    imex_channel: Vec<String>,
+    #[arg(long, value_name = "all")]
+    mig_config: Option<String>,
+    #[arg(long, value_name = "all")]
+    mig_monitor: Option<String>,
+    #[arg(long)]
+    no_persistenced: bool,
+    #[arg(long)]
+    no_fabricmanager: bool,
 }
 
 pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
@@ -36,19 +46,24 @@ pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
         Vec::from_iter(of_abi.map(|library| library.path.clone()))
     };
     let channels = table::channels(Capabilities::all()).map(|(on_host, _)| host.root.join(on_host));
+    let is_left_out = |path: &Path| {
+        let has = |name| path.iter().any(|part| part == name);
+        args.no_persistenced && has("nvidia-persistenced")
+            || args.no_fabricmanager && has("nvidia-fabricmanager")
+    };
     let groups = [
         (args.binaries, files(Kind::Program)),
         (args.libraries, libraries(Abi::NATIVE)),
         (args.libraries && args.compat32, libraries(Abi::I386)),
-        (args.ipcs, channels.filter(|path| path.exists()).collect()),
+        (args.ipcs, channels.filter(|path| path.exists() && !is_left_out(path)).collect()),
         (args.firmwares, files(Kind::Firmware)),
     ];
 
     let everything = args.device.is_empty() && groups.iter().all(|(is_wanted, _)| !is_wanted);
     let mut paths = match args.device.as_slice() {
-        [] if everything => nodes(&["all".into()], config)?,
+        [] if everything => nodes(args, &["all".into()], config)?,
         [] => Vec::new(),
-        devices => nodes(devices, config)?,
+        devices => nodes(args, devices, config)?,
     };
     let wanted = groups.into_iter().filter(|(is_wanted, _)| *is_wanted || everything);
     paths.extend(wanted.flat_map(|(_, paths)| paths));
@@ -57,9 +72,10 @@ pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
 }
 
 /// That command knows nothing of `/dev/dri`.
-fn nodes(devices: &[String], config: &Config) -> Result<Vec<PathBuf>> {
+fn nodes(args: &Args, devices: &[String], config: &Config) -> Result<Vec<PathBuf>> {
     let capabilities = Capabilities::COMPUTE.union(Capabilities::DISPLAY);
-    let request = Request { capabilities, ..super::request(devices, Vec::new())? };
+    let env = super::variables(&args.imex_channel, &args.mig_config, &args.mig_monitor);
+    let request = Request { capabilities, ..super::request(devices, env)? };
     let resolved = Requested::of(request, config, Caller::preview(Reading::Plain)).resolve()?;
     let nodes = resolved.plan(&resolved.named()?, None)?.nodes.nodes.into_iter();
     Ok(nodes.filter(|node| !node.path.starts_with("/dev/dri")).map(|node| node.source).collect())

@@ -24,7 +24,7 @@ struct Cli {
     load_kmods: bool,
     #[arg(short, long, value_name = "PATH")]
     root: Option<PathBuf>,
-    #[arg(short, long, value_name = "FILE")]
+    #[arg(short, long, value_name = "FILE", env = "NVC_DEBUG_FILE")]
     debug: Option<PathBuf>,
     /// Has no effect: the libraries are found without it
     #[arg(short, long, value_name = "FILE")]
@@ -32,6 +32,12 @@ struct Cli {
     /// Has no effect: ldconfig is never run
     #[arg(short, long)]
     no_pivot: bool,
+    /// Has no effect: NVML is asked in a child process of the caller's user
+    #[arg(short, long, value_name = "UID[:GID]", num_args = 0..=1, require_equals = true)]
+    user: Option<Option<String>>,
+    /// Has no effect: only the channels that are asked for are made
+    #[arg(long)]
+    no_create_imex_channels: bool,
     #[arg(short = 'V', long)]
     version: bool,
     #[command(subcommand)]
@@ -57,9 +63,9 @@ pub fn run() -> Result<()> {
         let theirs = format!("cli-version: {INTERFACE}\nlib-version: {INTERFACE}");
         return print(&format!("{theirs}\nbuild revision: rungpu {}\n", env!("CARGO_PKG_VERSION")));
     }
-    let mut config = Loaded::read().strict()?.clone();
+    let mut config = Loaded::read().with_driver_root(cli.root.as_deref()).strict()?.clone();
     config.load_modules &= cli.load_kmods;
-    config.driver_root = cli.root.unwrap_or(config.driver_root);
+
     logging::add_debug_log(cli.debug.as_deref());
     let host = || Host::load(&config, Refresh::Always);
     match cli.command.context("no command was given; see --help")? {
@@ -69,9 +75,22 @@ pub fn run() -> Result<()> {
     }
 }
 
+/// These flags as the variables that say the same.
+fn variables(
+    channels: &[String],
+    mig_config: &Option<String>,
+    mig_monitor: &Option<String>,
+) -> Vec<String> {
+    let mut env = vec![format!("NVIDIA_IMEX_CHANNELS={}", channels.join(","))];
+    env.extend(mig_config.iter().map(|ids| format!("NVIDIA_MIG_CONFIG_DEVICES={ids}")));
+    env.extend(mig_monitor.iter().map(|ids| format!("NVIDIA_MIG_MONITOR_DEVICES={ids}")));
+    env
+}
+
 /// Whoever runs this command is trusted, so the policy for variables does not apply.
 fn request(devices: &[String], mut env: Vec<String>) -> Result<Request> {
-    let list = if devices.is_empty() { "none".into() } else { devices.join(",") };
+    // gVisor passes an empty `--device=` for no GPU.
+    let list = if devices.concat().is_empty() { "none".into() } else { devices.join(",") };
     env.push(format!("NVIDIA_VISIBLE_DEVICES={list}"));
     let container =
         Container { env: Environment::new(env), privileged: true, ..Container::default() };

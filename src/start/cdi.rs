@@ -1,0 +1,137 @@
+//! What a CDI spec gives beyond GPUs and the driver, when a container names its devices to us.
+
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::driver::nodes::DeviceNode;
+use crate::driver::{Host, Library, table};
+use crate::linux::device_filter::DeviceNumber;
+use crate::logging::TO_USER;
+use crate::oci::cdi::{self, Edits};
+use crate::oci::edit::{CDI_HOOKS, HOOK_NAME};
+use crate::plan::{Access, Action, Step};
+use crate::request::{Capabilities, Container};
+
+/// The hooks in NVIDIA's specs whose work is part of every plan of ours.
+const DONE_BY_US: [&str; 7] = [
+    "apply-cuda-memory-limits",
+    "chmod",
+    "create-symlinks",
+    "disable-device-node-modification",
+    "enable-cuda-compat",
+    "update-application-profile",
+    "update-ldcache",
+];
+
+/// Drops from `edits` what rungpu provides by itself, or the container has already.
+pub fn keep_extras(edits: &mut Edits, container: &Container, host: &Host) -> Result<()> {
+    // These would change the request that the hook reads after the shim.
+    edits.env.retain(|entry| {
+        !entry.starts_with("NVIDIA_VISIBLE_DEVICES=") && !entry.starts_with("RUNGPU_")
+    });
+    let is_drivers = |mount: &cdi::Mount| {
+        let name = mount.host_path.file_name().unwrap_or_default();
+        let is_socket =
+            table::channels(Capabilities::all()).any(|(path, _)| mount.host_path.ends_with(path));
+        let is_file = host.files.iter().any(|file| file.path.file_name() == Some(name));
+        is_socket || is_file || Library::looks_like_one(name.as_encoded_bytes())
+    };
+    // A spec that wants a file of the driver at a path of its own choosing gets it there too.
+    let is_as_on_host = |mount: &cdi::Mount| {
+        mount
+            .host_path
+            .ends_with(mount.container_path.strip_prefix("/").unwrap_or(&mount.container_path))
+    };
+    edits.mounts.retain(|mount| {
+        !(is_drivers(mount) && (is_as_on_host(mount) || !mount.host_path.exists()))
+    });
+    edits
+        .mounts
+        .retain(|mount| container.mounts.iter().all(|old| old.destination != mount.container_path));
+    if let Some(gone) =
+        edits.mounts.iter().find(|mount| is_bind(mount) && !mount.host_path.exists())
+    {
+        bail!(
+            "the CDI spec mounts {}, which this host does not have; correct the spec",
+            gone.host_path.display()
+        );
+    }
+    Ok(())
+}
+
+/// The hooks that are neither ours nor do work that we do.
+pub fn foreign_hooks(edits: &Edits) -> impl Iterator<Item = &cdi::Hook> {
+    edits.hooks.iter().filter(|hook| {
+        // NVIDIA's programs skip a hook that they lack, so one that is not installed is no loss.
+        let is_needless = || {
+            !hook.path.exists()
+                || hook.args.iter().take(3).any(|arg| DONE_BY_US.contains(&arg.as_str()))
+        };
+        !(hook.path.ends_with(HOOK_NAME) || is_nvidias(hook) && is_needless())
+    })
+}
+
+/// The nodes that the spec lists and the host has. A GPU's own come only with its lease.
+pub fn nodes(edits: &Edits, of_gpus: &[DeviceNode]) -> Vec<DeviceNode> {
+    let found = edits.device_nodes.iter().filter_map(|node| {
+        let source = node.host_path.as_ref().unwrap_or(&node.path).canonicalize().ok()?;
+        let file = source.metadata().ok().filter(|file| file.file_type().is_char_device())?;
+        let number = DeviceNumber {
+            major: rustix::fs::major(file.rdev()),
+            minor: rustix::fs::minor(file.rdev()),
+        };
+        let (path, mode, group) = (node.path.clone(), file.mode() & 0o777, file.gid());
+        Some(DeviceNode { path, source, number, mode, group, alias: None })
+    });
+    found.filter(|node| of_gpus.iter().all(|gpus| gpus.number != node.number)).collect()
+}
+
+/// The mounts that the runtime has not made, and the links that are not the driver's.
+pub fn steps(edits: &Edits) -> Result<Vec<Step>> {
+    let mut steps = Vec::new();
+    for mount in &edits.mounts {
+        let (shown, is_read_only) =
+            (mount.container_path.display(), mount.options.iter().any(|option| option == "ro"));
+        ensure!(is_bind(mount), "the CDI spec mounts a file system on {shown}, {USE_THE_SHIM}");
+        let source = mount
+            .host_path
+            .canonicalize()
+            .with_context(|| format!("cannot find the source of {shown}"))?;
+        let access = if is_read_only { Access::ReadOnly } else { Access::Writable };
+        steps.push(Step::new(&mount.container_path, Action::Bind { source, access }));
+    }
+    let arguments = edits.hooks.iter().filter(|hook| is_nvidias(hook)).flat_map(|hook| &hook.args);
+    for (target, link) in
+        arguments.filter_map(|arg| arg.trim_start_matches("--link=").split_once("::"))
+    {
+        let name = Path::new(target).file_name().unwrap_or_default();
+        if !link.starts_with("/dev/") && !Library::looks_like_one(name.as_encoded_bytes()) {
+            steps.push(Step::new(link, Action::LinkIfMissing(PathBuf::from(target))).optional());
+        }
+    }
+    Ok(steps)
+}
+
+const USE_THE_SHIM: &str = "which a hook cannot do; use rungpu as the runtime, or give the device to the engine with --device";
+
+/// For a caller that cannot edit `config.json`.
+pub fn check_without_shim(edits: &Edits) -> Result<()> {
+    if let Some(hook) = foreign_hooks(edits).next() {
+        bail!("the CDI spec has the runtime run {}, {USE_THE_SHIM}", hook.path.display());
+    }
+    let has_variables = edits.env.iter().any(|entry| !entry.starts_with("NVIDIA_CTK_"));
+    if has_variables || !edits.additional_gids.is_empty() {
+        log::warn!(target: TO_USER, "the CDI spec sets variables or groups, {USE_THE_SHIM}");
+    }
+    Ok(())
+}
+
+fn is_nvidias(hook: &cdi::Hook) -> bool {
+    CDI_HOOKS.iter().any(|program| hook.path.ends_with(program))
+}
+
+fn is_bind(mount: &cdi::Mount) -> bool {
+    mount.kind.as_deref().is_none_or(|kind| ["", "bind", "none"].contains(&kind))
+}
