@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-gpu test-driver test-kubelet packages test-packages stress bench fuzz lint install uninstall
+.PHONY: build demo test test-gpu test-driver test-kubelet packages test-packages test-arm64 test-boot stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -43,14 +43,27 @@ test-kubelet:
 	@scripts/setup test kubelet
 	$(CARGO) test --locked --test e2e -- --ignored kubelet
 
+# ARCH=arm64 builds for that processor, into dist/arm64.
 packages:
-	@scripts/setup packages
-	scripts/package
+	@scripts/setup packages $(if $(filter arm64,$(ARCH)),cross)
+	ARCH=$(ARCH) scripts/package
 
 test-packages: packages
 	@scripts/setup test lintian
 	VERSION=999 DIST=$(CARGO_TARGET_DIR)/next-release scripts/package
 	$(CARGO) test --locked --test e2e -- --ignored packages
+
+# TESTS chooses other end-to-end tests, by parts of their names.
+test-arm64:
+	$(MAKE) packages ARCH=arm64
+	@scripts/setup qemu
+	@scripts/fetch-machine arm64
+	scripts/test-arm64 $(TESTS)
+
+test-boot: packages
+	@scripts/setup test qemu
+	@scripts/fetch-machine amd64
+	$(CARGO) test --locked --test e2e -- --ignored --nocapture boot::
 
 stress:
 	@scripts/setup test
@@ -67,7 +80,7 @@ lint:
 	@scripts/setup lint
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	shellcheck .ci/run scripts/* tests/sim/sandbox packaging/deb/post*
+	shellcheck .ci/run scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post*
 	cppcheck --quiet --error-exitcode=1 --enable=warning,style,portability \
 		-DIDENTITY='"x"' -DVERSION='"1"' tests/sim/c
 
