@@ -4,6 +4,7 @@
 mod sim;
 
 mod allocator;
+mod boot;
 mod bundles;
 mod cache;
 mod capabilities;

@@ -31,7 +31,10 @@ pub fn install(sim: &Sim) {
     sh("ip link set lo up; rm -rf /etc/docker /etc/containerd /etc/containers/containers.conf
         for dir in containerd containers docker kubelet; do mkdir -p /var/lib/$dir; mount -t tmpfs \
         data /var/lib/$dir; done");
+    build_image(sim);
+}
 
+pub fn build_image(sim: &Sim) {
     let rootfs = sim.bundle().rootfs;
     let digest = sh(&format!(
         "cd /run/sim; tar -C {} -cf layer.tar .; sha256sum layer.tar",

@@ -20,6 +20,7 @@ pub mod engines;
 mod fixture;
 mod hardware;
 mod image;
+mod machine;
 mod shell;
 
 use std::cell::Cell;
@@ -35,6 +36,7 @@ pub use driver::{LIBDIR, Layout, stand_in_nvml};
 pub use fixture::Library;
 pub use hardware::{Gpu, Health, NVSWITCH, majors};
 pub use image::Libc;
+pub use machine::Machine;
 pub use shell::{Outcome, as_user, command, finish, link, run, sh, spawn, wait_until, write};
 
 pub const VERSION: &str = "550.54.14";
