@@ -21,7 +21,7 @@ fn containers_come_back_with_distinct_gpus() {
         }
         each_has_its_own_gpus(machine);
 
-        println!("Rebooting, with the module loaded early in the boot.");
+        eprintln!("Rebooting, with the module loaded early in the boot.");
         machine.sh("echo nvidia >/etc/modules-load.d/nvidia.conf");
         machine.restart("systemctl reboot");
         each_has_its_own_gpus(machine);
@@ -31,7 +31,7 @@ fn containers_come_back_with_distinct_gpus() {
             assert!(0 < warmed && warmed <= started, "warm at {warmed}, {engine} at {started}");
         }
 
-        println!("Cutting the power, after which the first container has to load the module.");
+        eprintln!("Cutting the power, after which the first container has to load the module.");
         machine.sh("rm /etc/modules-load.d/nvidia.conf; sync");
         machine.restart("echo b >/proc/sysrq-trigger");
         each_has_its_own_gpus(machine);
@@ -43,7 +43,7 @@ fn containers_come_back_with_distinct_gpus() {
 
 /// The driver's module is often loaded later, and then only the udev rule can start the warm-up.
 fn install_before_the_module_is_loaded(machine: &mut Machine) {
-    println!("Installing on {}.", machine.sh("uname -sr; docker -v").replace('\n', " with "));
+    eprintln!("Installing on {}.", machine.sh("uname -sr; docker -v").replace('\n', " with "));
     machine.sh("dpkg -i /root/rungpu_*.deb; rungpuctl register docker; systemctl reload docker");
     machine.sh("test ! -e /run/rungpu/host; test ! -e /dev/nvidiactl; modprobe nvidia");
     wait_for_the_warm_up(machine);

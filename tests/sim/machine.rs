@@ -56,7 +56,7 @@ impl Machine {
 
         let mut machine = Self { qemu, shell: BufReader::new(shell) };
         machine.wait_for_boot();
-        machine.sh("tar -C / -xf /dev/nvme0n2 --keep-directory-symlink; depmod; ldconfig
+        machine.sh("tar -C / -xf /dev/vda --keep-directory-symlink; depmod; ldconfig
                     systemd-tmpfiles --create sim.conf; docker load -qi /root/image.tar");
         machine
     }
