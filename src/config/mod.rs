@@ -24,7 +24,9 @@ const VERSION: u32 = 1;
 pub struct Config {
     version: u32,
     pub runtimes: Vec<String>,
+    pub platform: Platform,
     pub driver_root: PathBuf,
+    pub csv_dir: PathBuf,
     pub load_modules: bool,
     pub cuda_compat: bool,
     /// Empty for none.
@@ -34,6 +36,16 @@ pub struct Config {
     pub policy: Policy,
     pub files: Files,
     pub allocator: Allocator,
+}
+
+/// Which kind of driver the host has.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum Platform {
+    Auto,
+    Linux,
+    Wsl2,
+    Jetson,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
@@ -49,7 +61,9 @@ impl Default for Config {
         Self {
             version: VERSION,
             runtimes: vec!["runc".into(), "crun".into()],
+            platform: Platform::Auto,
             driver_root: "/".into(),
+            csv_dir: "/etc/nvidia-container-runtime/host-files-for-container.d".into(),
             load_modules: true,
             cuda_compat: true,
             debug_log: PathBuf::new(),
@@ -88,7 +102,7 @@ fn check(config: Config) -> Result<Config> {
         config.version
     );
     ensure!(!config.runtimes.is_empty(), "runtimes is empty; name one, such as \"runc\"");
-    for path in config.files.add.iter().chain([&config.driver_root]) {
+    for path in config.files.add.iter().chain([&config.driver_root, &config.csv_dir]) {
         ensure!(path.is_absolute(), "{path:?} is not an absolute path");
     }
     Ok(config)

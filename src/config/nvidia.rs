@@ -24,7 +24,6 @@ const WITHOUT_MEANING: &[&str] = &[
     "nvidia-container-cli.no-cgroups",
     "nvidia-container-runtime.debug",
     "nvidia-container-runtime.log-level",
-    "nvidia-container-runtime.modes.csv.mount-spec-path",
     "nvidia-container-runtime.modes.cdi.default-kind",
     "nvidia-container-runtime-hook.path",
     "nvidia-container-runtime-hook.skip-mode-detection",
@@ -102,6 +101,9 @@ impl Translation {
                 self.set("cuda-compat", false)
             }
             ("mode", Some("legacy")) => self.reading = Some(Reading::Plain),
+            ("mode", Some("csv")) => self.set("platform", "jetson"),
+            ("modes.csv.mount-spec-path", Some("")) => {}
+            ("modes.csv.mount-spec-path", _) => self.set("csv-dir", value),
             ("mode", Some("auto" | "cdi" | "jit-cdi")) => {}
             ("modes.cdi.annotation-prefixes", _) if items == ["cdi.k8s.io/"] => {}
             ("modes.cdi.spec-dirs", _) if items == ["/etc/cdi", "/var/run/cdi"] => {}

@@ -19,12 +19,11 @@ use siphasher::sip::SipHasher13;
 
 use super::module::PROC;
 use super::search::{Search, Stamp, stamp};
-use super::{Host, Refresh, listing, table};
+use super::{Host, Refresh, Source, listing, table};
 use crate::config::Config;
 use crate::gpu::{BusId, Fault};
 use crate::linux::sys::since_boot;
 use crate::linux::{self, file, user};
-use crate::version::Version;
 
 const NAME: &str = "host";
 /// A missing GPU can come back, after a reset, without leaving a trace.
@@ -49,7 +48,8 @@ struct Entry {
 struct Question {
     /// Our version, and a checksum of our table of files.
     rungpu: (String, u64),
-    driver: String,
+    source: Source,
+    csv_dir: PathBuf,
     root: PathBuf,
     added: Vec<PathBuf>,
 }
@@ -69,11 +69,11 @@ struct KernelView {
 pub fn get_or_discover(
     config: &Config,
     refresh: Refresh,
-    driver: &Version,
+    source: &Source,
     discover: impl Fn(&Search, Duration) -> Result<Host>,
 ) -> Result<Host> {
     let asked = since_boot();
-    let question = Question::new(config, driver);
+    let question = Question::new(config, source);
     let dir = user::run_dir();
     let cached = || {
         read(dir.as_ref()?)
@@ -93,7 +93,7 @@ pub fn get_or_discover(
         let is_partial = host.missing.iter().any(|gpu| !matches!(gpu.fault, Fault::Lost(_)));
         let (viewer, consulted) = (is_partial.then(viewer), search.consulted());
         anyhow::Ok(Entry {
-            question: Question::new(config, driver),
+            question: Question::new(config, source),
             kernel,
             viewer,
             consulted,
@@ -142,11 +142,12 @@ impl Entry {
 }
 
 impl Question {
-    fn new(config: &Config, driver: &Version) -> Self {
+    fn new(config: &Config, source: &Source) -> Self {
         let names = table::companions().chain(table::file_patterns().map(|(_, pattern)| pattern));
         Self {
             rungpu: (env!("CARGO_PKG_VERSION").into(), checksum(&String::from_iter(names))),
-            driver: driver.to_string(),
+            source: source.clone(),
+            csv_dir: config.csv_dir.clone(),
             root: config.driver_root.clone(),
             added: config.files.add.clone(),
         }

@@ -1,18 +1,26 @@
-//! Running a small kernel through libcuda's driver API, for `rungpuctl selftest`.
+//! libcuda's driver API: running a small kernel for `rungpuctl selftest`, and describing a GPU
+//! that has no NVML.
 //!
 //! The kernel is PTX, which the driver compiles itself, so no CUDA toolkit is needed. libcuda
 //! starts threads and can hang: call this only in a child process, whose exit frees everything.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
 use std::ptr::null_mut;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libloading::{Library, Symbol};
 
+use crate::gpu::Gpu;
+use crate::version::Version;
+
 const NAME: &str = "libcuda.so.1";
 const PTX: &str = concat!(include_str!("square.ptx"), "\0");
 const THREADS: u32 = 256;
+/// The attributes of a device that make its compute capability.
+const ARCH_MAJOR: c_int = 75;
+const ARCH_MINOR: c_int = 76;
 
 /// A context, a module, a function or a stream.
 type Handle = *mut c_void;
@@ -27,16 +35,60 @@ macro_rules! call {
     }};
 }
 
+/// libcuda and NVML give 12.4 as 12040.
+pub fn version_of(number: c_int) -> Version {
+    Version::new(number / 1000, number % 1000 / 10)
+}
+
 impl Cuda {
     /// Loads the library that the dynamic loader finds, and starts the driver.
     pub fn load() -> Result<Self> {
+        Self::load_from(Path::new(NAME))
+    }
+
+    pub fn load_from(path: &Path) -> Result<Self> {
         // SAFETY: this is the host's own driver, which we trust as we do NVML. It is never
         // unloaded, since its threads would outlive its code.
-        let library = unsafe { Library::new(NAME) }.context("dlopen")?;
+        let library = unsafe { Library::new(path) }.context("dlopen")?;
         let cuda = Self(Box::leak(Box::new(library)));
         // SAFETY: the signature is that of CUDA's `cuda.h`, and there is no pointer.
         unsafe { call!(cuda, "cuInit", 0 => c_uint) };
         Ok(cuda)
+    }
+
+    /// The newest CUDA that it supports.
+    pub fn version(&self) -> Result<Version> {
+        let mut number = 0;
+        // SAFETY: the signature is that of `cuda.h`, and `number` outlives the call.
+        unsafe { call!(self, "cuDriverGetVersion", &mut number => *mut c_int) };
+        Ok(version_of(number))
+    }
+
+    pub fn first_gpu(&self) -> Result<Gpu> {
+        let (mut device, mut major, mut minor, mut memory) = (0, 0, 0, 0);
+        let (mut name, mut uuid) = ([0u8; 256], [0u8; 16]);
+        // SAFETY: the signatures are those of `cuda.h`. Each pointer is to a local that outlives
+        // the call, a UUID has 16 bytes, and the name has more room than libcuda is told.
+        unsafe {
+            call!(self, "cuDeviceGet", &mut device => *mut c_int, 0 => c_int);
+            call!(self, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, 255 => c_int,
+                device => c_int);
+            call!(self, "cuDeviceGetUuid", uuid.as_mut_ptr() => *mut u8, device => c_int);
+            call!(self, "cuDeviceTotalMem_v2", &mut memory => *mut usize, device => c_int);
+            for (attribute, value) in [(ARCH_MAJOR, &mut major), (ARCH_MINOR, &mut minor)] {
+                call!(self, "cuDeviceGetAttribute", value => *mut c_int, attribute => c_int,
+                    device => c_int);
+            }
+        }
+        let hex = format!("{:032x}", u128::from_be_bytes(uuid));
+        let groups = [0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &hex[group]);
+        Ok(Gpu {
+            uuid: format!("GPU-{}", groups.join("-")),
+            model: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into(),
+            arch: Some(Version::new(major, minor)),
+            memory: Some(u64::try_from(memory)?),
+            ..Gpu::default()
+        })
     }
 
     /// Has the first visible GPU compute, checks the result, and returns how many numbers it has.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::libraries::{Library, NVML};
 use super::search::Search;
+use crate::config::Config;
 use crate::linux::elf::{self, Abi};
 use crate::linux::file::STANDARD_PATH;
 use crate::version::Version;
@@ -21,8 +22,10 @@ pub enum Kind {
     /// A module of the X server.
     Xorg,
     Firmware,
-    /// Named by the config.
-    Added,
+    /// Named by the config or by the platform. It has the same path in the container.
+    InPlace,
+    /// The same, for a link to a directory, which gives way to whatever the image has there.
+    LinkToDir,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -38,9 +41,24 @@ pub struct DriverFile {
     pub mentions: Vec<PathBuf>,
     /// The dynamic loader that it names, if it is a program.
     pub interpreter: Option<PathBuf>,
+    /// If the container gets a link in its place, where that leads.
+    pub points_to: Option<PathBuf>,
 }
 
 impl DriverFile {
+    /// The file or directory that the host has at `path`, and the container gets at `name`.
+    pub(super) fn in_place(name: impl Into<PathBuf>, path: PathBuf) -> Self {
+        Self {
+            kind: Kind::InPlace,
+            pattern: String::new(),
+            name: name.into(),
+            path,
+            mentions: Vec::new(),
+            interpreter: None,
+            points_to: None,
+        }
+    }
+
     /// A loader that finds two manifests for one library lists each GPU twice.
     fn makes_needless(&self, other: &Self) -> bool {
         let library = |file: &Self| {
@@ -60,7 +78,7 @@ pub fn find(
     driver: &Version,
     libraries: &[Library],
     wanted: impl Iterator<Item = (Kind, &'static str)>,
-) -> Result<Vec<DriverFile>> {
+) -> Vec<DriverFile> {
     let nvml = libraries.iter().find(|l| l.stem() == NVML && l.abi == Abi::NATIVE);
     let libdir = nvml.and_then(|nvml| search.inside(nvml.path.parent()?)).unwrap_or_default();
     let mut found: Vec<DriverFile> = Vec::new();
@@ -68,14 +86,17 @@ pub fn find(
         let expanded = pattern.replace("{version}", driver.as_str());
         let expanded = expanded.replace("{processor}", Abi::NATIVE.processor());
         for dir in directories(kind, &libdir) {
-            for name in matches(search, &dir, Path::new(&expanded))? {
-                let Some((node, path)) = search.file(&dir.join(&name)) else { continue };
+            for full in search.matching(&dir.join(&expanded)) {
+                let Some((node, path)) = search.file(&full) else { continue };
+                let name =
+                    Path::new(&expanded).with_file_name(full.file_name().unwrap_or_default());
                 let program = node.open().ok().flatten().filter(|_| kind == Kind::Program);
                 let file = DriverFile {
                     kind,
                     pattern: pattern.to_owned(),
-                    mentions: mentions(search, kind, &dir.join(&name)),
+                    mentions: mentions(search, kind, &full),
                     interpreter: program.and_then(|program| elf::interpreter(&program)),
+                    points_to: None,
                     name,
                     path,
                 };
@@ -85,11 +106,23 @@ pub fn find(
             }
         }
     }
-    Ok(found)
+    found
 }
 
-/// Takes in a file that the config names.
-pub fn add(
+/// Takes in the files that the config names.
+pub fn add_configured(
+    config: &Config,
+    search: &Search,
+    libraries: &mut Vec<Library>,
+    files: &mut Vec<DriverFile>,
+) -> Result<()> {
+    config.files.add.iter().try_for_each(|path| {
+        add(search, path, libraries, files)
+            .with_context(|| format!("cannot add {} (`add` in rungpu's config)", path.display()))
+    })
+}
+
+fn add(
     search: &Search,
     path: &Path,
     libraries: &mut Vec<Library>,
@@ -102,14 +135,7 @@ pub fn add(
             libraries.retain(|old| (old.abi, &old.soname) != (library.abi, &library.soname));
             libraries.push(Library { added: true, ..library });
         }
-        None => files.push(DriverFile {
-            kind: Kind::Added,
-            pattern: String::new(),
-            name: path.to_owned(),
-            path: real,
-            mentions: Vec::new(),
-            interpreter: None,
-        }),
+        None => files.push(DriverFile::in_place(path, real)),
     }
     Ok(())
 }
@@ -158,20 +184,9 @@ fn directories(kind: Kind, libdir: &Path) -> Vec<PathBuf> {
             }
             dirs.push(prefix.join("firmware"));
         }
-        Kind::Added => dirs.clear(),
+        Kind::InPlace | Kind::LinkToDir => dirs.clear(),
     }
     dirs
-}
-
-fn matches(search: &Search, dir: &Path, pattern: &Path) -> Result<Vec<PathBuf>> {
-    let last = pattern.file_name().unwrap_or_default().to_string_lossy();
-    if !last.contains('*') {
-        return Ok(vec![pattern.to_owned()]);
-    }
-    let glob = glob::Pattern::new(&last)?;
-    let listing = search.dir(&dir.join(pattern.with_file_name("")));
-    let names = listing.into_iter().flat_map(|listing| listing.1);
-    Ok(names.filter(|name| glob.matches(name)).map(|name| pattern.with_file_name(name)).collect())
 }
 
 fn mentions(search: &Search, kind: Kind, path: &Path) -> Vec<PathBuf> {

@@ -50,6 +50,8 @@ pub struct Library {
     pub needed: Vec<String>,
     /// Whether it is here because the config adds it.
     pub added: bool,
+    /// The directory that it must have in the container, if not that of the image's libraries.
+    pub home: Option<PathBuf>,
 }
 
 /// The libraries are not those of the loaded module.
@@ -97,10 +99,17 @@ impl Library {
             soname: names.soname.unwrap_or_else(|| name.clone()),
             needed: names.needed,
             added: false,
+            home: None,
             name,
             path,
         })
     }
+}
+
+/// The file of the library with this stem that we could load ourselves.
+pub fn path_of<'a>(libraries: &'a [Library], stem: &str) -> Option<&'a Path> {
+    let library = libraries.iter().find(|l| l.stem() == stem && l.abi == Abi::NATIVE)?;
+    Some(&library.path)
 }
 
 /// Every library that has the driver's version in its name, those in `by_soname`, and what

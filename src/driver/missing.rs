@@ -23,10 +23,10 @@ pub fn reconcile(
         }
     }
     if others.len() > missing.len() {
-        let mut on_bus = Vec::from_iter(gpus.iter().map(|gpu| gpu.bus_id));
+        let mut on_bus = Vec::from_iter(gpus.iter().filter_map(|gpu| gpu.bus_id));
         on_bus.extend(others.iter().map(|gpu| gpu.bus_id));
         let place = |bus_id| on_bus.iter().map(|other| u32::from(*other < bus_id)).sum();
-        gpus.iter_mut().for_each(|gpu| gpu.index = place(gpu.bus_id));
+        gpus.iter_mut().for_each(|gpu| gpu.index = gpu.bus_id.map_or(gpu.index, place));
         // Where NVML also failed for some, we cannot tell which of them it meant.
         let fault = missing.first().map_or(Fault::NotStarted, |gpu| gpu.fault.clone());
         let identify = |gpu: Listed| identified(place(gpu.bus_id), fault.clone(), gpu);
@@ -59,7 +59,7 @@ mod tests {
     }
 
     fn described(index: u32, bus: u32) -> Result<Gpu, Fault> {
-        Ok(Gpu { bus_id: listed(bus).bus_id, ..Gpu::sample(index) })
+        Ok(Gpu { bus_id: Some(listed(bus).bus_id), ..Gpu::sample(index) })
     }
 
     #[test]

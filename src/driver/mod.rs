@@ -3,6 +3,7 @@
 mod cache;
 pub mod cuda;
 mod files;
+mod jetson;
 mod libraries;
 pub mod listing;
 mod missing;
@@ -10,16 +11,19 @@ pub mod module;
 pub mod nodes;
 mod nvml;
 mod search;
+mod source;
 pub mod table;
+mod wsl;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use files::{DriverFile, Kind};
 pub use libraries::{Library, Mismatch};
+pub use source::{Source, Unusable};
 
 use crate::config::Config;
 use crate::gpu::{Device, Gpu, MissingGpu};
@@ -28,15 +32,39 @@ use search::Search;
 
 #[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Host {
-    /// The version of the loaded kernel module, and so of every library here.
+    /// The version of the loaded kernel module, and so of every library here. Without such a
+    /// module it is NVML's, or else that of a Jetson's system.
     pub driver: Version,
     /// The newest CUDA that the driver supports.
     pub cuda: Option<Version>,
     pub root: PathBuf,
+    /// Whether each GPU has a node of its own, by which the kernel keeps it from containers. If
+    /// not, each GPU lists its [nodes](Gpu::nodes), and nothing is hidden from a container.
+    pub isolates: bool,
+    /// Whether an image's newer libcuda can work with this driver.
+    pub takes_compat: bool,
     pub gpus: Vec<Gpu>,
     pub missing: Vec<MissingGpu>,
     pub libraries: Vec<Library>,
     pub files: Vec<DriverFile>,
+    /// Only for an image that asks for all that the host lists.
+    pub extra_files: Vec<DriverFile>,
+}
+
+/// When discovery stops waiting for the driver.
+#[derive(Clone, Copy)]
+struct Deadline {
+    /// The whole time that the config allows.
+    limit: Duration,
+    /// The part of it that had gone by at `since`.
+    spent: Duration,
+    since: Instant,
+}
+
+impl Deadline {
+    fn left(self) -> Duration {
+        self.limit.saturating_sub(self.spent + self.since.elapsed())
+    }
 }
 
 /// When an earlier answer of NVML will not do, though nothing that we can see has changed.
@@ -56,40 +84,42 @@ pub enum Refresh {
 
 impl Host {
     pub fn load(config: &Config, refresh: Refresh) -> Result<Self> {
-        let driver = module::version(config)?;
-        cache::get_or_discover(config, refresh, &driver, |search, waited| {
-            Self::discover(config, &driver, search, waited)
+        let source = Source::detect(config)?;
+        cache::get_or_discover(config, refresh, &source, |search, spent| {
+            let deadline = Deadline { limit: config.nvml_timeout, spent, since: Instant::now() };
+            match &source {
+                Source::Module(driver) => Self::of_module(config, driver, search, deadline),
+                Source::Wsl => wsl::discover(config, search, deadline),
+                Source::Jetson => jetson::discover(config, search, deadline),
+            }
         })
     }
 
-    fn discover(
+    fn of_module(
         config: &Config,
         driver: &Version,
         search: &Search,
-        waited: Duration,
+        deadline: Deadline,
     ) -> Result<Self> {
-        module::refuse_other_platforms()?;
         let mut libraries = libraries::find(search, driver, table::companions())?;
-        let mut files = files::find(search, driver, &libraries, table::file_patterns())?;
-        for path in &config.files.add {
-            files::add(search, path, &mut libraries, &mut files).with_context(|| {
-                format!("cannot add {} (`add` in rungpu's config)", path.display())
-            })?;
-        }
-        let begun = Instant::now();
-        let report = nvml::ask(&libraries, config.nvml_timeout, waited)?;
+        let mut files = files::find(search, driver, &libraries, table::file_patterns());
+        files::add_configured(config, search, &mut libraries, &mut files)?;
+        let report = nvml::ask(&libraries, nvml::describe, deadline)?;
         let mut others = listing::bus_ids();
-        others.retain(|other| report.gpus.iter().flatten().all(|gpu| gpu.bus_id != *other));
-        let left = config.nvml_timeout.saturating_sub(waited + begun.elapsed());
-        let (gpus, missing) = missing::reconcile(report.gpus, listing::describe(&others, left));
+        others.retain(|other| report.gpus.iter().flatten().all(|gpu| gpu.bus_id != Some(*other)));
+        let others = listing::describe(&others, deadline.left());
+        let (gpus, missing) = missing::reconcile(report.gpus, others);
         Ok(Self {
             driver: driver.clone(),
             cuda: report.cuda,
             root: config.driver_root.clone(),
+            isolates: true,
+            takes_compat: true,
             gpus,
             missing,
             libraries,
             files,
+            extra_files: Vec::new(),
         })
     }
 
@@ -105,6 +135,14 @@ impl Host {
         for gpu in &self.missing {
             log::warn!("leaving out GPU {}, which is {}: {}", gpu.index, gpu.state(), gpu.reason());
         }
+    }
+
+    /// What whoever is given `devices` must know, if they can use other GPUs too.
+    pub fn isolation_warning(&self, devices: usize) -> Option<&'static str> {
+        (!self.isolates && (1..self.gpus.len()).contains(&devices)).then_some(
+            "this host cannot keep GPUs apart, so a container that is given one may reach the \
+             others; set CUDA_VISIBLE_DEVICES in it to the GPUs that it was given",
+        )
     }
 
     pub fn lost(&self) -> impl Iterator<Item = &MissingGpu> {

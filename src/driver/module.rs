@@ -26,7 +26,6 @@ pub fn version(config: &Config) -> Result<Version> {
             return libraries::installed_version(&config.driver_root);
         }
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            refuse_other_platforms()?;
             if let Err(why) = load(config, "nvidia") {
                 bail!(
                     "the NVIDIA driver is not loaded ({path} is missing; {why:#}); install the \
@@ -45,17 +44,6 @@ pub fn version(config: &Config) -> Result<Version> {
 fn parse_version(text: &str) -> Option<Version> {
     let words = text.lines().next()?.split_whitespace();
     words.filter(|word| word.contains('.')).find_map(Version::parse)
-}
-
-/// These have a driver of another shape, and would otherwise seem to have none.
-pub fn refuse_other_platforms() -> Result<()> {
-    let advice = "which rungpu does not support; use NVIDIA's container toolkit here";
-    ensure!(!Path::new("/dev/dxg").exists(), "this host is WSL2 (it has /dev/dxg), {advice}");
-    let family = fs::read_to_string("/sys/devices/soc0/family").unwrap_or_default();
-    let tegra =
-        family.to_lowercase().starts_with("tegra") || Path::new("/etc/nv_tegra_release").exists();
-    ensure!(!tegra, "this host is a Jetson (Tegra), {advice}");
-    Ok(())
 }
 
 /// Runs the `modprobe` of the driver root, which is where the driver's modules are.

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::CWD;
 
-use crate::linux::ld_conf;
 use crate::linux::tree::{Node, Tree};
+use crate::linux::{file, ld_conf};
 
 /// What changes when a file is replaced or written, or a directory's entries do.
 pub type Stamp = Option<(u64, u64, i64, i64)>;
@@ -65,6 +65,38 @@ impl Search {
 
     pub fn read(&self, path: &Path, limit: usize) -> Option<Vec<u8>> {
         self.watch(path)?.read(limit).ok()
+    }
+
+    /// The paths that `pattern` stands for. Those of its names that have no wildcard may not exist.
+    pub fn matching(&self, pattern: &Path) -> Vec<PathBuf> {
+        pattern.iter().fold(vec![PathBuf::new()], |dirs, part| {
+            let wild = part.to_str().filter(|part| part.contains(['*', '?', '[']));
+            let Some(glob) = wild.and_then(|part| glob::Pattern::new(part).ok()) else {
+                return dirs.iter().map(|dir| dir.join(part)).collect();
+            };
+            let children = |dir: &PathBuf| {
+                let names = self.dir(dir).into_iter().flat_map(|(_, names)| names);
+                Vec::from_iter(names.filter(|name| glob.matches(name)).map(|name| dir.join(name)))
+            };
+            dirs.iter().flat_map(children).collect()
+        })
+    }
+
+    /// Reads a file that is the host's, and not the driver root's.
+    pub fn read_outside(&self, path: &Path, limit: usize) -> Result<Vec<u8>> {
+        self.note(path.to_owned());
+        file::read(path, limit).with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// The same for what is in a directory.
+    pub fn list_outside(&self, dir: &Path) -> Vec<PathBuf> {
+        self.note(dir.to_owned());
+        file::names(dir).iter().map(|name| dir.join(name)).collect()
+    }
+
+    /// The path on the host, without links, of a path in the driver root.
+    pub fn on_host(&self, path: &Path) -> Option<PathBuf> {
+        self.tree.resolve(path).ok()??.host_path().ok()
     }
 
     /// The path in the driver root of a path on the host.

@@ -77,6 +77,8 @@ const TABLE: &[Row] = {
         row(Capabilities::NGX, Libraries("libnvidia-ngx")),
 
         row(ALWAYS, Files(Firmware, "nvidia/{version}/gsp*.bin", "/lib/firmware")),
+        // On WSL2 every other library talks to Windows through it.
+        row(ALWAYS, Libraries("libdxcore")),
         // From before GLVND. They would take the place of the image's own dispatchers.
         row(NEVER, Libraries("libGL libEGL libGLESv1_CM libGLESv2")),
     ]
@@ -126,7 +128,7 @@ pub fn given_to(library: &Library) -> Capabilities {
         _ => false,
     };
     match TABLE.iter().find(lists) {
-        _ if library.added => ALWAYS,
+        _ if library.added || library.home.is_some() => ALWAYS,
         Some(row) => row.given_to,
         None => CUDA_OR_DRAWING,
     }

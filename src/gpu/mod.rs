@@ -5,6 +5,7 @@ mod bus_id;
 pub use bus_id::BusId;
 
 use std::fmt;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,24 +13,29 @@ use crate::text;
 use crate::version::Version;
 
 /// The number in `/dev/nvidia<minor>`. It is not the GPU's index.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+///
+/// Leases tell GPUs apart by it, so one that has no such node is given a number all the same.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Minor(pub u32);
 
 /// NVML's number for a product line.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Brand(pub u32);
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Gpu {
     /// The number that `nvidia-smi` shows when it sees every GPU of the host.
     pub index: u32,
     pub minor: Minor,
+    /// `None` if it has `/dev/nvidia<minor>` to itself, beside the module's common nodes.
+    pub nodes: Option<NodeList>,
     pub uuid: String,
-    pub bus_id: BusId,
+    /// A GPU that is part of the processor's chip has none.
+    pub bus_id: Option<BusId>,
     pub model: String,
     pub brand: Brand,
     /// The compute capability.
-    pub arch: Version,
+    pub arch: Option<Version>,
     /// In bytes. A GPU that shares the system's memory reports none.
     pub memory: Option<u64>,
     /// `None` unless MIG is on.
@@ -40,6 +46,17 @@ pub struct Gpu {
     pub is_persistent: bool,
     /// The processes that were computing on it when NVML was asked.
     pub pids: Vec<u32>,
+}
+
+/// The device nodes through which a GPU is used. Other GPUs may have the same.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct NodeList {
+    /// The one that must be there.
+    pub main: String,
+    /// Patterns for those that are given if the host has them.
+    pub others: Vec<PathBuf>,
+    /// The same, but only for an image that asks for all that the host lists.
+    pub extra: Vec<PathBuf>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -89,6 +106,24 @@ pub struct Device<'a> {
     pub mig: Option<&'a Mig>,
 }
 
+/// A UUID as CUDA takes it. That of a Jetson Orin comes without `GPU-`.
+pub fn with_prefix(uuid: &str) -> String {
+    let has_one = uuid.starts_with("GPU-") || uuid.starts_with("MIG-");
+    if has_one { uuid.into() } else { format!("GPU-{uuid}") }
+}
+
+impl Minor {
+    pub fn node(self) -> String {
+        format!("/dev/nvidia{}", self.0)
+    }
+
+    /// Whether `path` is the node of some minor.
+    pub fn is_node(path: &Path) -> bool {
+        let digits = path.to_str().and_then(|path| path.strip_prefix("/dev/nvidia"));
+        digits.and_then(text::number::<u32>).is_some()
+    }
+}
+
 impl Link {
     /// One NVLink counts for more than the best PCIe path.
     pub fn closeness(self) -> u64 {
@@ -115,8 +150,21 @@ impl Brand {
 }
 
 impl Gpu {
+    /// That of a GPU which the host has, but of which its driver says nothing.
+    pub const UNKNOWN_UUID: &str = "GPU-00000000-0000-0000-0000-000000000000";
+
     pub fn node(&self) -> String {
-        format!("/dev/nvidia{}", self.minor.0)
+        self.nodes.as_ref().map_or_else(|| self.minor.node(), |nodes| nodes.main.clone())
+    }
+
+    /// The minor, if that is more than a number of ours.
+    pub fn real_minor(&self) -> Option<u32> {
+        (self.node() == self.minor.node()).then_some(self.minor.0)
+    }
+
+    /// The compute capability, for a person to read.
+    pub fn arch_name(&self) -> &str {
+        self.arch.as_ref().map_or("unknown", Version::as_str)
     }
 
     pub fn whole(&self) -> Device<'_> {
@@ -216,15 +264,13 @@ impl Gpu {
             index,
             minor: Minor(index),
             uuid: format!("GPU-{index:08x}-0000-0000-0000-000000000000"),
-            bus_id: BusId::parse(&format!("0000:{index:02x}:00.0")).unwrap(),
+            bus_id: BusId::parse(&format!("0000:{index:02x}:00.0")),
             model: "NVIDIA A100".into(),
             brand: Brand(2),
-            arch: Version::new(8, 0),
+            arch: Some(Version::new(8, 0)),
             memory: Some(80 << 30),
-            migs: None,
-            links: Vec::new(),
             is_persistent: true,
-            pids: Vec::new(),
+            ..Self::default()
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Access, Action, Image, Inputs, Step, in_proc};
+use crate::driver::Host;
 use crate::driver::nodes::{CAPS_DIR, Need, Nodes};
 use crate::gpu::{Device, Gpu};
 use crate::request::{Capabilities, Feature, Request};
@@ -10,21 +11,13 @@ use crate::request::{Capabilities, Feature, Request};
 const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
 
 /// The device nodes that a container with these devices needs.
-pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
-    let wants = |any_of| request.capabilities.intersects(any_of);
+pub fn needs(request: &Request, host: &Host, devices: &[Device]) -> Vec<Need> {
     let existing = |dir, prefix| Need::Existing { dir, prefix };
-    let mut needs = vec![Need::Control];
-    // OpenGL does without it.
-    if wants(Capabilities::CUDA_OR_DRAWING) {
-        needs.push(Need::Uvm { required: wants(Capabilities::CUDA) && !devices.is_empty() });
-    }
-    if wants(Capabilities::DRAWING) {
-        needs.push(Need::Modeset);
-    }
-    needs.extend(gpus(devices).map(|gpu| Need::Gpu(gpu.minor)));
-    if wants(Capabilities::DRAWING) {
-        let whole = devices.iter().filter(|device| device.mig.is_none());
-        needs.extend(whole.map(|device| Need::Drm(device.gpu.bus_id)));
+    let mut needs = if host.isolates { of_module(request, devices) } else { Vec::new() };
+    for list in gpus(devices).flat_map(|gpu| &gpu.nodes) {
+        let extra = list.extra.iter().filter(|_| request.features.contains(&Feature::ExtraFiles));
+        needs.push(Need::Present(list.main.clone()));
+        needs.extend(list.others.iter().chain(extra).cloned().map(Need::Matching));
     }
     needs.extend(mig_access_files(devices).into_iter().map(Need::Capability));
     needs.extend(request.imex_channels.iter().copied().map(Need::ImexChannel));
@@ -38,6 +31,7 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
             Feature::Gdrcopy => needs.push(existing("/dev", "gdrdrv")),
             Feature::MigConfig => needs.push(Need::Capability("mig/config".into())),
             Feature::MigMonitor => needs.push(Need::Capability("mig/monitor".into())),
+            Feature::ExtraFiles => {}
         }
     }
     if manages_mig(request) {
@@ -52,6 +46,24 @@ pub fn needs(request: &Request, devices: &[Device]) -> Vec<Need> {
     needs
 }
 
+fn of_module(request: &Request, devices: &[Device]) -> Vec<Need> {
+    let wants = |any_of| request.capabilities.intersects(any_of);
+    let mut needs = vec![Need::Control];
+    // OpenGL does without it.
+    if wants(Capabilities::CUDA_OR_DRAWING) {
+        needs.push(Need::Uvm { required: wants(Capabilities::CUDA) && !devices.is_empty() });
+    }
+    if wants(Capabilities::DRAWING) {
+        needs.push(Need::Modeset);
+    }
+    needs.extend(gpus(devices).map(|gpu| Need::Gpu(gpu.minor)));
+    if wants(Capabilities::DRAWING) {
+        let whole = devices.iter().filter(|device| device.mig.is_none());
+        needs.extend(whole.filter_map(|device| device.gpu.bus_id.map(Need::Drm)));
+    }
+    needs
+}
+
 pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
     let mut steps = Vec::new();
     for node in &nodes.nodes {
@@ -62,6 +74,9 @@ pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
         }
     }
     steps.extend(nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)));
+    if !inputs.host.isolates {
+        return steps;
+    }
     if let Some(dir) = &image.proc_dir {
         steps.extend(proc_view(dir, inputs.module_files, &shown_in_proc(inputs)));
     }
@@ -94,7 +109,7 @@ pub fn proc_view(
 
 fn shown_in_proc(inputs: &Inputs) -> Vec<String> {
     let mut shown: Vec<String> =
-        gpus(inputs.devices).map(|gpu| format!("gpus/{}", gpu.bus_id)).collect();
+        gpus(inputs.devices).filter_map(|gpu| Some(format!("gpus/{}", gpu.bus_id?))).collect();
     match manages_mig(inputs.request) {
         true => shown.push("capabilities".into()),
         false => shown

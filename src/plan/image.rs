@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::driver::Library;
 use crate::linux::elf::Abi;
 use crate::linux::ld_cache::{Cache, Entry};
 use crate::version::Version;
@@ -67,6 +68,10 @@ impl Image<'_> {
     pub fn libdir(&self, abi: Abi) -> PathBuf {
         let own = self.libdirs.iter().find(|(its, _)| *its == abi);
         own.map_or_else(|| self.link_dir_for(abi), |(_, dir)| dir.clone())
+    }
+
+    pub fn dir_of(&self, library: &Library) -> PathBuf {
+        library.home.clone().unwrap_or_else(|| self.libdir(library.abi))
     }
 
     pub fn link_dir_for(&self, abi: Abi) -> PathBuf {

@@ -30,13 +30,15 @@ pub fn choose<'a>(inputs: &Inputs<'a>) -> Vec<&'a Library> {
 pub fn loader_names(library: &Library) -> Vec<String> {
     let mut names = vec![library.soname.clone(), format!("{}.so", library.stem())];
     names.dedup();
+    // A host that says where a library goes also lists the further links to it.
+    names.truncate(if library.home.is_some() { 1 } else { 2 });
     names
 }
 
 pub fn steps(chosen: &[&Library], image: &Image) -> Vec<Step> {
     let mut steps = Vec::new();
     for library in chosen {
-        let (libdir, link_dir) = (image.libdir(library.abi), image.link_dir_for(library.abi));
+        let (libdir, link_dir) = (image.dir_of(library), image.link_dir_for(library.abi));
         let file = libdir.join(&library.name);
         steps.push(Step::bind(&library.path, &file, Access::ReadOnly));
         for name in loader_names(library) {
@@ -66,6 +68,6 @@ pub fn alias(path: &Path, chosen: &[&Library], image: &Image) -> Option<Step> {
         l.abi == Abi::NATIVE && (path.ends_with(&l.soname) || path.ends_with(&l.name))
     };
     let library = chosen.iter().find(named)?;
-    let libdir = image.libdir(Abi::NATIVE);
+    let libdir = image.dir_of(library);
     (path.parent()? != libdir).then(|| Step::link(path, libdir.join(&library.name), &library.path))
 }

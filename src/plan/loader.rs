@@ -53,7 +53,7 @@ fn cache(glibc: Glibc, chosen: &[&Library], compat: Option<Compat>, image: &Imag
     let mut entries = compat.map(|compat| compat.entries).unwrap_or_default();
     for library in chosen {
         for name in loader_names(library) {
-            let path = image.libdir(library.abi).join(&name).into_os_string().into_vec();
+            let path = image.dir_of(library).join(&name).into_os_string().into_vec();
             entries.push(Entry::new(name, path, library.abi.cache_flags()));
         }
     }

@@ -95,7 +95,10 @@ impl Plan {
             image.compat.as_ref().and_then(|compat| compat::obstacle_for(inputs, compat));
         let mut body = devices::steps(inputs, &nodes, &image);
         body.extend(libraries::steps(&chosen, &image));
-        for file in inputs.host.files.iter().filter(|file| !inputs.excludes(&file.name)) {
+        let wants_extra = inputs.request.features.contains(&Feature::ExtraFiles);
+        let files =
+            inputs.host.files.iter().chain(inputs.host.extra_files.iter().filter(|_| wants_extra));
+        for file in files.filter(|file| !inputs.excludes(&file.name)) {
             body.extend(file_steps(inputs, file, &chosen, &image));
         }
         body.extend(shared_steps(inputs));
@@ -144,9 +147,16 @@ fn steps_at(
     chosen: &[&Library],
     image: &Image,
 ) -> Vec<Step> {
-    let mut steps = vec![Step::bind(&file.path, path, Access::ReadOnly)];
+    let mut steps = vec![match file.points_to.clone() {
+        None => Step::bind(&file.path, path, Access::ReadOnly),
+        Some(dir) if file.kind == Kind::LinkToDir => Step::new(path, Action::LinkIfMissing(dir)),
+        Some(target) => Step::link(path, target, &file.path),
+    }];
     // X asks for the name without the version.
-    if let Some(plain) = path.to_string_lossy().strip_suffix(&format!(".{}", inputs.host.driver)) {
+    if file.kind == Kind::Xorg
+        && let Some(plain) =
+            path.to_string_lossy().strip_suffix(&format!(".{}", inputs.host.driver))
+    {
         steps.push(Step::link(plain, &file.name, &file.path));
     }
     let by_path = file.mentions.iter().filter_map(|name| manifests::library_path(path, name));

@@ -80,6 +80,8 @@ pub enum Feature {
     Gdrcopy,
     MigConfig,
     MigMonitor,
+    /// All that a Jetson lists, and not only its driver.
+    ExtraFiles,
 }
 
 impl Request {
@@ -247,6 +249,10 @@ fn features(container: &Container, devices: &DeviceList) -> Result<Vec<Feature>>
             "{name} cannot be used with single MIG devices: ask for their GPUs instead"
         );
         features.push(feature);
+    }
+    let jetpack = container.env.filled("NVIDIA_REQUIRE_JETPACK");
+    if jetpack.is_some_and(|value| value.eq_ignore_ascii_case("csv-mounts=all")) {
+        features.push(Feature::ExtraFiles);
     }
     Ok(features)
 }

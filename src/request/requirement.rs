@@ -65,7 +65,7 @@ pub struct Facts<'a> {
 }
 
 pub struct GpuFacts<'a> {
-    pub arch: &'a Version,
+    pub arch: Option<&'a Version>,
     pub brand: &'a str,
     pub memory: Option<u64>,
     pub model: &'a str,
@@ -201,7 +201,7 @@ impl Term {
             (Value::Cuda(value), _) => facts.cuda.map(|cuda| cuda.cmp(value)),
             (Value::Driver(value), _) => Some(facts.driver.cmp(value)),
             (_, None) => return true,
-            (Value::Arch(value), Some(gpu)) => Some(gpu.arch.cmp(value)),
+            (Value::Arch(value), Some(gpu)) => gpu.arch.map(|arch| arch.cmp(value)),
             (Value::Brand(value), Some(gpu)) => Some(gpu.brand.to_ascii_lowercase().cmp(value)),
             (Value::Memory(amount, Unit::GB), Some(gpu)) if self.fits_the_box(*amount, gpu) => {
                 return true;

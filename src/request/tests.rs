@@ -29,7 +29,7 @@ fn holds(text: &str) -> bool {
         cuda: Some(&cuda),
         driver: &driver,
         gpu: Some(GpuFacts {
-            arch: &arch,
+            arch: Some(&arch),
             brand: "Tesla",
             memory: Some(81_559 << 20),
             model: "NVIDIA A100-SXM4-80GB",

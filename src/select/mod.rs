@@ -80,7 +80,7 @@ fn matches(selector: &Selector, device: &Device) -> bool {
     match (selector, device.mig) {
         (Selector::Index(index), None) => gpu.index == *index,
         (Selector::Uuid(start), None) => starts(&gpu.uuid, start),
-        (Selector::Bus(bus_id), None) => gpu.bus_id == *bus_id,
+        (Selector::Bus(bus_id), None) => gpu.bus_id == Some(*bus_id),
         (Selector::MigIndex { gpu: index, slot }, Some(mig)) => {
             (gpu.index, mig.slot) == (*index, *slot)
         }

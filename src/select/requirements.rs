@@ -37,7 +37,7 @@ pub fn facts<'a>(host: &'a Host, device: Option<Device<'a>>) -> Facts<'a> {
         cuda: host.cuda.as_ref(),
         driver: &host.driver,
         gpu: device.map(|device| GpuFacts {
-            arch: &device.gpu.arch,
+            arch: device.gpu.arch.as_ref(),
             brand: device.gpu.brand.name(),
             memory: device.memory(),
             model: &device.gpu.model,
@@ -64,7 +64,7 @@ fn explain(unmet: &Requirement, facts: &Facts, device: Option<Device>) -> String
         (_, Some(device)) => format!(
             "GPU {device} ({}) has arch {} and brand {}; choose another GPU or image",
             device.gpu.model,
-            device.gpu.arch,
+            device.gpu.arch_name(),
             device.gpu.brand.name()
         ),
     };

@@ -36,14 +36,21 @@ pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Optio
     let (count, among) =
         (first.count.unwrap_or(first.candidates.len()), Device::list(&first.candidates));
     log::debug!("{} asks for {count} of GPUs {among}, {}", holder.label, first.hold);
-    match run {
+    let (uuids, lease) = match run {
         _ if first.candidates.is_empty() => Ok((Vec::new(), None)),
         Some(run) => Ok((uuids(&first.candidates), run.join(&holder, &first)?)),
         None => {
             let ticket = Ticket::new(ledger, holder, caller.waiting)?;
             queue(resolved, ticket)
         }
+    }?;
+    // `rungpuctl run` asks for no part of the driver, and sets CUDA_VISIBLE_DEVICES itself.
+    if let Some(warning) = resolved.host.isolation_warning(uuids.len())
+        && !resolved.requested.request.capabilities.is_empty()
+    {
+        log::warn!("{warning}");
     }
+    Ok((uuids, lease))
 }
 
 fn queue(resolved: &mut Resolved, mut ticket: Ticket) -> Result<(Vec<String>, Option<Lease>)> {

@@ -97,7 +97,7 @@ impl Resolved {
     /// What a container with these devices gets. Without an image that is only the nodes.
     pub fn plan(&self, devices: &[Device], image: Option<Image>) -> Result<Plan> {
         let Requested { request, config, caller, .. } = &self.requested;
-        let nodes = (caller.find_nodes)(&plan::needs(request, devices), config)?;
+        let nodes = (caller.find_nodes)(&plan::needs(request, &self.host, devices), config)?;
         let Some(image) = image else { return Ok(Plan { nodes, ..Plan::default() }) };
         let (host, module_files) = (&self.host, &module::status_files());
         Ok(Plan::new(&Inputs { request, host, config, devices, module_files }, nodes, image))

@@ -93,9 +93,10 @@ fn behind(nodes: &[PathBuf], host: &Host) -> Vec<Selector> {
             Vec::from_iter(migs.map(|mig| Selector::MigIndex { gpu: gpu.index, slot: mig.slot }));
         if migs.is_empty() { vec![Selector::Index(gpu.index)] } else { migs }
     };
-    let has_node = |Minor(minor)| nodes.contains(&format!("/dev/nvidia{minor}").into());
+    let has_node = |path: String| nodes.contains(&path.into());
     // A missing GPU is named too, so that it is refused as its index would be.
-    let missing = host.missing.iter().filter(|gpu| gpu.minor.is_some_and(has_node));
-    let present = host.gpus.iter().filter(|gpu| has_node(gpu.minor)).flat_map(selectors);
+    let missing =
+        host.missing.iter().filter(|gpu| gpu.minor.map(Minor::node).is_some_and(has_node));
+    let present = host.gpus.iter().filter(|gpu| has_node(gpu.node())).flat_map(selectors);
     present.chain(missing.map(|gpu| Selector::Index(gpu.index))).collect()
 }

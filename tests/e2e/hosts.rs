@@ -231,16 +231,3 @@ fn kernels_without_the_new_mount_api() {
         }
     });
 }
-
-#[test]
-fn wsl2_and_jetson_are_recognised() {
-    Host::without_driver().run(|sim| {
-        write("/dev/dxg", "");
-        sim.bundle().gpus("all").refused(Way::Shim, &["this host is WSL2", "does not support"]);
-    });
-    Host::with_gpus(1).run(|sim| {
-        write("/etc/nv_tegra_release", "# R36");
-        sim.bundle().gpus("all").refused(Way::Hook, &["this host is a Jetson", "does not support"]);
-        assert_eq!(sim.bundle().output(Way::Shim, "gpus"), "none");
-    });
-}

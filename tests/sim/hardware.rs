@@ -195,7 +195,7 @@ fn mig_minors(host: &Host) -> String {
 }
 
 /// The lines that `c/nvml.c` reads.
-fn for_nvml(host: &Host) -> String {
+pub fn for_nvml(host: &Host) -> String {
     let (delay, persistent) = (host.nvml_delay.as_millis(), u8::from(host.is_persistent));
     let mut text = format!("driver {} {delay} {persistent}\n", host.cuda);
     for (index, gpu) in host.gpus.iter().enumerate() {

@@ -21,6 +21,7 @@ mod fixture;
 mod hardware;
 mod image;
 mod machine;
+pub mod platforms;
 mod shell;
 
 use std::cell::Cell;

@@ -44,13 +44,15 @@ fn gpus(host: &Host) -> String {
             &device,
             &device.model(),
             &size,
-            &gpu.arch,
+            &gpu.arch_name(),
             &gpu.node(),
-            &gpu.bus_id,
+            &gpu.bus_id.map_or("-".into(), |id| id.to_string()),
             &device.uuid(),
         ]);
     }
-    table.render() + &String::from_iter(host.missing.iter().map(|gpu| format!("{gpu}\n")))
+    let missing = host.missing.iter().map(|gpu| format!("{gpu}\n"));
+    let warning = host.isolation_warning(1).map(|warning| format!("\nNote that {warning}.\n"));
+    table.render() + &String::from_iter(missing.chain(warning))
 }
 
 fn files(host: &Host) -> String {
@@ -82,9 +84,9 @@ fn as_json(host: &Host) -> Value {
         json!({
             "index": gpu.index,
             "uuid": gpu.uuid,
-            "minor": gpu.minor.0,
+            "minor": gpu.real_minor(),
             "device": gpu.node(),
-            "bus_id": gpu.bus_id.to_string(),
+            "bus_id": gpu.bus_id.map(|id| id.to_string()),
             "model": gpu.model,
             "brand": gpu.brand.name(),
             "arch": gpu.arch,
@@ -102,6 +104,7 @@ fn as_json(host: &Host) -> Value {
     json!({
         "driver_version": host.driver,
         "cuda_version": host.cuda,
+        "isolated": host.isolates,
         "gpus": gpus.collect::<Value>(),
         "lost_gpus": host.lost().map(missing_as_json).collect::<Value>(),
         "forbidden_gpus": forbidden.map(missing_as_json).collect::<Value>(),

@@ -46,6 +46,8 @@ impl<'a> Finder<'a> {
                 Need::EveryMig(gpu) => self.every_mig(*gpu)?,
                 Need::ImexChannel(number) => self.provide(&Recipe::imex_channel(*number))?,
                 Need::Path(path) => self.add(path.to_str().and_then(|path| self.existing(path))),
+                Need::Present(path) => self.present(path)?,
+                Need::Matching(pattern) => self.matching(pattern)?,
                 Need::Existing { dir, prefix } => self.all_with_prefix(dir, prefix),
             }
         }
@@ -99,6 +101,22 @@ impl<'a> Finder<'a> {
         let minors = lines.filter_map(|line| text::number(line.split_whitespace().nth(1)?));
         self.found.later.extend(minors.map(|minor| DeviceNumber { major, minor }));
         self.found.caps_dir = Some(self.on_host(CAPS_DIR));
+        Ok(())
+    }
+
+    fn present(&mut self, path: &str) -> Result<()> {
+        let why = || format!("the GPU's device node {path} is missing; see `rungpuctl doctor`");
+        self.add([self.existing(path).with_context(why)?]);
+        Ok(())
+    }
+
+    fn matching(&mut self, pattern: &Path) -> Result<()> {
+        let root = glob::Pattern::escape(&self.root.to_string_lossy());
+        let pattern = format!("{}{}", root.trim_end_matches('/'), pattern.display());
+        for source in glob::glob(&pattern)?.flatten() {
+            let path = Path::new("/").join(source.strip_prefix(self.root)?);
+            self.add(path.to_str().and_then(|path| self.existing(path)));
+        }
         Ok(())
     }
 

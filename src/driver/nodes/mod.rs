@@ -37,6 +37,10 @@ pub enum Need {
     ImexChannel(u32),
     /// A node that a CDI spec lists, if the host has it.
     Path(PathBuf),
+    /// A node that is not ours to make, and without which a GPU is of no use.
+    Present(String),
+    /// Whatever the host has under a path with wildcards.
+    Matching(PathBuf),
     /// Whatever the host has in a directory under names with this prefix.
     Existing {
         dir: &'static str,

@@ -4,35 +4,39 @@
 //! hangs on a broken one.
 
 mod raw;
+mod sparse;
 mod topology;
 
 use std::mem::ManuallyDrop;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
-use super::libraries::{CUDA, Library, NVML};
+pub use sparse::describe as describe_sparsely;
+
+use super::libraries::{CUDA, Library, NVML, path_of};
+use super::{Deadline, cuda};
 use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor};
-use crate::linux::elf::Abi;
 use crate::linux::sys::child;
 use crate::version::Version;
 
 #[derive(Deserialize, Serialize)]
 pub struct Report {
+    pub driver: Option<Version>,
     pub cuda: Option<Version>,
     /// One for each GPU that NVML counts.
     pub gpus: Vec<Result<Gpu, Fault>>,
 }
 
-/// `spent` is the part of `limit` that has gone by already.
-pub fn ask(libraries: &[Library], limit: Duration, spent: Duration) -> Result<Report> {
+type Describe = fn(&Nvml, u32) -> Result<Gpu, NvmlError>;
+
+pub fn ask(libraries: &[Library], describe: Describe, deadline: Deadline) -> Result<Report> {
     let path = path_of(libraries, NVML).context("libnvidia-ml is not installed")?;
-    let answer = child::run_isolated(limit.saturating_sub(spent), || {
-        report(path, path_of(libraries, CUDA)).map_err(|error| match error {
+    let answer = child::run_isolated(deadline.left(), || {
+        report(path, path_of(libraries, CUDA), describe).map_err(|error| match error {
             NvmlError::NoPermission => anyhow!(
                 "this process has no permission to use the driver; check its cgroup, and the \
                  owner and mode of /dev/nvidiactl"
@@ -45,17 +49,12 @@ pub fn ask(libraries: &[Library], limit: Duration, spent: Duration) -> Result<Re
         format!(
             "NVML did not answer within {} (nvml-timeout in rungpu's config); turn on persistence \
              mode with `nvidia-smi -pm 1`, or look for a hung GPU in `dmesg`",
-            humantime::format_duration(limit)
+            humantime::format_duration(deadline.limit)
         )
     })
 }
 
-fn path_of<'a>(libraries: &'a [Library], stem: &str) -> Option<&'a Path> {
-    let library = libraries.iter().find(|l| l.stem() == stem && l.abi == Abi::NATIVE)?;
-    Some(&library.path)
-}
-
-fn report(library: &Path, libcuda: Option<&Path>) -> Result<Report, NvmlError> {
+fn report(library: &Path, libcuda: Option<&Path>, describe: Describe) -> Result<Report, NvmlError> {
     // Exiting lets go of the GPUs just as well as a shutdown, and after the answer is out.
     let nvml = &ManuallyDrop::new(Nvml::builder().lib_path(library.as_os_str()).init()?);
     // NVML asks libcuda for the CUDA version, and the loader may not know where that is.
@@ -69,10 +68,11 @@ fn report(library: &Path, libcuda: Option<&Path>) -> Result<Report, NvmlError> {
     };
     let mut gpus = Vec::from_iter((0..nvml.device_count()?).map(describe));
     topology::add_links(nvml, gpus.iter_mut().flatten().collect());
-    Ok(Report { cuda: cuda.map(|number| Version::new(number / 1000, number % 1000 / 10)), gpus })
+    let driver = nvml.sys_driver_version().ok().and_then(|text| Version::parse(&text));
+    Ok(Report { driver, cuda: cuda.map(cuda::version_of), gpus })
 }
 
-fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
+pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
     let device = nvml.device_by_index(index)?;
     let arch = device.cuda_compute_capability()?;
     let has_mig = optional(device.mig_mode())?.is_some_and(|mode| mode.current == 1);
@@ -80,10 +80,11 @@ fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         index,
         minor: Minor(device.minor_number()?),
         uuid: device.uuid()?,
-        bus_id: BusId::parse(&device.pci_info()?.bus_id).ok_or(NvmlError::Unknown)?,
+        nodes: None,
+        bus_id: Some(BusId::parse(&device.pci_info()?.bus_id).ok_or(NvmlError::Unknown)?),
         model: device.name()?,
         brand: Brand(optional(raw::brand(&device))?.unwrap_or(0)),
-        arch: Version::new(arch.major, arch.minor),
+        arch: Some(Version::new(arch.major, arch.minor)),
         memory: memory(&device)?,
         links: Vec::new(),
         is_persistent: optional(device.is_in_persistent_mode())?.unwrap_or(false),

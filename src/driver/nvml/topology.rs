@@ -21,7 +21,7 @@ pub fn add_links(nvml: &Nvml, gpus: Vec<&mut Gpu>) {
         Vec::from_iter(gpus.iter().map(|gpu| (gpu.index, gpu.minor, gpu.bus_id, ends(gpu.index))));
     for (gpu, (.., ours)) in gpus.into_iter().zip(&all) {
         for (index, minor, bus_id, theirs) in all.iter().filter(|other| other.0 != gpu.index) {
-            let direct = ours.others.iter().map(|end| u8::from(end == bus_id)).sum::<u8>();
+            let direct = ours.others.iter().map(|end| u8::from(Some(*end) == *bus_id)).sum::<u8>();
             let nvlinks = direct + ours.switches.min(theirs.switches);
             let pcie = pcie(nvml, gpu.index, *index).unwrap_or(0);
             gpu.links.push((*minor, Link { nvlinks, pcie }));

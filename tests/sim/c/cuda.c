@@ -2,7 +2,8 @@
  *
  * So the numbers that come back depend on the text of the kernel and on how it is launched. It
  * needs a GPU whose node it may open. /run/sim/... is out of reach in a container, so faults are
- * compiled in: with IDLE a launch does nothing, and with CRASH it raises SIGSEGV.
+ * compiled in: with IDLE a launch does nothing, and with CRASH it raises SIGSEGV. With NODE, that is
+ * the only node that it needs.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -28,6 +29,10 @@ int cuGetErrorName(int error, const char **name)
 
 int cuInit(unsigned flags)
 {
+#ifdef NODE
+    if (open(NODE, O_RDWR) < 0 && errno == ENXIO)
+        return OK;
+#endif
     for (int minor = 0; minor < 32 && !flags; minor++) {
         char node[NAME];
         snprintf(node, sizeof node, "/dev/nvidia%d", minor);
@@ -35,6 +40,19 @@ int cuInit(unsigned flags)
             return OK;
     }
     return NO_DEVICE;
+}
+
+/* rungpu asks these only where there is no NVML, so they describe a Jetson Xavier. */
+int cuDriverGetVersion(int *version) { return *version = 11040, OK; }
+int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, (size_t)size, "Xavier"), device; }
+int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = (size_t)31 << 30, device; }
+int cuDeviceGetAttribute(int *out, int which, int device) { return *out = which == 75 ? 7 : which == 76 ? 2 : 0, device; }
+
+int cuDeviceGetUuid(char *uuid, int device)
+{
+    for (char i = 0; i < 16; i++)
+        uuid[(int)i] = i;
+    return device;
 }
 
 int cuDeviceGet(int *device, int ordinal) { return (*device = ordinal) ? INVALID_VALUE : OK; }

@@ -2,6 +2,9 @@
  *
  * It takes the machine from /run/sim/nvml, which hardware.rs writes, and adds a byte to
  * /run/sim/nvml-loads each time it is initialised.
+ *
+ * With SPARSE it is that of WSL2 or a Jetson: it needs no module, and knows no minor of a GeForce.
+ * A GPU on bus 0 has no PCI address.
  */
 #include <errno.h>
 #include <stdio.h>
@@ -10,6 +13,10 @@
 #include <unistd.h>
 
 const char sim_identity[] = "libnvidia-ml " VERSION;
+
+#ifndef SPARSE
+#define SPARSE 0
+#endif
 
 enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
 enum { LOST = 15, VERSION_MISMATCH = 18 };
@@ -76,7 +83,7 @@ int nvmlInit_v2(void)
         fclose(file);
         if (!matches)
             return VERSION_MISMATCH;
-    } else if (access("/proc/driver/nvidia", F_OK) != 0) {
+    } else if (!SPARSE && access("/proc/driver/nvidia", F_OK) != 0) {
         return NOT_LOADED;
     }
     if (access("/run/sim/when-nvml-starts", F_OK) == 0 && system("sh /run/sim/when-nvml-starts") != 0)
@@ -128,12 +135,12 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **out)
 int nvmlDeviceGetPersistenceMode(const struct device *d, unsigned *out) { return d ? number(out, persistent) : INVALID; }
 int nvmlDeviceGetUUID(const struct device *d, char *out, unsigned n) { return text(out, n, d->uuid); }
 int nvmlDeviceGetName(const struct device *d, char *out, unsigned n) { return text(out, n, d->name); }
-int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return number(out, d->minor); }
+int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return SPARSE && d->brand == 5 ? UNSUPPORTED : number(out, d->minor); }
 int nvmlDeviceGetBrand(const struct device *d, unsigned *out) { return number(out, d->brand); }
 
 int nvmlDeviceGetPciInfo_v3(const struct device *d, char *out)
 {
-    return text(out + BUS_ID_OFFSET, BUS_ID_SIZE, d->bus);
+    return strcmp(d->bus, "00000000:00:00.0") == 0 ? UNSUPPORTED : text(out + BUS_ID_OFFSET, BUS_ID_SIZE, d->bus);
 }
 
 int nvmlDeviceGetCudaComputeCapability(const struct device *d, unsigned *major, unsigned *minor)

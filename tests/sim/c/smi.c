@@ -1,5 +1,5 @@
 /* A stand-in for nvidia-smi. Like the real one it needs the driver's libnvidia-ml, and lists
- * the GPUs whose nodes it can open. */
+ * the GPUs whose nodes it can open. Without a module it prints LIST, if it can open NODE. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -14,6 +14,10 @@ int main(void)
         return 1;
     }
     printf("Simulated driver: %s\n", (const char *)dlsym(nvml, "sim_identity"));
+#ifdef NODE
+    if (open(NODE, O_RDWR) < 0 && errno == ENXIO)
+        fputs(LIST, stdout);
+#endif
     glob_t found;
     if (glob("/proc/driver/nvidia/gpus/*/information", 0, NULL, &found) != 0)
         return 0;

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::findings::Check;
 use crate::config::{Config, Loaded};
-use crate::driver::{Host, Mismatch, Refresh, module};
+use crate::driver::{Host, Mismatch, Refresh, Source, Unusable};
 use crate::engine::Engine;
 use crate::gpu::{Device, Fault, Gpu};
 use crate::linux::cgroupfs::Cgroupfs;
@@ -47,14 +47,13 @@ pub fn cgroups(mut check: Check) {
 
 /// Says whether it is loaded.
 pub fn module(mut check: Check, config: &Config) -> bool {
-    let Ok(version) = module::version(config) else {
-        let other_platform = module::refuse_other_platforms().err().map(|why| why.to_string());
-        let why = other_platform.as_deref().unwrap_or("the nvidia module is not loaded");
-        check.error(why, "modprobe nvidia");
-        return false;
-    };
-    check.ok(version);
-    true
+    let source = Source::detect(config);
+    match source.as_ref().map_err(|error| error.downcast_ref::<Unusable>()) {
+        Ok(source) => check.ok(source),
+        Err(Some(unusable)) => check.error(unusable, unusable.command),
+        Err(None) => check.error("the nvidia module is not loaded", "modprobe nvidia"),
+    }
+    source.is_ok()
 }
 
 pub fn libraries(mut check: Check, config: &Config) -> Option<Host> {
@@ -62,7 +61,8 @@ pub fn libraries(mut check: Check, config: &Config) -> Option<Host> {
     match &host {
         Ok(host) => check.ok(format!("{} of version {}", host.libraries.len(), host.driver)),
         Err(error) if error.is::<Mismatch>() => check.error(error, "reboot"),
-        Err(error) => check.error(error, "nvidia-smi"),
+        Err(error) => check
+            .error(error, error.downcast_ref().map_or("nvidia-smi", |it: &Unusable| it.command)),
     }
     host.ok()
 }
@@ -81,6 +81,13 @@ pub fn gpus(mut check: Check, host: &Host) {
     }
     if host.gpus.is_empty() && host.missing.is_empty() {
         check.error("the driver finds no GPU", "lspci -k -d 10de:");
+    }
+    if let Some(warning) = host.isolation_warning(1) {
+        check.warning(warning, "rungpuctl explain -e RUNGPU_COUNT=1");
+    }
+    if host.gpus.iter().any(|gpu| gpu.uuid == Gpu::UNKNOWN_UUID) {
+        let message = "neither NVML nor libcuda describes the GPU, so CUDA may not work";
+        check.warning(message, "rungpuctl selftest");
     }
     check.ok(format!("{} answer", host.gpus.len()));
 }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::Loaded;
-use crate::driver::{Host, Refresh};
+use crate::driver::{DriverFile, Host, Refresh};
 use crate::gpu::Device;
 use crate::lease::{self, Lease, Ledger, Life};
 use crate::linux::user;
@@ -64,13 +64,17 @@ fn compare_with_smi(host: &Host) -> Result<String> {
     if let Some(gpu) = host.lost().next() {
         bail!("{gpu}");
     }
-    let smi = host.files.iter().find(|file| file.name.ends_with("nvidia-smi"));
-    let smi = smi.ok_or(Skip("nvidia-smi is not installed".into()))?;
+    let smi = smi(host)?;
     let links = running::driver_links(host)?;
     let listed =
         probe::listed_by_smi(Command::new(&smi.path).env("LD_LIBRARY_PATH", links.path()))?;
     expect_listed(&listed, host.devices())?;
     Ok("it lists the same GPUs as rungpu".into())
+}
+
+fn smi(host: &Host) -> Result<&DriverFile> {
+    let smi = host.files.iter().find(|file| file.name.ends_with("nvidia-smi"));
+    Ok(smi.ok_or(Skip("nvidia-smi is not installed".into()))?)
 }
 
 fn kernel_on_host(host: &Host, loaded: &Loaded) -> Result<String> {
@@ -96,6 +100,7 @@ fn plain_container(loaded: &Loaded) -> Result<((), String)> {
 struct Container<'a> {
     probe: Probe,
     gpu: Device<'a>,
+    host: &'a Host,
 }
 
 impl<'a> Container<'a> {
@@ -110,7 +115,7 @@ impl<'a> Container<'a> {
         let mut records = entries.iter().flat_map(|entry| &entry.record);
         let record = records.find(|record| record.id.as_ref() == Some(&probe.id));
         match select::by_uuids(&record.context("the container has no lease")?.devices, host)?[..] {
-            [gpu] => Ok(Self { probe, gpu }),
+            [gpu] => Ok(Self { probe, gpu, host }),
             ref gpus => bail!("RUNGPU_COUNT=1 was given {} GPUs", gpus.len()),
         }
     }
@@ -126,12 +131,18 @@ fn driver_loads<'c, 'a>(container: &'c Container<'a>) -> Result<(&'c Container<'
     Ok((container, "libcuda loads, and cuInit succeeds".into()))
 }
 
-fn smi_sees_its_own(Container { probe, gpu }: &Container) -> Result<String> {
+fn smi_sees_its_own(Container { probe, gpu, host }: &Container) -> Result<String> {
+    if !host.isolates {
+        let listed = smi(host).and(probe.found(Check::Smi))?;
+        ensure!(listed.contains(&gpu.gpu.uuid), "nvidia-smi -L: it lists only {listed:?}");
+        return Ok(format!("it lists GPU {gpu}"));
+    }
     expect_listed(probe.found(Check::Smi)?, [gpu.gpu.whole(), *gpu].into_iter())?;
     Ok(format!("it lists GPU {gpu} and no other"))
 }
 
-fn no_other_opens(Container { probe, gpu }: &Container) -> Result<String> {
+fn no_other_opens(Container { probe, gpu, host }: &Container) -> Result<String> {
+    ensure!(host.isolates, Skip("this kind of host does not keep GPUs apart".into()));
     let (open, own) = (probe.found(Check::Open)?, gpu.gpu.minor.0.to_string());
     if let Some(other) = open.iter().find(|minor| **minor != own) {
         bail!("open: the container may open /dev/nvidia{other}, which it was not given");

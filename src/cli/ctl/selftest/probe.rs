@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cli::print;
 use crate::driver::cuda::Cuda;
+use crate::gpu;
 use crate::linux::sys::child;
 
 pub const COMMAND: &str = "selftest-probe";
@@ -70,8 +71,8 @@ pub fn listed_by_smi(smi: &mut Command) -> Result<Vec<String>> {
         let output = smi.arg("-L").stdin(Stdio::null()).output().context("nvidia-smi")?;
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|s| String::from_utf8_lossy(s));
         ensure!(output.status.success(), "nvidia-smi -L: {}", format!("{stderr}{stdout}").trim());
-        let uuid = |line: &str| Some(line.split_once("(UUID: ")?.1.split_once(')')?.0.to_owned());
-        Ok(stdout.lines().filter_map(uuid).collect())
+        let uuids = stdout.lines().filter_map(|line| line.split_once("(UUID: ")?.1.split_once(')'));
+        Ok(uuids.map(|(uuid, _)| gpu::with_prefix(uuid)).collect())
     })
 }
 

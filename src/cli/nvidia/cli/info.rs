@@ -23,8 +23,8 @@ fn values(gpu: &Gpu) -> [String; 7] {
         gpu.model.clone(),
         gpu.brand.name().into(),
         gpu.uuid.clone(),
-        format!("{:0>16}", gpu.bus_id.to_string()),
-        gpu.arch.to_string(),
+        format!("{:0>16}", gpu.bus_id.unwrap_or_default().to_string()),
+        gpu.arch_name().into(),
     ]
 }
 
