@@ -64,7 +64,7 @@ fn files(host: &Host) -> String {
         let extra = if library.abi == Abi::I386 { " and compat32" } else { "" };
         table.row([&library.path.display(), &(shown(given_to(library)) + extra)]);
     }
-    for file in &host.files {
+    for file in host.files.iter().filter(|file| file.points_to.is_none()) {
         table.row([&file.path.display(), &shown(place_of(file).0)]);
     }
     table.render()

@@ -58,7 +58,7 @@ enum Cdi {
         output: Option<PathBuf>,
         #[arg(long, value_parser = ["yaml", "json"], default_value = "yaml")]
         format: String,
-        #[arg(long, alias = "discovery-mode", value_parser = ["auto", "nvml"])]
+        #[arg(long, alias = "discovery-mode", value_parser = ["auto", "nvml", "wsl", "csv"])]
         mode: Option<String>,
         /// Both are always used
         #[arg(long, value_parser = ["index", "uuid"])]

@@ -79,7 +79,7 @@ fn nodes(driver_root: &Path) -> Result<String> {
     roots.dedup();
     for root in roots {
         let dev = glob::Pattern::escape(&root.join("dev").to_string_lossy());
-        for names in ["nvidia*", "nvidia*/*", "dri/*"] {
+        for names in ["nvidia*", "nvidia*/*", "dri/*", "dxg", "nvgpu/*/*", "nvhost*", "nvmap"] {
             for path in glob::glob(&format!("{dev}/{names}"))?.flatten() {
                 let Some(node) = path.metadata().ok().filter(|node| !node.is_dir()) else {
                     continue;
