@@ -38,11 +38,11 @@ pub struct Host {
     /// The newest CUDA that the driver supports.
     pub cuda: Option<Version>,
     pub root: PathBuf,
-    /// Whether each GPU has a node of its own, by which the kernel keeps it from containers. If
-    /// not, each GPU lists its [nodes](Gpu::nodes), and nothing is hidden from a container.
-    pub isolates: bool,
-    /// Whether an image's newer libcuda can work with this driver.
-    pub takes_compat: bool,
+    /// Whether the GPUs have [nodes](Gpu::nodes) in common, so that the kernel cannot keep them
+    /// apart. Nothing is then hidden from a container.
+    pub shares_nodes: bool,
+    /// Whether an image's newer libcuda can never work with this kind of driver.
+    pub lacks_compat: bool,
     pub gpus: Vec<Gpu>,
     pub missing: Vec<MissingGpu>,
     pub libraries: Vec<Library>,
@@ -113,13 +113,11 @@ impl Host {
             driver: driver.clone(),
             cuda: report.cuda,
             root: config.driver_root.clone(),
-            isolates: true,
-            takes_compat: true,
             gpus,
             missing,
             libraries,
             files,
-            extra_files: Vec::new(),
+            ..Self::default()
         })
     }
 
@@ -137,9 +135,9 @@ impl Host {
         }
     }
 
-    /// What whoever is given `devices` must know, if they can use other GPUs too.
+    /// What a container with this many devices must be told, if it can reach further GPUs.
     pub fn isolation_warning(&self, devices: usize) -> Option<&'static str> {
-        (!self.isolates && (1..self.gpus.len()).contains(&devices)).then_some(
+        (self.shares_nodes && (1..self.gpus.len()).contains(&devices)).then_some(
             "this host cannot keep GPUs apart, so a container that is given one may reach the \
              others; set CUDA_VISIBLE_DEVICES in it to the GPUs that it was given",
         )

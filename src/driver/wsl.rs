@@ -70,13 +70,13 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
         driver: report.driver.context("NVML does not say which version the driver is")?,
         cuda: report.cuda,
         root: config.driver_root.clone(),
-        isolates: false,
-        takes_compat: false,
+        shares_nodes: true,
+        lacks_compat: true,
         gpus,
         missing,
         libraries,
         files,
-        extra_files: Vec::new(),
+        ..Host::default()
     })
 }
 

@@ -22,7 +22,7 @@ struct Note {
 pub fn obstacle_for(inputs: &Inputs, compat: &Compat) -> Option<String> {
     let obstacle = if !inputs.config.cuda_compat {
         Some("cuda-compat is off in the config".into())
-    } else if !inputs.host.takes_compat {
+    } else if inputs.host.lacks_compat {
         Some("this host's kind of driver has no forward compatibility".into())
     } else if !inputs.wants(Capabilities::CUDA) {
         Some("that takes the capability compute or video".into())

@@ -13,7 +13,7 @@ const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
 /// The device nodes that a container with these devices needs.
 pub fn needs(request: &Request, host: &Host, devices: &[Device]) -> Vec<Need> {
     let existing = |dir, prefix| Need::Existing { dir, prefix };
-    let mut needs = if host.isolates { of_module(request, devices) } else { Vec::new() };
+    let mut needs = if host.shares_nodes { Vec::new() } else { of_module(request, devices) };
     for list in gpus(devices).flat_map(|gpu| &gpu.nodes) {
         let extra = list.extra.iter().filter(|_| request.features.contains(&Feature::ExtraFiles));
         needs.push(Need::Present(list.main.clone()));
@@ -74,7 +74,7 @@ pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
         }
     }
     steps.extend(nodes.caps_dir.iter().map(|dir| Step::bind(dir, CAPS_DIR, Access::DeviceDir)));
-    if !inputs.host.isolates {
+    if inputs.host.shares_nodes {
         return steps;
     }
     if let Some(dir) = &image.proc_dir {

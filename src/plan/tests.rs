@@ -19,6 +19,7 @@ fn host() -> Host {
         needed: needed.iter().map(ToString::to_string).collect(),
         abi,
         added: false,
+        home: None,
     };
     let libraries: [(_, _, &[&str]); 5] = [
         ("libcuda", Abi::NATIVE, &[]),
@@ -63,9 +64,16 @@ fn capabilities_choose_the_nodes() {
     for (capabilities, expected) in [
         ("utility", vec![control(), own()]),
         ("compute", vec![control(), uvm(true), own()]),
-        ("graphics", vec![control(), uvm(false), Need::Modeset, own(), Need::Drm(gpu.bus_id)]),
+        (
+            "graphics",
+            vec![control(), uvm(false), Need::Modeset, own(), Need::Drm(gpu.bus_id.unwrap())],
+        ),
     ] {
-        assert_eq!(needs(&request(capabilities), &[gpu.whole()]), expected, "{capabilities}");
+        assert_eq!(
+            needs(&request(capabilities), &host(), &[gpu.whole()]),
+            expected,
+            "{capabilities}"
+        );
     }
 }
 

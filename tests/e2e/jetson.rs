@@ -76,6 +76,7 @@ fn the_one_gpu_is_named_and_leased_like_any_other() {
 fn doctor_list_explain_and_selftest_describe_a_board_with_nvml() {
     Host::without_driver().run(|_| {
         platforms::jetson(Board::Orin);
+        assert!(sh("rungpuctl report").contains("\n/dev/nvmap "));
         let doctor = sh("rungpuctl doctor");
         assert!(doctor.contains("Jetson") && !doctor.contains("modprobe"), "{doctor}");
         assert!(!doctor.contains("warning"), "{doctor}");

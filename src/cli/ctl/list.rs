@@ -104,7 +104,7 @@ fn as_json(host: &Host) -> Value {
     json!({
         "driver_version": host.driver,
         "cuda_version": host.cuda,
-        "isolated": host.isolates,
+        "isolated": !host.shares_nodes,
         "gpus": gpus.collect::<Value>(),
         "lost_gpus": host.lost().map(missing_as_json).collect::<Value>(),
         "forbidden_gpus": forbidden.map(missing_as_json).collect::<Value>(),

@@ -132,7 +132,7 @@ fn driver_loads<'c, 'a>(container: &'c Container<'a>) -> Result<(&'c Container<'
 }
 
 fn smi_sees_its_own(Container { probe, gpu, host }: &Container) -> Result<String> {
-    if !host.isolates {
+    if host.shares_nodes {
         let listed = smi(host).and(probe.found(Check::Smi))?;
         ensure!(listed.contains(&gpu.gpu.uuid), "nvidia-smi -L: it lists only {listed:?}");
         return Ok(format!("it lists GPU {gpu}"));
@@ -142,7 +142,7 @@ fn smi_sees_its_own(Container { probe, gpu, host }: &Container) -> Result<String
 }
 
 fn no_other_opens(Container { probe, gpu, host }: &Container) -> Result<String> {
-    ensure!(host.isolates, Skip("this kind of host does not keep GPUs apart".into()));
+    ensure!(!host.shares_nodes, Skip("this kind of host does not keep GPUs apart".into()));
     let (open, own) = (probe.found(Check::Open)?, gpu.gpu.minor.0.to_string());
     if let Some(other) = open.iter().find(|minor| **minor != own) {
         bail!("open: the container may open /dev/nvidia{other}, which it was not given");
