@@ -26,7 +26,6 @@ const WITHOUT_MEANING: &[&str] = &[
     "nvidia-container-cli.no-cgroups",
     "nvidia-container-runtime.debug",
     "nvidia-container-runtime.log-level",
-    "nvidia-container-runtime.modes.csv.mount-spec-path",
     "nvidia-container-runtime-hook.path",
     "nvidia-container-runtime-hook.skip-mode-detection",
     "nvidia-ctk.path",
@@ -106,6 +105,9 @@ impl Translation {
                 self.set("cuda-compat", false)
             }
             ("mode", Some("legacy")) => self.reading = Some(Reading::Plain),
+            ("mode", Some("csv")) => self.set("platform", "jetson"),
+            ("modes.csv.mount-spec-path", Some("")) => {}
+            ("modes.csv.mount-spec-path", _) => self.set("csv-dir", value),
             ("mode", Some("cdi")) => self.is_cdi_mode = true,
             ("mode", Some("auto" | "jit-cdi" | "")) => {}
             ("modes.cdi.annotation-prefixes", _) => {

@@ -109,7 +109,7 @@ impl Resolved {
     pub fn plan(&self, devices: &[Device], image: Option<Image>) -> Result<Plan> {
         let (Requested { container, request, config, caller }, host) =
             (&self.requested, &self.host);
-        let mut nodes = (caller.find_nodes)(&plan::needs(request, devices), config)?;
+        let mut nodes = (caller.find_nodes)(&plan::needs(request, host, devices), config)?;
         let mut withdrawn = Vec::new();
         if !request.nodes.is_empty() {
             let of_gpus = Nodes::preview(&plan::needs_of_all_gpus(host), config)?.nodes;

@@ -4,6 +4,7 @@
 mod sim;
 
 mod allocator;
+mod boot;
 mod bundles;
 mod cache;
 mod callers;
@@ -20,6 +21,7 @@ mod files;
 mod health;
 mod hosts;
 mod images;
+mod jetson;
 mod layouts;
 mod loader;
 mod manual;
@@ -37,3 +39,4 @@ mod snapshots;
 mod stress;
 mod trust;
 mod ways;
+mod wsl;

@@ -35,6 +35,10 @@ pub enum Need {
     /// Access to every MIG device that this GPU has, or may get.
     EveryMig(Minor),
     ImexChannel(u32),
+    /// A node that is not ours to make, and without which a GPU is of no use.
+    Present(String),
+    /// Whatever the host has under a path with wildcards.
+    Matching(PathBuf),
     /// Whatever the host has in a directory under names with this prefix.
     Existing {
         dir: &'static str,
