@@ -45,6 +45,17 @@ pub fn init(options: Options, journal: bool) {
     let _ = log::set_logger(LOGGER.get_or_init(|| Logger { options, journal, file }));
 }
 
+/// syslog's priority for news that is no fault, from the facility `daemon`.
+pub const NOTICE: u8 = 29;
+
+pub fn to_system_log(priority: u8, message: &str) {
+    if let Ok(socket) = UnixDatagram::unbound()
+        && socket.set_nonblocking(true).is_ok()
+    {
+        let _ = socket.send_to(format!("<{priority}>{message}").as_bytes(), "/dev/log");
+    }
+}
+
 static DEBUG_LOG: OnceLock<File> = OnceLock::new();
 
 /// From now on, appends every message to this file too.
@@ -110,12 +121,8 @@ impl log::Log for Logger {
         if record.level() == Level::Error || record.target() == TO_USER || !logged {
             let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
         }
-        if self.journal
-            && record.level() <= Level::Warn
-            && let Ok(socket) = UnixDatagram::unbound()
-            && socket.set_nonblocking(true).is_ok()
-        {
-            let _ = socket.send_to(format!("<{priority}>{message}").as_bytes(), "/dev/log");
+        if self.journal && record.level() <= Level::Warn {
+            to_system_log(priority, &message);
         }
     }
 

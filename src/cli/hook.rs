@@ -73,12 +73,19 @@ fn read_state() -> Result<State> {
 /// `grant` is what the shim has decided, if the container was created through it.
 pub fn prestart(loaded: &Loaded, grant: Option<Grant>, reading: Reading) -> Result<()> {
     let state = read_state()?;
-    serve(&state, loaded, grant, reading).inspect_err(|error| failures::record(&state.id, error))
+    let spec = grant.as_ref().map_or(SPEC_NAME.into(), |grant| grant.spec.clone());
+    let served = serve(&state, &spec, loaded, grant, reading);
+    served.inspect_err(|error| failures::record(&state.id, &state.bundle, &spec, error))
 }
 
-fn serve(state: &State, loaded: &Loaded, grant: Option<Grant>, reading: Reading) -> Result<()> {
-    let (spec, was_granted) =
-        (grant.as_ref().map_or(Path::new(SPEC_NAME), |grant| &grant.spec), grant.is_some());
+fn serve(
+    state: &State,
+    spec: &Path,
+    loaded: &Loaded,
+    grant: Option<Grant>,
+    reading: Reading,
+) -> Result<()> {
+    let was_granted = grant.is_some();
     let container = Bundle::open(&state.bundle, spec)?.container(&state.id)?;
     let caller = grant.map_or_else(|| Caller::hook(reading), Caller::after_shim);
     match start::read(&container, caller, loaded)? {

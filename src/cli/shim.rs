@@ -1,8 +1,10 @@
 //! `rungpu`: runc, after the bundle has been given its GPUs.
 
+use super::print;
 use std::convert::Infallible;
 use std::env;
 use std::ffi::OsString;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -20,6 +22,13 @@ use crate::oci::runtime::{self, Action, Call};
 use crate::request::{Reading, Request};
 use crate::start::{self, Caller, failures};
 
+const ABOUT: &str = "\
+rungpu is a container runtime that gives containers NVIDIA GPUs. It takes the command line of runc,
+adds the GPUs that a bundle asks for with NVIDIA_VISIBLE_DEVICES or RUNGPU_COUNT, and hands over to
+the real runtime. To set it up with an engine, see `rungpuctl --help`.
+
+";
+
 /// Becomes the runtime, unless it fails.
 pub fn main(usual: Reading) -> Result<Infallible> {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
@@ -33,10 +42,14 @@ pub fn main(usual: Reading) -> Result<Infallible> {
     match call.action {
         Action::Create | Action::Run => {
             prepare_bundle(call, &runtime, &config, config.nvidia.reading.unwrap_or(usual))
-                .inspect_err(|error| failures::record(&call.id, error))?
+                .inspect_err(|error| failures::record(&call.id, &call.bundle, &call.spec, error))?
         }
         Action::Restore => refuse_gpus(call, &config)?,
         Action::Other => {}
+    }
+    if args.first().is_some_and(|arg| arg == "--help" || arg == "-h" || arg == "help") {
+        print(&format!("{ABOUT}What follows is the help of {}.\n\n", runtime.display()))?;
+        io::stdout().flush()?;
     }
     let error = Command::new(&runtime).args(args).exec();
     Err(error).with_context(|| format!("cannot run {}", runtime.display()))
@@ -47,7 +60,9 @@ fn prepare_bundle(call: &Call, runtime: &Path, loaded: &Loaded, usual: Reading) 
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     bundle.revoke()?;
     let container = bundle.container(&call.id)?;
-    let Some(reading) = start::reading_for(&container, usual) else { return bundle.save() };
+    let Some(reading) = start::reading_for(&container, loaded.lenient(), usual) else {
+        return bundle.save();
+    };
     let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
     let Some(requested) = start::read(&container, caller, loaded)? else { return bundle.save() };
     ensure!(
@@ -61,7 +76,7 @@ fn prepare_bundle(call: &Call, runtime: &Path, loaded: &Loaded, usual: Reading) 
     );
     // The hook would refuse a root that is missing, or is the host's.
     Rootfs::path(&container)?;
-    let (hook, is_chosen_by_us) = (super::hook_entry(loaded)?, requested.request.claim.assigns());
+    let hook = super::hook_entry(loaded)?;
 
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
@@ -75,7 +90,7 @@ fn prepare_bundle(call: &Call, runtime: &Path, loaded: &Loaded, usual: Reading) 
     grant.reading = reading;
     let extras = &assignment.resolved.extras;
     grant.add(extras, start::foreign_hooks(extras));
-    if is_chosen_by_us && !grant.devices.is_empty() {
+    if assignment.resolved.requested.request.claim.assigns() && !grant.devices.is_empty() {
         grant.announce();
     }
     bundle.grant(&container, &plan, grant, hook)?;

@@ -1,5 +1,6 @@
 //! The `[allocator]` table of the config.
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -7,7 +8,7 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::request::{DeviceList, Hold, Request};
-use crate::text;
+use crate::text::{self, Quoted};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -22,6 +23,39 @@ pub struct Allocator {
     pub max_wait: Duration,
     /// Whether a count asks NVML which GPUs are computing.
     pub avoid_busy: bool,
+    /// Whether Docker's `--gpus N` is a count.
+    pub engine_counts: bool,
+    /// What `all` means where neither a count nor a hold is given.
+    pub default_count: Option<NonZeroUsize>,
+    pub require_owner: bool,
+    pub order: Order,
+    /// How long a job has between SIGTERM and SIGKILL.
+    #[serde(deserialize_with = "super::duration")]
+    pub grace: Duration,
+    /// The admin's pool, where `pool` is a user's own.
+    #[serde(skip)]
+    pub system_pool: Option<DeviceList>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum Order {
+    #[default]
+    Arrival,
+    /// First the waiter whose owner holds least.
+    Fair,
+}
+
+impl TryFrom<String> for Order {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "arrival" => Ok(Self::Arrival),
+            "fair" => Ok(Self::Fair),
+            _ => Err(format!("the order is `arrival` or `fair`, not {}", Quoted(&text))),
+        }
+    }
 }
 
 impl Default for Allocator {
@@ -32,15 +66,45 @@ impl Default for Allocator {
             allow_holds: Hold::ALL.into(),
             max_wait: Duration::from_secs(100),
             avoid_busy: false,
+            engine_counts: false,
+            default_count: None,
+            require_owner: false,
+            order: Order::Arrival,
+            grace: Duration::from_secs(30),
+            system_pool: None,
         }
     }
 }
 
 impl Allocator {
+    /// Puts the admin's settings beneath a user's own, which can only make them stricter. `is_set`
+    /// says whether the admin's file has a key.
+    pub(super) fn restrict(&mut self, system: Self, is_set: impl Fn(&str) -> bool) {
+        self.allow_holds.retain(|hold| system.allow_holds.contains(hold));
+        if is_set("default-hold") {
+            self.default_hold = system.default_hold;
+        }
+        if is_set("max-wait") {
+            let own = Some(self.max_wait).filter(|own| *own != Self::default().max_wait);
+            self.max_wait = own.unwrap_or(Duration::MAX).min(system.max_wait);
+        }
+        self.avoid_busy |= system.avoid_busy;
+        self.engine_counts |= system.engine_counts;
+        self.require_owner |= system.require_owner;
+        self.default_count = self.default_count.into_iter().chain(system.default_count).min();
+        (self.order, self.grace, self.system_pool) =
+            (system.order, system.grace, Some(system.pool));
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &DeviceList> {
+        [&self.pool].into_iter().chain(&self.system_pool)
+    }
+
     pub fn hold_for(&self, request: &Request) -> Result<Hold> {
         let claim = &request.claim;
         let hold = match claim.hold {
             Some(hold) => hold,
+            None if claim.memory.is_some() => Hold::Shared,
             None if claim.count.is_some() => Hold::Exclusive,
             // The kubelet has allocated, perhaps in time slices. `all` is one of its own agents.
             None if request.under_kubernetes && claim.is_empty() => {

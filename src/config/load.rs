@@ -42,10 +42,15 @@ impl Loaded {
         let named = env::var_os(VARIABLE).filter(|path| !path.is_empty());
         let personal = || Source::if_present(user::own_config_dir()?.join("rungpu/config.toml"));
         let ours = named.map(Source::read).or_else(personal);
-        let loaded = Self::from_files(
+        let is_own = ours.as_ref().is_some_and(|file| file.path != Path::new(SYSTEM_PATH))
+            && !user::is_admin();
+        let mut loaded = Self::from_files(
             ours.or_else(|| Source::if_present(SYSTEM_PATH)),
             nvidias.map(Source::read).or_else(|| Source::if_present(nvidia::path())),
         );
+        if let Some(system) = is_own.then(|| Source::if_present(SYSTEM_PATH)).flatten() {
+            loaded.restrict(&system);
+        }
         logging::add_debug_log(Some(&*loaded.config.debug_log).filter(|path| path.is_absolute()));
         loaded
     }
@@ -72,6 +77,21 @@ impl Loaded {
             loaded.config.policy = Policy::open();
         }
         loaded
+    }
+
+    /// The admin's rules for sharing GPUs hold for a user who has a config of their own.
+    fn restrict(&mut self, system: &Source) {
+        match system.text().and_then(|text| Ok((parse(text)?, parse_keys(text)?))) {
+            Ok((config, keys)) => {
+                let is_set =
+                    |key: &str| keys.get("allocator").is_some_and(|table| table.get(key).is_some());
+                self.config.allocator.restrict(config.allocator, is_set);
+                self.config.system_quota = config.quota;
+            }
+            Err(error) => {
+                self.error = Some((system.path.clone(), format!("{SYSTEM_PATH}: {error:#}")))
+            }
+        }
     }
 
     /// Of a broken file it keeps `runtimes`: `kill` must reach the runtime that has the container.
@@ -108,6 +128,7 @@ impl Loaded {
     pub fn refresh(self, config: &mut Config) {
         if self.error.is_none() {
             config.allocator = self.config.allocator;
+            (config.quota, config.system_quota) = (self.config.quota, self.config.system_quota);
         }
     }
 

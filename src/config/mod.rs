@@ -3,6 +3,7 @@
 mod allocator;
 mod load;
 pub mod nvidia;
+mod quota;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,11 +12,13 @@ use anyhow::{Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-pub use load::{Loaded, VARIABLE};
-
 use crate::request::Policy;
 use crate::text::{self, Quoted};
 use allocator::Allocator;
+pub use allocator::Order;
+pub use load::{Loaded, VARIABLE};
+use quota::Quota;
+pub use quota::{Limits, WHOLE, in_gpus};
 
 const VERSION: u32 = 1;
 
@@ -36,6 +39,10 @@ pub struct Config {
     pub policy: Policy,
     pub files: Files,
     pub allocator: Allocator,
+    quota: Vec<Quota>,
+    /// The admin's, where `quota` is a user's own.
+    #[serde(skip)]
+    system_quota: Vec<Quota>,
 }
 
 /// Which kind of driver the host has.
@@ -71,6 +78,8 @@ impl Default for Config {
             policy: Policy::default(),
             files: Files::default(),
             allocator: Allocator::default(),
+            quota: Vec::new(),
+            system_quota: Vec::new(),
         }
     }
 }
@@ -124,12 +133,17 @@ fn explain(text: &str, error: &toml::de::Error) -> anyhow::Error {
         };
         return anyhow!("line {line}: unknown key {}; {advice}", Quoted(key));
     }
-    anyhow!("line {line}: {}", error.message())
+    let key =
+        text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
+    match key.filter(|key| !error.message().contains(key) && key.len() <= 64) {
+        Some(key) => anyhow!("line {line}: {} (in {key})", error.message()),
+        None => anyhow!("line {line}: {}", error.message()),
+    }
 }
 
 /// The section that has a key of this name, found by trying it in each.
 fn section_of(key: &str) -> Option<&'static str> {
-    ["", "[allocator]", "[policy]", "[files]"].into_iter().find(|section| {
+    ["", "[allocator]", "[policy]", "[files]", "[[quota]]"].into_iter().find(|section| {
         let tried = toml::from_str::<Config>(&format!("{section}\n{key} = 0"));
         key.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'-')
             && !tried.is_err_and(|error| error.message().starts_with("unknown field"))

@@ -25,7 +25,7 @@ pub struct Change {
 /// The cgroup that decides which devices a container can open.
 pub struct Cgroup {
     pub path: PathBuf,
-    unified: bool,
+    pub unified: bool,
 }
 
 impl Cgroup {

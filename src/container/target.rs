@@ -1,5 +1,7 @@
 //! A live container, and carrying out a plan in it.
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
@@ -67,6 +69,11 @@ impl<'a> Target<'a> {
             .or_else(processes::first_in_our_mounts);
         let pid = pid.context("cannot find the container's process")?;
         Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))
+    }
+
+    /// Its cgroup, if it has one of its own and that is of version 2.
+    pub fn unified_cgroup(&self) -> Option<&Path> {
+        self.cgroup.as_ref().filter(|cgroup| cgroup.unified).map(|cgroup| cgroup.path.as_path())
     }
 
     /// Lets it open the plan's nodes that its runtime was not told about, and not the withdrawn.

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use files::{DriverFile, Kind};
 pub use libraries::{Library, Mismatch};
+pub use nvml::cap_memory;
 pub use source::{Source, Unusable};
 
 use crate::config::Config;
@@ -43,6 +44,8 @@ pub struct Host {
     pub shares_nodes: bool,
     /// Whether an image's newer libcuda can never work with this kind of driver.
     pub lacks_compat: bool,
+    /// Whether NVML has the call that limits a cgroup's GPU memory.
+    pub can_cap_memory: bool,
     pub gpus: Vec<Gpu>,
     pub missing: Vec<MissingGpu>,
     pub libraries: Vec<Library>,
@@ -112,6 +115,7 @@ impl Host {
         Ok(Self {
             driver: driver.clone(),
             cuda: report.cuda,
+            can_cap_memory: report.can_cap_memory,
             root: config.driver_root.clone(),
             gpus,
             missing,
@@ -124,7 +128,7 @@ impl Host {
     /// What the driver last said in this boot, however stale. It is only for showing.
     pub fn last_known() -> Self {
         let mut host = cache::last_known().unwrap_or_default();
-        host.gpus.iter_mut().for_each(|gpu| gpu.pids.clear());
+        host.gpus.iter_mut().for_each(|gpu| gpu.usage = Default::default());
         host
     }
 

@@ -44,8 +44,7 @@ pub struct Gpu {
     pub links: Vec<(Minor, Link)>,
     /// Whether the driver keeps it initialised while nothing uses it.
     pub is_persistent: bool,
-    /// The processes that were computing on it when NVML was asked.
-    pub pids: Vec<u32>,
+    pub usage: Usage,
 }
 
 /// The device nodes through which a GPU is used. Other GPUs may have the same.
@@ -59,7 +58,18 @@ pub struct NodeList {
     pub extra: Vec<PathBuf>,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+/// What a GPU or a MIG device was doing when NVML was asked. Not every one says all of it.
+#[derive(Debug, Default, Deserialize, Serialize)]
+pub struct Usage {
+    /// How much of the last moment it was computing, encoding or decoding.
+    pub percent: Option<u32>,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// The processes that were computing on it, with the bytes that each had.
+    pub processes: Vec<(u32, Option<u64>)>,
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
 pub struct Mig {
     /// Its number within the GPU, as `nvidia-smi -L` shows it.
     pub slot: u32,
@@ -68,7 +78,7 @@ pub struct Mig {
     pub ids: [u32; 2],
     pub profile: String,
     pub memory: Option<u64>,
-    pub pids: Vec<u32>,
+    pub usage: Usage,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
@@ -206,8 +216,8 @@ impl<'a> Device<'a> {
         self.mig.map_or(self.gpu.memory, |mig| mig.memory)
     }
 
-    pub fn pids(&self) -> &'a [u32] {
-        self.mig.map_or(&self.gpu.pids, |mig| &mig.pids)
+    pub fn usage(&self) -> &'a Usage {
+        self.mig.map_or(&self.gpu.usage, |mig| &mig.usage)
     }
 }
 

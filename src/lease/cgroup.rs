@@ -48,6 +48,24 @@ impl CgroupId {
         members.unwrap_or_default().lines().any(|member| text::number(member) == Some(pid))
     }
 
+    /// The processes in it and beneath it.
+    pub fn members(&self) -> Vec<u32> {
+        let (mut dirs, mut members) = (Vec::from_iter(self.open().ok().flatten()), Vec::new());
+        for _ in 0..MAX_VISITS {
+            let Some(dir) = dirs.pop() else { break };
+            members.extend(
+                read(&dir, "cgroup.procs")
+                    .unwrap_or_default()
+                    .lines()
+                    .filter_map(text::number::<u32>),
+            );
+            let children =
+                dir.names().into_iter().flatten().filter_map(|name| dir.child(name).ok()?);
+            dirs.extend(children.filter(Node::is_dir));
+        }
+        members
+    }
+
     /// The path is a user's word, so it is confined to cgroupfs. `None` if the cgroup is gone.
     fn open(&self) -> io::Result<Option<Node>> {
         let dir = Tree::new(Node::at(CWD, CGROUPS)?).dir(&self.path)?;

@@ -2,367 +2,301 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::choice::{self, Free};
+use super::closures::Closures;
+use super::owner::Owner;
+use super::party::{self, Party, Standing, Unit};
+use super::queue::{self, Turn, Usage};
+use crate::config::{Order, WHOLE};
 use crate::gpu::Device;
-use crate::request::Hold;
+use crate::request::{Hold, Token};
 
 /// Long enough for an engine to notice that the previous job has ended.
 const DEFAULT_WAIT: Duration = Duration::from_secs(3);
 /// A holder that has been ending for this long is stuck, and nobody waits for it unasked.
 pub const STUCK_AFTER: Duration = Duration::from_secs(60);
-/// In a choice, one process from outside the ledger outweighs any number of shared holders.
-const BUSY_LOAD: u64 = 1 << 32;
 
 /// What a request wants of the allocator.
+#[derive(Clone)]
 pub struct Want<'a> {
     pub hold: Hold,
     pub candidates: Vec<Device<'a>>,
     /// How many of the candidates, unless it is all of them.
     pub count: Option<usize>,
+    /// The bytes that it wants of each.
+    pub share: Option<u64>,
     /// Whether it asked for `all`.
     pub is_all: bool,
-    /// The candidates on which some process is computing.
+    /// Whether it is a monitor that cannot compute, which no quota counts.
+    pub only_watches: bool,
+    /// The GPUs on which some process is computing.
     pub busy: Vec<Device<'a>>,
+    pub owner: Owner,
 }
 
 /// What a request finds when it looks at the ledger.
 pub struct Snapshot {
-    /// The holders, and then the waiters that are ahead of it, in their order.
+    /// Holders and waiters, in any order.
     pub others: Vec<Party>,
+    /// The request's own place among the arrivals.
+    pub arrival: (u64, Token),
+    pub is_overdue: bool,
     pub waited: Duration,
 }
 
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
     /// How long the request asked to wait, if it said so.
     pub wait: Option<Duration>,
-    pub max_wait: Duration,
+    /// The longest that it may, if there is a limit.
+    pub max_wait: Option<Duration>,
+    pub order: Order,
+    /// The quota of its owner, in parts of [`WHOLE`].
+    pub max_gpus: Option<u64>,
+    pub closures: Closures,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Decision<'a> {
     /// A grant is all or nothing.
-    Grant(Vec<Device<'a>>),
-    Wait,
-    Refuse,
+    Grant {
+        devices: Vec<Device<'a>>,
+        /// The first waiter of each owner that this grant has overtaken.
+        passed: Vec<Token>,
+    },
+    Wait(Obstacle),
+    Refuse(Obstacle),
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Obstacle {
+    pub cause: Cause,
+    /// The jobs that are in the way: holders, and then waiters in their order.
+    pub jobs: Vec<Token>,
+    /// How many of its GPUs are free.
+    pub free: usize,
+    /// Its place in the queue, from 1.
+    pub place: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Taken,
+    /// Its GPUs are drained, or reserved for someone else.
+    Closed,
+    /// Its owner holds this much, in parts of [`WHOLE`], and may not have that much more.
+    Quota {
+        held: u64,
+    },
+    /// It would be over the quota even if its owner held nothing.
+    TooLarge,
 }
 
 pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Decision<'a> {
-    let (party, others) = (want.party(), &snapshot.others);
-    let available = party.available(others);
-    if party.is_met_by(&available) {
-        return Decision::Grant(want.choose(&available, others));
+    let me = Party { is_overdue: snapshot.is_overdue, ..want.party(policy, snapshot.arrival) };
+    let memory = |unit: &Unit| {
+        want.candidates
+            .iter()
+            .find(|device| Unit::of(device) == *unit)
+            .and_then(Device::memory)
+            .unwrap_or(0)
+    };
+    let everyone = Vec::from_iter(snapshot.others.iter().chain([&me]));
+    let (turn, ahead, behind) = standing_of(&me, &everyone, policy.order);
+    let available = me.available(&ahead, &memory);
+    if turn == Turn::Due && me.is_met_by(&available) {
+        let devices = want.choose(&available, &ahead, policy);
+        return Decision::Grant { passed: overtaken(&me, &behind), devices };
     }
+
+    let own = Vec::from_iter(
+        everyone
+            .iter()
+            .copied()
+            .filter(|party| party.owner == me.owner && party.arrival != me.arrival),
+    );
+    let (own_holders, mut own_waiters): (Vec<&Party>, Vec<_>) =
+        own.iter().partition(|party| party.wants().is_none());
+    own_waiters.retain(|party| party.arrival < me.arrival);
+    own_waiters.sort_by_key(|party| party.arrival);
+    let (cause, jobs) = match turn {
+        _ if me.max_gpus.is_some_and(|max| want.number(policy) as u64 * me.weight > max) => {
+            (Cause::TooLarge, Vec::new())
+        }
+        Turn::Closed => (Cause::Closed, Vec::new()),
+        Turn::OverQuota => (
+            Cause::Quota { held: Usage::of(&own_holders).total(&me.owner) },
+            [own_holders, own_waiters].concat(),
+        ),
+        Turn::Due => (
+            Cause::Taken,
+            ahead.iter().copied().filter(|party| party.is_in_the_way_of(&me)).collect(),
+        ),
+    };
+    let place = everyone.iter().filter(|party| party.wants().is_some()).count() - behind.len();
+    let obstacle = Obstacle {
+        cause,
+        jobs: jobs.iter().map(|party| party.job).collect(),
+        free: available.len(),
+        place,
+    };
     // `docker restart` must not fail only because the old container is slow to end.
     let has_grace = || {
         policy.wait.is_none()
-            && snapshot.waited < STUCK_AFTER.min(policy.max_wait)
-            && party.is_nearly_met(others)
+            && snapshot.waited < STUCK_AFTER.min(policy.max_wait.unwrap_or(Duration::MAX))
+            && is_nearly_met(&me, &everyone, policy.order, &memory)
     };
-    if snapshot.waited < policy.patience() || has_grace() {
-        Decision::Wait
-    } else {
-        Decision::Refuse
+    let is_hopeless = cause == Cause::TooLarge || cause == Cause::Closed && policy.wait.is_none();
+    match !is_hopeless && (snapshot.waited < policy.patience() || has_grace()) {
+        true => Decision::Wait(obstacle),
+        false => Decision::Refuse(obstacle),
     }
+}
+
+/// Its turn; the holders and the waiters that it must yield to; and the waiters after it.
+fn standing_of<'p>(
+    me: &Party,
+    everyone: &[&'p Party],
+    order: Order,
+) -> (Turn, Vec<&'p Party>, Vec<&'p Party>) {
+    let mut places = queue::line_up(everyone, order).into_iter();
+    let mut ahead =
+        Vec::from_iter(everyone.iter().copied().filter(|party| party.wants().is_none()));
+    while let Some(place) = places.next() {
+        if place.party.arrival == me.arrival {
+            return (place.turn, ahead, places.map(|place| place.party).collect());
+        }
+        ahead.extend((place.turn == Turn::Due).then_some(place.party));
+    }
+    (Turn::Closed, ahead, Vec::new())
+}
+
+fn overtaken(me: &Party, behind: &[&Party]) -> Vec<Token> {
+    let mut passed = Vec::from_iter(
+        behind.iter().filter(|party| party.arrival < me.arrival && party.is_in_the_way_of(me)),
+    );
+    passed.sort_by_key(|party| (&party.owner, party.arrival));
+    passed.dedup_by_key(|party| &party.owner);
+    passed.into_iter().map(|party| party.job).collect()
+}
+
+/// Whether the request will be met without any running holder having to end: once those that are
+/// ending are gone, and the waiters before it have taken what they can then.
+fn is_nearly_met(
+    me: &Party,
+    everyone: &[&Party],
+    order: Order,
+    memory: &impl Fn(&Unit) -> u64,
+) -> bool {
+    let staying =
+        Vec::from_iter(everyone.iter().copied().filter(|party| party.standing != Standing::Ends));
+    let (turn, ahead, _) = standing_of(me, &staying, order);
+    let mut then: Vec<Party> = Vec::new();
+    for &other in &ahead {
+        let mut units = other
+            .wants()
+            .map(|_| other.available(&Vec::from_iter(&then), memory))
+            .unwrap_or_default();
+        let is_served = other.is_met_by(&units);
+        units.truncate(other.wants().unwrap_or(0));
+        then.push(if is_served {
+            Party { units, standing: Standing::Holds, ..other.clone() }
+        } else {
+            other.clone()
+        });
+    }
+    turn == Turn::Due && me.is_met_by(&me.available(&Vec::from_iter(&then), memory))
 }
 
 impl Policy {
     /// How long a request waits for running holders.
     pub fn patience(&self) -> Duration {
-        self.wait.unwrap_or(DEFAULT_WAIT).min(self.max_wait)
+        self.wait.unwrap_or(DEFAULT_WAIT).min(self.max_wait.unwrap_or(Duration::MAX))
     }
 }
 
 impl<'a> Want<'a> {
-    pub fn party(&self) -> Party {
-        let standing = Standing::Wants(self.count.unwrap_or(self.candidates.len()));
-        Party { hold: self.hold, units: self.candidates.iter().map(Unit::of).collect(), standing }
+    /// The candidates that admit it. Of GPUs of different sizes, a share may fit the quota only
+    /// on the larger.
+    pub fn open(&self, policy: &Policy) -> Vec<Device<'a>> {
+        let mut open = self.candidates.clone();
+        open.retain(|device| {
+            self.hold == Hold::Monitor || policy.closures.admit(device, &self.owner)
+        });
+        let count = self.count.unwrap_or(open.len());
+        let fits = |device: &Device| {
+            policy.max_gpus.is_none_or(|max| count as u64 * self.weight(&[*device]) <= max)
+        };
+        let fitting = Vec::from_iter(open.iter().copied().filter(fits));
+        if fitting.len() >= count { fitting } else { open }
     }
 
-    fn choose(&self, available: &[Unit], others: &[Party]) -> Vec<Device<'a>> {
+    /// How many devices it needs. `all` leaves out those that are closed.
+    pub fn number(&self, policy: &Policy) -> usize {
+        let named =
+            || if self.is_all { self.open(policy).len().max(1) } else { self.candidates.len() };
+        self.count.unwrap_or_else(named)
+    }
+
+    /// What each of these devices would count as, in parts of [`WHOLE`].
+    pub fn weight(&self, devices: &[Device]) -> u64 {
+        let smallest = devices.iter().filter_map(Device::memory).min().filter(|size| *size > 0);
+        match self.share.zip(smallest) {
+            _ if self.only_watches => 0,
+            Some((share, size)) => {
+                (u128::from(share.min(size)) * u128::from(WHOLE) / u128::from(size)) as u64
+            }
+            None => WHOLE,
+        }
+    }
+
+    pub fn party(&self, policy: &Policy, arrival: (u64, Token)) -> Party {
+        let open = self.open(policy);
+        let plain = Party::new(
+            self.hold,
+            open.iter().map(Unit::of).collect(),
+            Standing::Wants(self.number(policy)),
+            arrival.1,
+        );
+
+        Party {
+            share: self.share,
+            owner: self.owner.key(),
+            weight: self.weight(&open),
+            max_gpus: policy.max_gpus,
+            arrival,
+            ..plain
+        }
+    }
+
+    fn choose(&self, available: &[Unit], others: &[&Party], policy: &Policy) -> Vec<Device<'a>> {
         let mut free = self.candidates.clone();
         free.retain(|device| available.contains(&Unit::of(device)));
         let Some(count) = self.count else { return free };
+        // The lower the better. Each reason outweighs all of those after it.
         let load = |device: &Device| {
-            let holders =
-                others.iter().filter(|other| !matches!(other.standing, Standing::Wants(_)));
-            match holders.filter(|other| other.blocks(Hold::Exclusive, &Unit::of(device))).count() {
-                0 if self.busy.contains(device) => BUSY_LOAD,
-                sharers => sharers as u64,
-            }
+            let unit = Unit::of(device);
+            let shares_it = |other: &&&Party| {
+                other.wants().is_none()
+                    && other.hold != Hold::Monitor
+                    && other.units.iter().any(|its| its.overlaps(&unit))
+            };
+            let sharers = others.iter().filter(shares_it).count() as u64;
+            let room = device.memory().unwrap_or(0).saturating_sub(party::booked(others, &unit));
+            let has_outsider = sharers == 0 && self.busy.contains(device);
+            let is_not_reserved = policy.closures.of(device).is_none();
+            // Shares are packed, so that whole GPUs stay free. Others are spread.
+            let crowding = if self.share.is_some() {
+                (u64::from(sharers == 0) << 31) + (room >> 20)
+            } else {
+                sharers
+            };
+            (u64::from(has_outsider) << 52) + (u64::from(is_not_reserved) << 42) + crowding
         };
         let closeness =
             free.iter().map(|a| free.iter().map(|b| a.closeness(b)).collect()).collect();
         let chosen =
             choice::choose(&Free { load: free.iter().map(load).collect(), closeness }, count);
         chosen.into_iter().filter_map(|index| free.get(index).copied()).collect()
-    }
-}
-
-/// A GPU, or one MIG device of it, as the ledger records it.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
-pub struct Unit {
-    pub minor: u32,
-    /// Its GPU instance and compute instance.
-    pub mig: Option<[u32; 2]>,
-}
-
-impl Unit {
-    pub fn of(device: &Device) -> Self {
-        Self { minor: device.gpu.minor.0, mig: device.mig.map(|mig| mig.ids) }
-    }
-
-    /// A MIG device overlaps its parent, but not its siblings.
-    pub fn overlaps(&self, other: &Self) -> bool {
-        self.minor == other.minor && self.mig.zip(other.mig).is_none_or(|(a, b)| a == b)
-    }
-}
-
-/// A holder or a waiter, as far as a decision depends on it.
-#[derive(Clone, Debug)]
-pub struct Party {
-    pub hold: Hold,
-    /// What it holds, or could use.
-    pub units: Vec<Unit>,
-    pub standing: Standing,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Standing {
-    Holds,
-    /// It holds, but is about to be gone.
-    Ends,
-    /// It wants this many of its units.
-    Wants(usize),
-}
-
-impl Party {
-    pub fn blocks(&self, hold: Hold, unit: &Unit) -> bool {
-        self.hold.conflicts_with(hold) && self.units.iter().any(|held| held.overlaps(unit))
-    }
-
-    /// What this request may take. `others` are the holders, and those who wait since before it.
-    ///
-    /// All that an earlier waiter could use is kept for it, even what it would not need in the
-    /// end. That is why a large request is never starved by small ones.
-    pub fn available(&self, others: &[Party]) -> Vec<Unit> {
-        let is_free = |unit: &Unit| !others.iter().any(|other| other.blocks(self.hold, unit));
-        self.units.iter().copied().filter(is_free).collect()
-    }
-
-    pub fn is_met_by(&self, available: &[Unit]) -> bool {
-        matches!(self.standing, Standing::Wants(count) if available.len() >= count)
-    }
-
-    /// Whether this request will be met without any running holder having to end: once those that
-    /// are ending are gone, and the waiters before it have taken what they can then.
-    ///
-    /// The waiters in `others` come after the holders, in their order of arrival.
-    pub fn is_nearly_met(&self, others: &[Party]) -> bool {
-        let mut then: Vec<Party> = Vec::new();
-        for other in others {
-            let mut available = other.available(&then);
-            match other.standing {
-                Standing::Ends => {}
-                Standing::Wants(count) if other.is_met_by(&available) => {
-                    available.truncate(count);
-                    then.push(Party {
-                        hold: other.hold,
-                        units: available,
-                        standing: Standing::Holds,
-                    });
-                }
-                _ => then.push(other.clone()),
-            }
-        }
-        self.is_met_by(&self.available(&then))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use proptest::prelude::*;
-
-    /// Three whole GPUs, and a fourth with two MIG devices.
-    const UNITS: [Unit; 6] = {
-        const fn unit(minor: u32, mig: Option<[u32; 2]>) -> Unit {
-            Unit { minor, mig }
-        }
-        [
-            unit(0, None),
-            unit(1, None),
-            unit(2, None),
-            unit(3, None),
-            unit(3, Some([1, 0])),
-            unit(3, Some([2, 0])),
-        ]
-    };
-
-    /// The model knows nothing of MIG: a unit is some of five cells, each a readers-writer lock.
-    fn cells(units: &[Unit]) -> u8 {
-        let of = |unit: &Unit| [1, 2, 4, 24, 8, 16][UNITS.iter().position(|u| u == unit).unwrap()];
-        units.iter().fold(0, |cells, unit| cells | of(unit))
-    }
-
-    /// The cells that `parties` keep from a request with this hold.
-    fn locked(parties: &[Party], hold: Hold) -> u8 {
-        let held =
-            |how| parties.iter().filter(|p| p.hold == how).fold(0, |all, p| all | cells(&p.units));
-        match hold {
-            Hold::Exclusive => held(Hold::Exclusive) | held(Hold::Shared),
-            Hold::Shared => held(Hold::Exclusive),
-            Hold::Monitor => 0,
-        }
-    }
-
-    fn request() -> impl Strategy<Value = Party> {
-        let hold = prop::sample::select(vec![
-            Hold::Exclusive,
-            Hold::Exclusive,
-            Hold::Shared,
-            Hold::Monitor,
-        ]);
-        (hold, prop::sample::subsequence(&UNITS[..], 1..=6), any::<prop::sample::Index>()).prop_map(
-            |(hold, units, count)| Party {
-                hold,
-                standing: Standing::Wants(1 + count.index(units.len())),
-                units,
-            },
-        )
-    }
-
-    /// Lets the waiter at `place` look at the ledger, and checks the answer against the model.
-    fn poll(holders: &mut Vec<Party>, queue: &mut Vec<Party>, place: usize) {
-        let (me, others) = (&queue[place], [&holders[..], &queue[..place]].concat());
-        let Standing::Wants(count) = me.standing else { panic!("not a request") };
-        let mut expected = me.units.clone();
-        expected.retain(|unit| cells(&[*unit]) & locked(&others, me.hold) == 0);
-        let available = me.available(&others);
-        assert_eq!(available, expected);
-        assert_eq!(me.is_met_by(&available), expected.len() >= count);
-        if me.is_met_by(&available) {
-            let units = available[..count].to_vec();
-            holders.push(Party {
-                hold: queue.remove(place).hold,
-                units,
-                standing: Standing::Holds,
-            });
-        }
-    }
-
-    #[test]
-    fn decisions() {
-        use Hold::{Exclusive, Monitor, Shared};
-        use Standing::{Ends, Holds, Wants};
-        let gpus = [0, 1, 2].map(crate::gpu::Gpu::sample);
-        type Other = (Hold, &'static [usize], Standing);
-        // The others; the request's hold, GPUs and count; how long it has waited; the answer.
-        #[rustfmt::skip]
-        let table: [(&[Other], Hold, &[usize], _, _, _); 11] = [
-            (&[], Exclusive, &[0, 1, 2], Some(2), 0, "0-1"),
-            (&[(Shared, &[0], Holds)], Exclusive, &[0, 1, 2], Some(2), 0, "1-2"),
-            (&[(Shared, &[0], Holds)], Shared, &[0], None, 0, "0"),
-            (&[(Shared, &[0], Holds)], Shared, &[0, 1], Some(1), 0, "1"),
-            (&[(Exclusive, &[0], Holds)], Monitor, &[0, 1], None, 0, "0-1"),
-            (&[(Exclusive, &[0], Holds)], Shared, &[0, 1], None, 2, "wait"),
-            (&[(Exclusive, &[0], Holds)], Shared, &[0, 1], None, 3, "refuse"),
-            (&[(Exclusive, &[0], Ends)], Shared, &[0], None, 59, "wait"),
-            (&[(Exclusive, &[0], Ends)], Shared, &[0], None, 60, "refuse"),
-            (&[(Exclusive, &[0, 1, 2], Wants(2))], Shared, &[2], None, 3, "wait"),
-            (&[(Shared, &[0, 1], Holds), (Exclusive, &[0, 1, 2], Wants(2))], Shared, &[2], None, 3, "refuse"),
-        ];
-        for (row, (others, hold, among, count, waited, expected)) in table.into_iter().enumerate() {
-            let party = |&(hold, units, standing): &Other| Party {
-                hold,
-                units: units.iter().map(|&gpu| UNITS[gpu]).collect(),
-                standing,
-            };
-            let snapshot = Snapshot {
-                others: others.iter().map(party).collect(),
-                waited: Duration::from_secs(waited),
-            };
-            let candidates = among.iter().map(|&gpu| gpus[gpu].whole()).collect();
-            let want = Want { hold, candidates, count, is_all: false, busy: Vec::new() };
-            let answer =
-                match decide(&snapshot, &want, &Policy { wait: None, max_wait: Duration::MAX }) {
-                    Decision::Grant(devices) => Device::list(&devices),
-                    Decision::Wait => "wait".into(),
-                    Decision::Refuse => "refuse".into(),
-                };
-            assert_eq!(answer, expected, "row {row}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn any_history_agrees_with_a_lock_for_each_gpu(
-            events in prop::collection::vec(
-                (0..4u8, request(), any::<prop::sample::Index>()),
-                0..60,
-            ),
-        ) {
-            let (mut holders, mut queue) = (Vec::<Party>::new(), Vec::new());
-            for (event, request, which) in events {
-                match event {
-                    0 => queue.push(request),
-                    1 if !holders.is_empty() => drop(holders.remove(which.index(holders.len()))),
-                    _ if !queue.is_empty() => {
-                        let place = which.index(queue.len());
-                        poll(&mut holders, &mut queue, place);
-                    }
-                    _ => {}
-                }
-                for (n, holder) in holders.iter().enumerate() {
-                    prop_assert_eq!(cells(&holder.units) & locked(&holders[..n], holder.hold), 0);
-                }
-            }
-        }
-
-        #[test]
-        fn the_first_waiter_is_served_when_those_before_it_end_whoever_comes_later(
-            earlier in prop::collection::vec(request(), 0..5),
-            first in request(),
-            later in prop::collection::vec(request(), 0..20),
-        ) {
-            let mut holders = Vec::new();
-            earlier.into_iter().for_each(|request| poll(&mut holders, &mut vec![request], 0));
-            let (before, mut queue) = (holders.len(), vec![first]);
-            for request in later {
-                queue.push(request);
-                let last = queue.len() - 1;
-                poll(&mut holders, &mut queue, last);
-            }
-            holders.drain(..before);
-            prop_assert!(queue[0].is_met_by(&queue[0].available(&holders)));
-        }
-
-        #[test]
-        fn nearly_met_means_met_once_the_ending_are_gone_and_the_queue_has_moved(
-            requests in prop::collection::vec((request(), any::<bool>()), 0..8),
-            me in request(),
-        ) {
-            let (mut holders, mut queue) = (Vec::new(), Vec::new());
-            for (request, ends) in requests {
-                queue.push(request);
-                let (last, held) = (queue.len() - 1, holders.len());
-                poll(&mut holders, &mut queue, last);
-                if ends && holders.len() > held {
-                    holders[held].standing = Standing::Ends;
-                }
-            }
-            let foreseen = me.is_nearly_met(&[&holders[..], &queue[..]].concat());
-            holders.retain(|holder| holder.standing == Standing::Holds);
-            let mut place = 0;
-            while place < queue.len() {
-                let waiting = queue.len();
-                poll(&mut holders, &mut queue, place);
-                place += usize::from(queue.len() == waiting);
-            }
-            prop_assert_eq!(me.is_met_by(&me.available(&[holders, queue].concat())), foreseen);
-        }
     }
 }

@@ -5,10 +5,14 @@
 //!     lock                       only those who may write records can open it
 //!     <name>                     a record in JSON; see `name.rs`
 //!     <token>.ending             empty; its time is when the holder was first seen to be ending
+//!     bell.<token>               a waiter's FIFO; see `sleep.rs`
+//!     passed.<token>.<n>         empty; one for each time that a waiter was overtaken
+//! /run/rungpu/ended/             likewise: records that wait for root to add them to the history
 //! ```
 //!
 //! Any member of the group can put anything here, so all of it is untrusted input.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -19,70 +23,24 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, RawDir};
+use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags, RawDir};
 use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
-use super::Holder;
-use super::decide::{Unit, Want};
-use super::life::Life;
 use super::name::{ENDING, Name};
-use crate::gpu::Device;
+use super::record::Record;
 use crate::linux::sys::unix_time;
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
 use crate::request::Token;
 
 pub const DIR: &str = "/run/rungpu/leases";
-const GROUP: &str = "rungpu";
-/// The format of [`Record`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
-const MAX_RECORD: usize = 64 << 10;
+pub const ENDED_DIR: &str = "/run/rungpu/ended";
+pub const GROUP: &str = "rungpu";
+/// How often a waiter may be overtaken under the fair order.
+const MAX_PASSES: u32 = 8;
 /// Room for the names of about 10,000 records.
 const MAX_LISTING: usize = 1 << 20;
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Record {
-    pub(super) version: u32,
-    /// The holder as its user knows it. It is only ever shown.
-    pub label: String,
-    /// The container's id, which is no key either.
-    pub id: Option<String>,
-    /// When it was granted or began to wait, in seconds since 1970.
-    pub since: u64,
-    /// The UUIDs of what it holds, or could take.
-    pub devices: Vec<String>,
-    pub units: Vec<Unit>,
-    /// How many of them it wants.
-    pub count: usize,
-    /// Whether it asked for `all`.
-    pub wants_all: bool,
-    /// Whether it is a `rungpuctl run`.
-    pub is_run: bool,
-    pub life: Life,
-}
-
-impl Record {
-    pub(super) fn new(holder: &Holder, want: &Want, devices: &[Device]) -> Self {
-        Self {
-            version: VERSION,
-            label: holder.label.chars().take(128).collect(),
-            id: holder.id.as_ref().map(|id| id.chars().take(256).collect()),
-            since: unix_time(),
-            devices: devices.iter().map(|device| device.uuid().into()).collect(),
-            units: devices.iter().map(Unit::of).collect(),
-            count: want.count.unwrap_or(devices.len()),
-            wants_all: want.is_all,
-            is_run: holder.id.is_none(),
-            life: holder.life.clone(),
-        }
-    }
-
-    pub fn age(&self) -> Duration {
-        Duration::from_secs(unix_time().saturating_sub(self.since))
-    }
-}
 
 #[derive(Clone)]
 pub struct Ledger {
@@ -115,14 +73,15 @@ impl Ledger {
 
     /// Makes the directory, and opens it to the group if that exists. It takes root.
     pub fn set_up() -> io::Result<()> {
-        let group =
-            nix::unistd::Group::from_name(GROUP).ok().flatten().map(|group| group.gid.as_raw());
+        let group = user::group_id(GROUP);
         let lock = Path::new(DIR).join("lock");
         file::create_dir(Path::new(user::RUN_DIR), 0o755)?;
         file::create_dir(Path::new(DIR), 0o755)?;
+        file::create_dir(Path::new(ENDED_DIR), 0o755)?;
         // The lock must be root's before anyone else can create it.
         let lock = open_lock(&lock, OFlags::CREATE)?;
-        for (file, private, shared) in [(lock, 0o600, 0o660), (File::open(DIR)?, 0o1755, 0o3775)] {
+        let dirs = [File::open(DIR)?, File::open(ENDED_DIR)?].map(|dir| (dir, 0o1755, 0o3775));
+        for (file, private, shared) in [(lock, 0o600, 0o660)].into_iter().chain(dirs) {
             std::os::unix::fs::fchown(&file, Some(0), group)?;
             file.set_permissions(fs::Permissions::from_mode(group.map_or(private, |_| shared)))?;
         }
@@ -188,8 +147,7 @@ impl Ledger {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
         };
-        let record = node.read(MAX_RECORD).map_err(Into::into).and_then(|bytes| parse(&bytes));
-        Some((node.stat.st_uid, record))
+        Some((node.stat.st_uid, Record::read(&node)))
     }
 
     /// The file gets its name only when it is whole, and leaves nothing behind if we are killed.
@@ -215,19 +173,67 @@ impl Ledger {
     }
 
     /// Ends a lease. Every way in which one can end comes through here.
+    ///
+    /// A start must not wait for a disk, so the record only moves to where root collects it.
     pub(super) fn retire(&self, name: &Name) {
+        if let Some(dir) = self.dir.as_deref().filter(|_| self.is_writable() && !name.is_waiting())
+        {
+            let rename =
+                || rustix::fs::renameat(dir, name.to_string(), CWD, format!("{ENDED_DIR}/{name}"));
+            // The first release did not make that directory.
+            if rename() == Err(Errno::NOENT)
+                && !Path::new(ENDED_DIR).exists()
+                && Self::set_up().is_ok()
+            {
+                let _ = rename();
+            }
+        }
         self.remove(name);
     }
 
     /// A record that stays, because it is another user's, is passed over by whoever reads it.
     pub(super) fn remove(&self, name: &Name) {
-        for file in [name.to_string(), ending_mark(name.token)] {
-            let _ = self
-                .dir
-                .as_deref()
-                .filter(|_| self.is_writable())
-                .map(|dir| rustix::fs::unlinkat(dir, file, AtFlags::empty()));
+        let mut files = vec![name.to_string(), ending_mark(name.token)];
+        if name.is_waiting() {
+            files.extend(
+                (0..MAX_PASSES).map(|n| passed_mark(name.token, n)).chain([bell(name.token)]),
+            );
         }
+        files.iter().for_each(|file| self.unlink(file));
+    }
+
+    /// Removes the bells and marks of waiters that were killed before they could do so.
+    pub(super) fn tidy(&self) {
+        let files = if self.is_writable() { file::names(DIR) } else { Vec::new() };
+        let tokens = BTreeSet::from_iter(files.iter().filter_map(|file| file.get(..32)));
+        let is_orphan = |file: &&String| {
+            let token = file.strip_prefix("bell.").or(file.strip_prefix("passed."));
+            token.and_then(|token| token.get(..32)).is_some_and(|token| !tokens.contains(token))
+        };
+        files.iter().filter(is_orphan).for_each(|file| self.unlink(file));
+    }
+
+    pub(super) fn unlink(&self, file: &str) {
+        if let Some(dir) = self.dir.as_deref().filter(|_| self.is_writable()) {
+            let _ = rustix::fs::unlinkat(dir, file, AtFlags::empty());
+        }
+    }
+
+    pub(super) fn note_passed(&self, waiter: Token) {
+        let make = |n| {
+            rustix::fs::mknodat(
+                CWD,
+                format!("{DIR}/{}", passed_mark(waiter, n)),
+                FileType::RegularFile,
+                Mode::RUSR,
+                0,
+            )
+        };
+        let _ = (0..MAX_PASSES).find(|&n| make(n) != Err(Errno::EXIST));
+    }
+
+    pub(super) fn is_overdue(&self, waiter: Token) -> bool {
+        Path::new(DIR).join(passed_mark(waiter, MAX_PASSES - 1)).symlink_metadata().is_ok()
     }
 
     /// How long ago someone first saw that this holder is ending. That may be now.
@@ -259,40 +265,14 @@ fn open_lock(path: &Path, create: OFlags) -> io::Result<File> {
     Ok(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?.into())
 }
 
-fn parse(bytes: &[u8]) -> Result<Record> {
-    let record: Record = serde_json::from_slice(bytes)?;
-    ensure!(record.version == VERSION, "a newer rungpu wrote it (version {})", record.version);
-    Ok(record)
-}
-
 fn ending_mark(token: Token) -> String {
     format!("{token}{ENDING}")
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use proptest::prelude::*;
+pub(super) fn bell(token: Token) -> String {
+    format!("bell.{token}")
+}
 
-    /// This is what the first release stored. It must open in every later one.
-    const VERSION_1: &str = r#"{"version":1,"label":"train","id":"train","since":1798000000,
-        "devices":["GPU-1","MIG-2"],"units":[{"minor":2,"mig":null},{"minor":0,"mig":[7,0]}],
-        "count":2,"wants_all":false,"is_run":false,
-        "life":{"boot":"b","pid_namespace":4026531836,"processes":[{"pid":7,"start":99}],
-                "cgroup":{"path":"system.slice/a.scope","inode":5}}}"#;
-
-    #[test]
-    fn a_record_of_version_1_opens_whole() {
-        let stored: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
-        assert_eq!(serde_json::to_value(parse(VERSION_1.as_bytes()).unwrap()).unwrap(), stored);
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_truncated_record_is_damaged(length in 0..VERSION_1.len()) {
-            prop_assert!(parse(&VERSION_1.as_bytes()[..length]).is_err());
-        }
-    }
+fn passed_mark(token: Token, number: u32) -> String {
+    format!("passed.{token}.{number}")
 }

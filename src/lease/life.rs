@@ -3,6 +3,7 @@
 //! Where we cannot tell, it is: a GPU is never handed out while its holder may still touch it.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::LazyLock;
@@ -21,8 +22,13 @@ use crate::text;
 /// The kernel gives the first pid namespace this fixed number. It sees every process.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-static PID_NAMESPACE: LazyLock<u64> =
-    LazyLock::new(|| fs::metadata("/proc/self/ns/pid").map_or(0, |ns| ns.ino()));
+/// The one whose pids we read. LXC calls us in a new namespace, with the host's procfs.
+static PID_NAMESPACE: LazyLock<u64> = LazyLock::new(|| {
+    let is_ours = fs::read_link("/proc/self")
+        .is_ok_and(|us| us == Path::new(&std::process::id().to_string()));
+    fs::metadata(if is_ours { "/proc/self/ns/pid" } else { "/proc/1/ns/pid" })
+        .map_or(0, |ns| ns.ino())
+});
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Life {
@@ -52,6 +58,13 @@ pub enum State {
     Stuck(Duration),
     /// Its record cannot be read.
     Damaged,
+}
+
+impl State {
+    /// The same, apart from how long it has been so.
+    pub fn is_like(self, other: Self) -> bool {
+        std::mem::discriminant(&self) == std::mem::discriminant(&other)
+    }
 }
 
 impl Life {
@@ -84,6 +97,30 @@ impl Life {
 
     pub fn pid(&self) -> Option<u32> {
         self.processes.first().map(|process| process.pid)
+    }
+
+    /// It becomes readable when the main process ends. `None` if that has ended, or is not ours to see.
+    pub fn main_pidfd(&self) -> Option<OwnedFd> {
+        let main = self.processes.first().filter(|_| self.pid_namespace == *PID_NAMESPACE)?;
+        processes::pidfd(main.pid).filter(|_| {
+            stat(main.pid)
+                .is_some_and(|now| now.starttime == main.start && !processes::is_dead(&now))
+        })
+    }
+
+    /// The listed processes that still run, by the pids that we know them by and their start times.
+    pub fn living(&self) -> Vec<(u32, u64)> {
+        let find = |process: &ProcessId| match self.pid_namespace == *PID_NAMESPACE {
+            true => stat(process.pid).filter(|now| now.starttime == process.start),
+            false => find_from_outside(*process),
+        };
+        let found =
+            self.processes.iter().take(1024).filter(|_| self.boot == boot_id()).filter_map(find);
+        found.map(|stat| (stat.pid.unsigned_abs(), stat.starttime)).collect()
+    }
+
+    pub fn cgroup(&self) -> Option<&CgroupId> {
+        self.cgroup.as_ref()
     }
 
     pub fn is_same_as(&self, other: &Self) -> bool {

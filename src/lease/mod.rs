@@ -4,28 +4,44 @@
 //! the holder's life. The lease has ended when all of them are gone, whether or not the file is. So
 //! nothing needs to run when a container stops, and nothing leaks when a start is killed.
 
+mod activity;
 mod cgroup;
 mod choice;
+mod closures;
 mod decide;
+pub mod history;
+pub mod job;
 mod ledger;
 mod life;
 mod name;
+mod owner;
+mod party;
+pub mod queue;
+mod record;
 mod refusal;
+mod sleep;
+mod state_dir;
 mod survey;
+#[cfg(test)]
+mod tests;
 mod ticket;
 
-use anyhow::{Context, Result, ensure};
-
+pub use activity::Activity;
+pub use closures::{Closure, Closures};
 pub use decide::{Policy, Want};
-pub use ledger::{DIR, Ledger};
+pub use ledger::{DIR, GROUP, Ledger};
 pub use life::{Life, State};
 pub use name::Phase;
+pub use owner::{Basis, Owner};
+
+pub use record::{Record, Terms};
 pub use refusal::{Refusal, short};
 pub use survey::{Entry, everyone};
 pub use ticket::{Ticket, Waiting};
 
-use crate::request::{Hold, Token};
-use ledger::Record;
+use anyhow::{Context, Result, ensure};
+
+use crate::request::{Hold, LeaseKey, Token};
 use name::Name;
 
 /// Who a lease is for.
@@ -35,6 +51,8 @@ pub struct Holder {
     /// The container's id. A command on the host has none.
     pub id: Option<String>,
     pub life: Life,
+    /// Those terms that do not follow from what it wants.
+    pub terms: Terms,
     /// The phase that its lease begins in. `None` if it only wants to know what it would get.
     pub phase: Option<Phase>,
 }
@@ -47,57 +65,78 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// The living lease of this name.
-    fn find(token: Token) -> Result<Option<Self>> {
+    /// The living holders whose records have this token.
+    fn find(token: Token) -> Result<(Ledger, Vec<Entry>)> {
         let ledger = Ledger::open()?;
         let names =
             ledger.list()?.into_iter().filter(|name| name.token == token && !name.is_waiting());
-        let living = names
-            .filter_map(|name| survey::examine(&ledger, name))
-            .find(|entry| entry.record.is_ok());
-        Ok(living
-            .and_then(|entry| Some(Self { name: entry.name, record: entry.record.ok()?, ledger })))
+        let found = names.filter_map(|name| survey::examine(&ledger, name)).collect();
+        Ok((ledger, found))
+    }
+
+    /// Its owner is the one that counts, whatever the record says.
+    pub fn of(ledger: &Ledger, entry: &Entry) -> Option<Self> {
+        let mut record = entry.record.as_ref().ok()?.clone();
+        record.terms_mut().owner = Some(entry.owner.clone());
+        Some(Self { ledger: ledger.clone(), name: entry.name.clone(), record })
     }
 
     /// Moves the lease that the shim took to the container.
-    pub fn adopt(token: Token, life: Life) -> Result<()> {
-        let lease =
-            Self::find(token)?.filter(|lease| matches!(lease.name.phase, Phase::Reserved { .. }));
-        let mut lease = lease.context(
-            "the GPUs in config.json were granted to an earlier start; run this bundle through \
+    pub fn adopt(token: Token, life: Life) -> Result<Self> {
+        let (ledger, found) = Self::find(token)?;
+        // Anyone in the group can write a record with the same token.
+        let is_shims = |entry: &&Entry| {
+            matches!(entry.phase(), Phase::Reserved { .. })
+                && entry.uid == rustix::process::geteuid().as_raw()
+        };
+        let mut lease =
+            found.iter().filter(is_shims).find_map(|entry| Self::of(&ledger, entry)).context(
+                "the GPUs in config.json were granted to an earlier start; run this bundle through \
              rungpu, which takes them out again",
-        )?;
-        lease.pass_to(life)
+            )?;
+        lease.pass_to(life).map(|()| lease)
     }
 
-    /// The lease of a `rungpuctl run`, for a container to join.
-    pub fn of_run(token: Token) -> Result<Self> {
-        Self::find(token)?.filter(|lease| lease.record.is_run).with_context(|| {
-            format!(
-                "RUNGPU_LEASE names {token}, but no `rungpuctl run` holds that (see `rungpuctl \
-                 status`)"
-            )
-        })
+    /// The lease of a `rungpuctl run`, for a container to join. `None` if it has ended.
+    pub fn of_run(key: &LeaseKey) -> Result<Option<Self>> {
+        let (ledger, found) = Self::find(key.token)?;
+        let mut runs = Vec::from_iter(
+            found
+                .iter()
+                .filter_map(|entry| Self::of(&ledger, entry))
+                .filter(|lease| lease.record.is_run),
+        );
+        ensure!(
+            runs.iter().all(|run| key.opens(run.record.terms().secret.as_deref())),
+            "RUNGPU_LEASE lacks the secret of that lease; pass on the whole value that `rungpuctl \
+             run` sets"
+        );
+        Ok(runs.pop())
     }
 
     /// Gives `holder` a lease of its own on all of this one's GPUs, so that they stay held until
     /// both have ended.
-    pub fn join(self, holder: &Holder, want: &Want) -> Result<Option<Self>> {
+    pub fn join(&self, holder: &Holder) -> Result<Option<Self>> {
         let Some(phase) = holder.phase else { return Ok(None) };
-        let name = Name::new(self.name.hold, phase, &self.record.units)?;
-        let (devices, units) = (self.record.devices.clone(), self.record.units.clone());
-        let count = want.count.unwrap_or(devices.len());
-        let record = Record { devices, units, count, ..Record::new(holder, want, &[]) };
+        let token = name::new_token(&self.owner(), self.share().is_some())?;
+        let name = Name::new(token, self.name.hold, phase, &self.record.units);
+        let mut record = self.record.clone();
+        (record.label, record.id, record.is_run) =
+            (holder.label.chars().take(128).collect(), holder.id.clone(), false);
+        (record.life, record.wants_all) = (holder.life.clone(), false);
+        let terms = record.terms_mut();
+        (terms.joins, terms.secret) = (Some(self.name.token.to_string()), None);
+        terms.time = terms.time.into_iter().chain(holder.terms.time).min();
         self.ledger.require_access()?;
         ticket::wait_for_bundle(&self.ledger, &name)?;
         self.ledger.write(&name, &record)?;
         // Whoever finds that lease ended from now on also finds ours.
         ensure!(
-            Self::find(self.name.token)?.is_some(),
+            !Self::find(self.name.token)?.1.is_empty(),
             "the `rungpuctl run` of RUNGPU_LEASE has ended; keep it running until the container \
              has started"
         );
-        Ok(Some(Self { name, record, ..self }))
+        Ok(Some(Self { name, record, ledger: self.ledger.clone() }))
     }
 
     /// Binds the lease to another life. The old record goes only once the new one is there.
@@ -117,6 +156,15 @@ impl Lease {
 
     pub fn hold(&self) -> Hold {
         self.name.hold
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.record.terms().owner.clone().unwrap_or_default()
+    }
+
+    /// The bytes that it has booked on each GPU.
+    pub fn share(&self) -> Option<u64> {
+        self.record.terms().share
     }
 
     pub fn token(&self) -> Token {

@@ -2,6 +2,9 @@
 //!
 //! It says enough to tell that a record is no concern of ours without opening it, and which GPUs
 //! to keep back if it cannot be read. Every later release must keep this format.
+//!
+//! A token's first 56 bits say whether it is a share, and have a hash of its owner. Its other 72
+//! are random, as all bits are in a token of the first release.
 
 use std::hash::Hasher;
 use std::path::Path;
@@ -9,10 +12,14 @@ use std::{fmt, io};
 
 use siphasher::sip::SipHasher13;
 
-use super::decide::Unit;
+use super::owner::Owner;
+use super::party::Unit;
 use crate::linux::file;
 use crate::request::{Hold, Token};
 use crate::text;
+
+/// The first 24 bits of a token that has an owner in it.
+const TAGGED: u128 = 0x7a_9c51;
 
 /// Follows the token in the name of the file that says since when a holder has been ending.
 pub const ENDING: &str = ".ending";
@@ -56,11 +63,11 @@ impl Phase {
 }
 
 impl Name {
-    pub fn new(hold: Hold, phase: Phase, units: &[Unit]) -> io::Result<Self> {
+    pub fn new(token: Token, hold: Hold, phase: Phase, units: &[Unit]) -> Self {
         let mut minors = Vec::from_iter(units.iter().map(|unit| unit.minor));
         minors.sort_unstable();
         minors.dedup();
-        Ok(Self { token: Token(file::random()?), phase, hold, minors, unknown: None })
+        Self { token, phase, hold, minors, unknown: None }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -104,8 +111,23 @@ impl Name {
 
     /// Whether the two may stand in each other's way. Only their records can tell for MIG.
     pub fn may_conflict(&self, other: &Self) -> bool {
-        self.hold.conflicts_with(other.hold)
+        let has_share = (self.is_share() || other.is_share())
+            && ![self.hold, other.hold].contains(&Hold::Monitor);
+        (has_share || self.hold.conflicts_with(other.hold))
             && self.minors.iter().any(|minor| other.minors.contains(minor))
+    }
+
+    /// Whether the two may be charged to one owner.
+    pub fn may_share_owner(&self, other: &Self) -> bool {
+        self.tag().zip(other.tag()).is_none_or(|(ours, theirs)| ours >> 1 == theirs >> 1)
+    }
+
+    fn is_share(&self) -> bool {
+        self.tag().is_some_and(|tag| tag & 1 == 1)
+    }
+
+    fn tag(&self) -> Option<u32> {
+        (self.token.0 >> 104 == TAGGED).then_some((self.token.0 >> 72) as u32)
     }
 
     pub fn reserves_same_bundle(&self, other: &Self) -> bool {
@@ -113,6 +135,11 @@ impl Name {
             && self.phase == other.phase
             && self.token != other.token
     }
+}
+
+pub fn new_token(owner: &Owner, is_share: bool) -> io::Result<Token> {
+    let tag = (SipHasher13::new().hash(owner.key().as_bytes()) as u32) << 1 | u32::from(is_share);
+    Ok(Token(TAGGED << 104 | u128::from(tag) << 72 | file::random()? >> 56))
 }
 
 /// The number under which the first release reserved a bundle, so that two releases that run side

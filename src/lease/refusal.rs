@@ -1,12 +1,18 @@
 //! Saying who stands in the way of a request.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::decide::{Policy, Unit, Want};
+use super::closures::Closure;
+use super::decide::{Cause, Obstacle, Policy, Want};
+use super::job::jobs;
 use super::life::State;
+use super::owner::Basis;
+use super::party::{Party, Unit};
 use super::survey::Entry;
+use crate::config::in_gpus;
 use crate::gpu::Device;
-use crate::request::Hold;
+use crate::request::{Hold, Token};
 
 /// The most holders that one line names.
 const MAX_NAMED: usize = 16;
@@ -24,52 +30,66 @@ impl std::fmt::Display for Refusal {
 impl Refusal {
     pub(super) fn new(
         want: &Want,
+        obstacle: &Obstacle,
         others: &[Entry],
         waited: Duration,
         policy: &Policy,
         option: &str,
     ) -> Self {
-        let party = want.party();
-        let free = party.available(&Vec::from_iter(others.iter().map(Entry::party))).len();
-        let blocks =
-            |entry: &&Entry| party.units.iter().any(|unit| entry.party().blocks(want.hold, unit));
-        let mut obstacles = others.iter().filter(blocks);
-        let capped =
-            Some(policy.max_wait).filter(|cap| policy.wait.is_some_and(|wait| wait > *cap));
-        let after =
-            if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
-        let mut advice = vec![match capped {
-            Some(cap) => format!(
-                "an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait \
-             forever`",
-                short(cap)
-            ),
+        let in_the_way =
+            Vec::from_iter(others.iter().filter(|entry| obstacle.jobs.contains(&entry.job())));
+        let mut advice = Vec::new();
+        if want.is_all && want.hold != Hold::Monitor {
+            advice.push(
+                "it asks for all GPUs, as CUDA images do, so set RUNGPU_COUNT=1 to get a free one"
+                    .into(),
+            );
+        }
+        advice.push(match policy.max_wait.filter(|cap| policy.wait.is_some_and(|wait| wait > *cap)) {
+            _ if obstacle.cause == Cause::TooLarge => "ask for fewer".into(),
+            Some(cap) => format!("an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait forever`", short(cap)),
             None => format!("set {option} to queue"),
-        }];
-        if let Some(damaged) = obstacles.clone().find(|entry| entry.state == State::Damaged) {
+        });
+        if let Some(damaged) = in_the_way.iter().find(|entry| entry.state == State::Damaged) {
             advice.push(format!(
                 "`rungpuctl doctor` says whether it is safe to remove the damaged record {}",
                 damaged.path()
             ));
         }
-        let shares_all = |entry: &&Entry| {
+        let shares_all = |entry: &&&Entry| {
             entry.hold() == Hold::Shared && entry.record.as_ref().is_ok_and(|r| r.wants_all)
         };
         if want.is_all && want.hold == Hold::Shared {
             advice.push("if this container only watches the GPUs, set RUNGPU_HOLD=monitor".into());
-        } else if let Some(entry) = obstacles.find(shares_all) {
+        } else if let Some(entry) = in_the_way.iter().find(shares_all) {
             advice.push(format!(
                 "if {} only watches the GPUs, start it with RUNGPU_HOLD=monitor",
                 entry.label()
             ));
         }
-        let (wanted, holders) = (wanted(want), holders(want, others));
-        Self(format!("{wanted} requested, {free} free{after}: {holders}; {}", advice.join("; ")))
+        let after =
+            if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
+        let free = match obstacle.cause {
+            Cause::Taken | Cause::Closed => format!(", {} free", obstacle.free),
+            _ => String::new(),
+        };
+        let (wanted, why) = (wanted(want), why(want, policy, obstacle.cause, &in_the_way));
+        Self(format!("{wanted} requested{free}{after}: {why}; {}", advice.join("; ")))
     }
 }
 
-pub fn notice(want: &Want, obstacles: &[Entry]) -> String {
-    format!("waiting for {}: {}", wanted(want), holders(want, obstacles))
+pub fn notice(
+    want: &Want,
+    policy: &Policy,
+    cause: Cause,
+    in_the_way: &[&Entry],
+    place: usize,
+) -> String {
+    format!(
+        "waiting for {}: {} (place {place} in the queue)",
+        wanted(want),
+        why(want, policy, cause, in_the_way)
+    )
 }
 
 /// A duration in its largest unit, as far as that says enough: `59s`, `4m`, `30h`, `12d`.
@@ -83,31 +103,82 @@ pub fn short(duration: Duration) -> String {
 }
 
 fn wanted(want: &Want) -> String {
-    match (want.count, want.candidates.as_slice()) {
+    let gpus = match (want.count, want.candidates.as_slice()) {
         (Some(1), _) => "1 GPU".into(),
         (Some(count), _) => format!("{count} GPUs"),
-        (None, [device]) => format!("GPU {device}"),
-        (None, devices) => format!("GPUs {}", Device::list(devices)),
+        (None, devices) => gpus(devices),
+    };
+    want.share.map_or(gpus.clone(), |share| format!("{} MiB on {gpus}", share >> 20))
+}
+
+fn gpus(devices: &[Device]) -> String {
+    format!("GPU{} {}", if devices.len() == 1 { "" } else { "s" }, Device::list(devices))
+}
+
+fn why(want: &Want, policy: &Policy, cause: Cause, in_the_way: &[&Entry]) -> String {
+    let (owner, max) = (&want.owner.name, in_gpus(policy.max_gpus.unwrap_or(0)));
+    let quota = format!("the quota of {owner} is max-gpus = {max}");
+    let mut closed: BTreeMap<String, Vec<Device>> = BTreeMap::new();
+    for device in
+        want.candidates.iter().filter(|device| !policy.closures.admit(device, &want.owner))
+    {
+        closed
+            .entry(policy.closures.of(device).map(Closure::describe).unwrap_or_default())
+            .or_default()
+            .push(*device);
+    }
+    let closed = closed.iter().map(|(how, devices)| {
+        format!("{} {} {how}", gpus(devices), if devices.len() == 1 { "is" } else { "are" })
+    });
+    match cause {
+        Cause::TooLarge => quota,
+        Cause::Quota { held } => {
+            let earlier = if in_the_way.iter().any(|entry| entry.is_waiting()) {
+                " and has earlier jobs in the queue"
+            } else {
+                ""
+            };
+            format!("{quota}, and {owner} already holds {}{earlier}", in_gpus(held))
+        }
+        Cause::Closed => Vec::from_iter(closed).join(", "),
+        Cause::Taken => {
+            Vec::from_iter([holders(want, policy, in_the_way)].into_iter().chain(closed)).join(", ")
+        }
     }
 }
 
 /// `0-5 are held by train-a, 6 by eval-b (stuck for 4m), 7 is kept for waiting sweep-c`.
-fn holders(want: &Want, obstacles: &[Entry]) -> String {
-    let mut unexplained = want.candidates.clone();
+/// Where that would name a GPU or an owner twice, it is summed up by owner.
+fn holders(want: &Want, policy: &Policy, in_the_way: &[&Entry]) -> String {
+    let (me, mut unexplained) = (want.party(policy, (0, Token(0))), want.candidates.clone());
     let mut groups: Vec<(Vec<Device>, &Entry)> = Vec::new();
-    for entry in obstacles {
+    let (waiters, holders): (Vec<&Entry>, _) =
+        in_the_way.iter().partition(|entry| entry.is_waiting());
+    for entry in jobs(holders).into_iter().map(|job| job.main()).chain(waiters) {
         let party = entry.party();
-        let blocks = |device: &Device| party.blocks(want.hold, &Unit::of(device));
+        let blocks = |device: &Device| {
+            party.is_in_the_way_of(&Party { units: vec![Unit::of(device)], ..me.clone() })
+        };
         // Every holder must end, so each is named. Of the waiters, the first is enough.
-        let among = if entry.name.is_waiting() { &unexplained } else { &want.candidates };
+        let among = if entry.is_waiting() { &unexplained } else { &want.candidates };
         let devices: Vec<Device> = among.iter().copied().filter(blocks).collect();
         unexplained.retain(|device| !blocks(device));
         groups.extend((!devices.is_empty()).then_some((devices, entry)));
     }
     groups.sort_by_key(|(devices, entry)| {
-        (entry.name.is_waiting(), devices.first().map(|d| (d.gpu.index, d.mig.map(|mig| mig.slot))))
+        (entry.is_waiting(), devices.first().map(|d| (d.gpu.index, d.mig.map(|mig| mig.slot))))
     });
-
+    let repeats = |(index, (devices, entry)): (usize, &(Vec<Device>, &Entry))| {
+        groups.iter().take(index).any(|(earlier, other)| {
+            let is_same_owner =
+                other.owner.key() == entry.owner.key() && entry.owner.basis != Basis::Unknown;
+            !entry.is_waiting()
+                && (is_same_owner || earlier.iter().any(|device| devices.contains(device)))
+        })
+    };
+    if groups.iter().enumerate().any(repeats) {
+        return by_owner(want, &groups);
+    }
     let describe = |(position, (devices, entry)): (usize, &(Vec<Device>, &Entry))| {
         let verb = if devices.len() == 1 { "is" } else { "are" };
         let link = match position {
@@ -120,11 +191,50 @@ fn holders(want: &Want, obstacles: &[Entry]) -> String {
             State::Ending => " (ending)".into(),
             _ => String::new(),
         };
-        format!("{} {link} {}{note}", Device::list(devices), entry.label())
+        let owner = if entry.owner.basis == Basis::Unknown {
+            String::new()
+        } else {
+            format!(" of {}", entry.owner.name)
+        };
+        format!("{} {link} {}{owner}{note}", Device::list(devices), entry.label())
     };
     let mut parts: Vec<String> = groups.iter().enumerate().take(MAX_NAMED).map(describe).collect();
     parts.extend(
         (groups.len() > MAX_NAMED).then(|| format!("and {} more", groups.len() - MAX_NAMED)),
     );
     parts.join(", ")
+}
+
+/// `GPUs 0-3: alice, 4 jobs; GPU 4: unknown, 1 job (train)`.
+fn by_owner(want: &Want, groups: &[(Vec<Device>, &Entry)]) -> String {
+    let mut owners: Vec<(Vec<Device>, Vec<&Entry>)> = Vec::new();
+    for (devices, entry) in groups {
+        let is_alike = |first: &&Entry| {
+            (first.owner.key(), first.is_waiting()) == (entry.owner.key(), entry.is_waiting())
+        };
+        match owners.iter_mut().find(|(_, entries)| entries.first().is_some_and(is_alike)) {
+            Some((all, entries)) => drop((all.extend(devices), entries.push(entry))),
+            None => owners.push((devices.clone(), vec![entry])),
+        }
+    }
+    let describe = |(devices, entries): &(Vec<Device>, Vec<&Entry>)| {
+        let devices = Vec::from_iter(
+            want.candidates.iter().copied().filter(|device| devices.contains(device)),
+        );
+        let (first, count) = (entries.first()?, entries.len());
+        let state = if first.is_waiting() { "waiting " } else { "" };
+        let mut names = Vec::from_iter(entries.iter().take(3).map(|entry| entry.label()));
+        names.extend((count > 3).then_some("..."));
+        let (owner, plural) = (&first.owner.name, if count == 1 { "" } else { "s" });
+        Some(format!(
+            "{}: {owner}, {count} {state}job{plural} ({})",
+            gpus(&devices),
+            names.join(", ")
+        ))
+    };
+    let mut parts = Vec::from_iter(owners.iter().take(MAX_NAMED).filter_map(describe));
+    parts.extend(
+        (owners.len() > MAX_NAMED).then(|| format!("and {} more", owners.len() - MAX_NAMED)),
+    );
+    parts.join("; ")
 }

@@ -4,10 +4,14 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 
-use super::decide::{Party, STUCK_AFTER, Standing, Unit};
-use super::ledger::{DIR, Ledger, Record};
+use super::decide::STUCK_AFTER;
+use super::ledger::{DIR, Ledger};
 use super::life::{Life, State};
 use super::name::{Name, Phase};
+use super::owner::Owner;
+use super::party::{Party, Standing, Unit};
+use super::record::Record;
+use crate::config::Order;
 use crate::gpu::{Device, Minor};
 use crate::request::{Hold, Token};
 
@@ -17,7 +21,9 @@ const SWEPT_PER_GRANT: usize = 3;
 /// A holder or a waiter that is, or may be, alive.
 pub struct Entry {
     pub(super) name: Name,
-    pub owner: u32,
+    /// The user whose file it is.
+    pub uid: u32,
+    pub owner: Owner,
     /// Or why it cannot be read.
     pub record: Result<Record>,
     pub state: State,
@@ -62,24 +68,55 @@ impl Entry {
         !is_asleep && !is_its_own
     }
 
-    pub(super) fn party(&self) -> Party {
+    pub fn token(&self) -> Token {
+        self.name.token
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.name.is_waiting()
+    }
+
+    /// The token of the `rungpuctl run` that it has joined, or else its own.
+    pub fn job(&self) -> Token {
+        let joined = self
+            .record
+            .as_ref()
+            .ok()
+            .and_then(|record| Token::parse(record.terms().joins.as_ref()?));
+        joined.unwrap_or(self.name.token)
+    }
+
+    pub fn party(&self) -> Party {
         let record = self.record.as_ref().ok();
         let whole = || self.name.minors.iter().map(|&minor| Unit { minor, mig: None }).collect();
+        let standing = match (record, self.state) {
+            (Some(record), _) if self.name.is_waiting() => Standing::Wants(record.count),
+            (_, State::Ending) => Standing::Ends,
+            _ => Standing::Holds,
+        };
+        let units = record.map_or_else(whole, |record| record.units.clone());
         Party {
-            hold: self.name.hold,
-            units: record.map_or_else(whole, |record| record.units.clone()),
-            standing: match (record, self.state) {
-                (Some(record), _) if self.name.is_waiting() => Standing::Wants(record.count),
-                (_, State::Ending) => Standing::Ends,
-                _ => Standing::Holds,
-            },
+            share: record.and_then(|record| record.terms().share),
+            owner: self.owner.key(),
+            weight: record.map_or(0, Record::weight),
+            max_gpus: record.and_then(|record| record.terms().max_gpus),
+            job: self.job(),
+            arrival: (arrival(&self.name).unwrap_or(0), self.name.token),
+            ..Party::new(self.name.hold, units, standing, self.name.token)
         }
+    }
+
+    /// Only the fair order needs to know whether a waiter is overdue.
+    pub fn party_in(&self, ledger: &Ledger, order: Order) -> Party {
+        let is_overdue =
+            order == Order::Fair && self.is_waiting() && ledger.is_overdue(self.name.token);
+        Party { is_overdue, ..self.party() }
     }
 }
 
 /// `None` if the record is gone or its life has ended, in which case it is removed.
 pub(super) fn examine(ledger: &Ledger, name: Name) -> Option<Entry> {
-    let (owner, record) = ledger.read(&name)?;
+    let (uid, record) = ledger.read(&name)?;
     let state = match record.as_ref().map(|record| record.life.state()) {
         // A waiter holds nothing, so nothing is lost with its record.
         Ok(Some(State::Ending)) | Err(_) if name.is_waiting() => None,
@@ -93,7 +130,10 @@ pub(super) fn examine(ledger: &Ledger, name: Name) -> Option<Entry> {
     if state.is_none() {
         ledger.retire(&name);
     }
-    Some(Entry { state: state?, name, owner, record })
+    let state = state?;
+    let owner =
+        Owner::of_file(uid, record.as_ref().ok().and_then(|record| record.terms().owner.as_ref()));
+    Some(Entry { state, name, uid, owner, record })
 }
 
 /// All holders, and then the waiters in their order of arrival.
@@ -104,7 +144,8 @@ pub fn everyone(ledger: &Ledger) -> Result<Vec<Entry>> {
         (arrival(&entry.name), entry.record.as_ref().map(|r| r.since).ok(), entry.name.token)
     });
     // While a lease passes from one life to the next, it has two records.
-    entries.dedup_by_key(|entry| entry.name.token);
+    entries.dedup_by_key(|entry| (entry.name.token, entry.uid));
+    ledger.tidy();
     Ok(entries)
 }
 
@@ -119,7 +160,7 @@ pub(super) enum Depth {
     Everything,
 }
 
-/// The holders, and then the waiters ahead of the request that is called `own` in the queue.
+/// The records that a decision about the request `own` must see.
 pub(super) fn others(
     ledger: &Ledger,
     names: &[Name],
@@ -128,22 +169,32 @@ pub(super) fn others(
     life: &Life,
     depth: Depth,
 ) -> Vec<Entry> {
-    let mut names = Vec::from_iter(names.iter().filter(|name| place(name) < place(own)));
+    let is_relevant = |name: &&Name| {
+        name.token != own.token && (depth == Depth::Everything || place(name) < place(own))
+    };
+    let mut relevant = Vec::from_iter(names.iter().filter(is_relevant));
     // The waiter just ahead usually keeps all that the request could use.
-    names.sort_by_key(|name| Reverse(place(name)));
+    relevant.sort_by_key(|name| Reverse(place(name)));
     let (mut open, mut found) = (party.units.clone(), Vec::new());
-    for name in names {
+    for name in relevant {
         let has_any_of =
             |units: &[Unit]| units.iter().any(|unit| name.minors.contains(&unit.minor));
         let is_needed = depth == Depth::Everything
             || depth == Depth::Holders && !name.is_waiting() && has_any_of(&party.units)
+            || party.max_gpus.is_some() && name.may_share_owner(own)
             || name.may_conflict(own) && party.is_met_by(&open) && has_any_of(&open);
         if is_needed
             && let Some(entry) =
                 examine(ledger, name.clone()).filter(|entry| entry.counts_for(life))
         {
             let other = entry.party();
-            open.retain(|unit| !other.blocks(party.hold, unit));
+            // Whether a waiter with a quota holds us up depends on all that its owner has.
+            if other.max_gpus.is_some() && name.is_waiting() && depth != Depth::Everything {
+                return others(ledger, names, own, party, life, Depth::Everything);
+            }
+            if other.wants().is_none_or(|count| count <= other.units.len()) {
+                open.retain(|unit| !other.blocks(party, unit));
+            }
             found.push(entry);
         }
     }
@@ -154,11 +205,11 @@ pub(super) fn others(
 /// Removes a few dead records, since nobody else would ever look at those of shared holders.
 /// Tokens are random, so the ones nearest to ours are a fair sample.
 pub(super) fn sweep(ledger: &Ledger, mut names: Vec<Name>, own: Token) {
-    names.sort_by_key(|name| name.token.0.wrapping_sub(own.0).wrapping_sub(1));
+    names.sort_by_key(|name| (name.token.0 as u64).wrapping_sub(own.0 as u64).wrapping_sub(1));
     names.into_iter().take(SWEPT_PER_GRANT).for_each(|name| drop(examine(ledger, name)));
 }
 
-fn place(name: &Name) -> (Option<u64>, Token) {
+pub(super) fn place(name: &Name) -> (Option<u64>, Token) {
     (arrival(name), name.token)
 }
 

@@ -95,8 +95,13 @@ pub fn deciding(
     devices: &[DeviceNumber],
     program: &[Instruction],
 ) -> Vec<Instruction> {
-    let rule =
-        |device: &DeviceNumber| Rule { allow, ..Rule::allowing(device.major, Some(device.minor)) };
+    // Runtimes let every container make nodes, which is harmless.
+    let access = if allow { MKNOD | READ | WRITE } else { READ | WRITE };
+    let rule = |device: &DeviceNumber| Rule {
+        allow,
+        access,
+        ..Rule::allowing(device.major, Some(device.minor))
+    };
     devices
         .iter()
         .flat_map(|device| rule(device).compile())

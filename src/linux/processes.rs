@@ -1,11 +1,14 @@
 //! The host's processes, as procfs shows them.
 
+use std::os::fd::OwnedFd;
+
 use procfs_core::FromRead;
-pub use procfs_core::process::Stat;
 use procfs_core::process::StatFlags;
+use rustix::process::{Pid, PidfdFlags, Signal};
 
 use super::file;
 use crate::text;
+pub use procfs_core::process::Stat;
 
 const SIGKILL_BIT: u64 = 1 << 8;
 
@@ -39,6 +42,29 @@ pub fn first_in_our_mounts() -> Option<u32> {
     let us = text::number(std::fs::read_link("/proc/self").ok()?.to_str()?)?;
     let line = std::iter::successors(Some(us), |&pid| stat(pid)?.ppid.try_into().ok());
     line.take_while(|&pid| mounts(pid) == mounts(us)).last()
+}
+
+pub fn pidfd(pid: u32) -> Option<OwnedFd> {
+    rustix::process::pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()
+}
+
+/// `roots`, and all the processes among `all` that descend from them.
+pub fn family(roots: impl IntoIterator<Item = u32>, all: &[(u32, Stat)]) -> Vec<u32> {
+    let (mut family, mut next) = (Vec::from_iter(roots), 0);
+    while let Some(&parent) = family.get(next) {
+        let children = all
+            .iter()
+            .filter(|(pid, stat)| stat.ppid.unsigned_abs() == parent && !family.contains(pid));
+        family.extend(Vec::from_iter(children.map(|(pid, _)| *pid)));
+        next += 1;
+    }
+    family
+}
+
+/// Sends a signal to the process that started at that time, and to no later one with its pid.
+pub fn signal((pid, start): (u32, u64), signal: Signal) -> bool {
+    let pidfd = pidfd(pid).filter(|_| stat(pid).is_some_and(|now| now.starttime == start));
+    pidfd.is_some_and(|pidfd| rustix::process::pidfd_send_signal(pidfd, signal).is_ok())
 }
 
 pub fn name(pid: u32) -> String {

@@ -1,15 +1,23 @@
 //! Who we are running as, and where that user keeps things.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use std::{env, fs};
+
+use nix::unistd::{Group, User};
 
 use crate::linux::file;
 use crate::text;
 
 /// Where root keeps what lasts until the next boot.
 pub const RUN_DIR: &str = "/run/rungpu";
+
+/// Where root keeps what outlasts a reboot.
+pub const STATE_DIR: &str = "/var/lib/rungpu";
 
 /// Whether we are not the host's root. A rootless engine is root in its own user namespace.
 pub fn is_rootless() -> bool {
@@ -43,6 +51,37 @@ pub fn host_uid() -> u32 {
         _ => None,
     };
     map.lines().find_map(outside).unwrap_or(uid)
+}
+
+/// A user's name, or else their number.
+pub fn name(uid: u32) -> String {
+    thread_local!(static KNOWN: RefCell<BTreeMap<u32, String>> = RefCell::default());
+    let look_up =
+        || User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    KNOWN.with_borrow_mut(|known| known.entry(uid).or_insert_with(look_up).clone())
+}
+
+/// The ids of all the groups of the user with this name.
+pub fn groups_of(name: &str) -> Vec<u32> {
+    let groups = || {
+        let user =
+            [name, &name.to_lowercase()].iter().find_map(|name| User::from_name(name).ok()?)?;
+        nix::unistd::getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
+    };
+    groups().into_iter().flatten().map(|gid| gid.as_raw()).collect()
+}
+
+pub fn group_id(name: &str) -> Option<u32> {
+    Some(Group::from_name(name).ok()??.gid.as_raw())
+}
+
+/// The ordinary user who has logged in and become root.
+pub fn behind_sudo() -> Option<String> {
+    let is_ordinary = |uid: &u32| ![0, u32::MAX].contains(uid);
+    let named = env::var("SUDO_USER").ok().filter(|name| !name.is_empty() && name != "root");
+    // Podman passes few variables to a runtime, but the kernel remembers who logged in.
+    let uid = || env::var("SUDO_UID").or_else(|_| fs::read_to_string("/proc/self/loginuid")).ok();
+    named.or_else(|| text::number(uid()?.trim()).filter(is_ordinary).map(name))
 }
 
 /// A rootless user's `~/.config`.

@@ -8,19 +8,28 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
 use super::Environment;
+use super::lease_key::LeaseKey;
 use super::requirement::Requirement;
 use crate::text::{self, Quoted};
 
 pub const COUNT: &str = "RUNGPU_COUNT";
 pub const LEASE: &str = "RUNGPU_LEASE";
 
+pub const HOLD: &str = "RUNGPU_HOLD";
+pub const MATCH: &str = "RUNGPU_MATCH";
+pub const MEMORY: &str = "RUNGPU_MEMORY";
+pub const OWNER: &str = "RUNGPU_OWNER";
+pub const TIME: &str = "RUNGPU_TIME";
 /// The variables of ours that a container may have. It is only told the last two.
-const VARIABLES: [&str; 7] = [
+const VARIABLES: [&str; 10] = [
     COUNT,
-    "RUNGPU_HOLD",
-    "RUNGPU_MATCH",
-    "RUNGPU_WAIT",
+    HOLD,
     LEASE,
+    MATCH,
+    MEMORY,
+    OWNER,
+    TIME,
+    "RUNGPU_WAIT",
     "RUNGPU_ASSIGNED",
     "RUNGPU_CONFIG",
 ];
@@ -33,7 +42,13 @@ pub struct Claim {
     /// Which GPUs a count may take.
     pub matching: Option<Requirement>,
     /// The lease of a `rungpuctl run` to join.
-    pub lease: Option<Token>,
+    pub lease: Option<LeaseKey>,
+    /// The bytes that it wants of each GPU, which others may then share.
+    pub memory: Option<u64>,
+    /// When its job is to be ended.
+    pub time: Option<Duration>,
+    /// The owner that it declares.
+    pub owner: Option<String>,
 }
 
 /// Holds work like a readers-writer lock for each GPU.
@@ -65,30 +80,37 @@ impl Claim {
                 |value| parse(value).with_context(|| format!("{name} is {}", Quoted(value)));
             env.filled(name).map(parse).transpose()
         }
-        let matching =
-            env.filled("RUNGPU_MATCH").map(|text| Requirement::for_count("RUNGPU_MATCH", text));
+        let matching = env.filled(MATCH).map(|text| Requirement::for_count(MATCH, text));
         let claim = Self {
             count: variable(env, COUNT, parse_count)?,
-            hold: variable(env, "RUNGPU_HOLD", str::parse)?,
+            hold: variable(env, HOLD, str::parse)?,
             wait: variable(env, "RUNGPU_WAIT", str::parse)?,
             lease: variable(env, LEASE, str::parse)?,
+            memory: variable(env, MEMORY, parse_memory)?,
+            time: variable(env, TIME, parse_time)?,
+            owner: variable(env, OWNER, parse_owner)?,
             matching: matching.transpose()?,
         };
         ensure!(
-            claim.matching.is_none() || claim.count.is_some(),
-            "RUNGPU_MATCH says which GPUs a count may take, but {COUNT} is not set"
+            claim.memory.is_none() || claim.hold.is_none_or(|hold| hold == Hold::Shared),
+            "{MEMORY} asks for a share of a GPU, so {HOLD} can only be `shared`; drop one of them"
         );
         Ok(claim)
     }
 
     /// Whether it asks for GPUs even if no list names any.
     pub fn is_made(env: &Environment) -> bool {
-        env.filled(COUNT).or(env.filled(LEASE)).is_some()
+        [COUNT, LEASE, MEMORY].iter().any(|name| env.filled(name).is_some())
+    }
+
+    /// How many GPUs are to be chosen. A share without a count is of one.
+    pub fn number(&self) -> Option<usize> {
+        self.count.or(self.memory.map(|_| 1))
     }
 
     /// Whether rungpu, rather than the list, says which GPUs these are.
     pub fn assigns(&self) -> bool {
-        self.count.is_some() || self.lease.is_some()
+        self.number().is_some() || self.lease.is_some()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -110,6 +132,41 @@ pub fn misspellings(env: &Environment) -> impl Iterator<Item = String> {
 
 pub fn parse_count(text: &str) -> Result<usize> {
     text::number(text).filter(|&count| count > 0).context("a count is a whole number from 1 up")
+}
+
+/// `20GiB`, `1.5G` or `512MiB`. As in a requirement, `GB` means GiB.
+pub fn parse_memory(text: &str) -> Result<u64> {
+    let text = text.trim().to_ascii_lowercase();
+    let (number, unit) =
+        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let shift = match unit.trim().trim_end_matches('b').trim_end_matches('i') {
+        "m" => Some(20),
+        "g" => Some(30),
+        "t" => Some(40),
+        _ => None,
+    };
+    let bytes = number
+        .parse::<f64>()
+        .ok()
+        .zip(shift)
+        .map(|(number, shift)| number * (1u64 << shift) as f64);
+    let bytes = bytes.filter(|bytes| (1_048_576.0..1e15).contains(bytes));
+    Ok(bytes
+        .context("a share is a size of at least 1MiB, with its unit, such as `20GiB` or `512MiB`")?
+        as u64)
+}
+
+pub fn parse_time(text: &str) -> Result<Duration> {
+    text::duration(text)
+        .filter(|time| time.as_secs() > 0)
+        .context("a time limit is at least a second, such as `90m` or `8h`")
+}
+
+pub fn parse_owner(text: &str) -> Result<String> {
+    let name = text.trim();
+    let is_sound = (1..=64).contains(&name.chars().count()) && !name.contains(text::is_unsafe);
+    ensure!(is_sound, "an owner is a name of at most 64 printable characters");
+    Ok(name.into())
 }
 
 impl Hold {

@@ -5,6 +5,7 @@ mod claim;
 mod container;
 mod devices;
 mod environment;
+mod lease_key;
 mod policy;
 pub mod requirement;
 #[cfg(test)]
@@ -12,20 +13,25 @@ mod tests;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::text::{self, Quoted};
 pub use capabilities::Capabilities;
-pub use claim::{COUNT, Claim, Hold, LEASE, Token, Wait, misspellings, parse_count};
+pub use claim::{
+    COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME, Token, Wait, misspellings,
+};
+pub use claim::{parse_count, parse_memory, parse_owner, parse_time};
 pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
 pub use devices::{DeviceList, Selector};
 pub use environment::Environment;
+pub use lease_key::{LeaseKey, hash as hash_secret};
 pub use policy::{CDI_PREFIX, Policy};
 use requirement::Requirement;
 
-const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
+pub const MEMORY_LIMIT: &str = "NVIDIA_GPU_MEMORY_LIMIT";
 const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 const MANIFEST_VARIABLES: [&str; 3] =
     ["VK_DRIVER_FILES", "VK_ICD_FILENAMES", "__EGL_VENDOR_LIBRARY_FILENAMES"];
@@ -61,6 +67,10 @@ pub struct Request {
     pub imex_channels: Vec<u32>,
     pub features: Vec<Feature>,
     pub claim: Claim,
+    /// What a container must know to join its lease. Only `rungpuctl run` has one.
+    pub secret: Option<Token>,
+    /// NVIDIA's soft and hard limit on the memory of each GPU, in bytes.
+    pub memory_limits: Option<[u64; 2]>,
     /// CDI devices, each `<kind>=<name>`.
     pub cdi_names: Vec<String>,
     /// The device nodes that CDI gives. Their GPUs join `devices` once the host is known.
@@ -172,9 +182,11 @@ impl Request {
         Self { capabilities: policy.allow_capabilities, on_unmet: OnUnmet::Warn, ..self }
     }
 
-    /// What `rungpuctl run` asks for: GPUs, and nothing to be put anywhere.
-    pub fn for_command(claim: Claim) -> Result<Self> {
-        Ok(Self { claim, ..Self::of(&Container::default(), "--count", DeviceList::All)? })
+    /// What a command on the host asks for with these variables: GPUs, and no part of the driver.
+    pub fn for_command(variables: &[String], origin: &'static str) -> Result<Self> {
+        let container = Container { env: Environment::new(variables), ..Container::default() };
+        let list = container.env.list(VISIBLE_DEVICES).unwrap_or(vec!["all"]);
+        Self::of(&container, origin, DeviceList::parse(origin, &list)?)
     }
 
     fn of(container: &Container, origin: &'static str, devices: DeviceList) -> Result<Self> {
@@ -184,6 +196,8 @@ impl Request {
             imex_channels: Vec::new(),
             features: features(container, &devices)?,
             claim: Claim::read(&container.env)?,
+            secret: None,
+            memory_limits: memory_limits(&container.env)?,
             cdi_names: Vec::new(),
             nodes: Vec::new(),
             on_unmet: OnUnmet::Refuse,
@@ -216,6 +230,21 @@ fn capabilities(env: &Environment, policy: &Policy) -> Result<Capabilities> {
          in rungpu's config)"
     );
     Ok(asked.intersection(allowed))
+}
+
+pub fn memory_limits(env: &Environment) -> Result<Option<[u64; 2]>> {
+    let bytes = |name: &str| {
+        let parse = |value| {
+            text::number::<u32>(value).with_context(|| {
+                format!("{name} is {}, but it is a whole number of MiB", Quoted(value))
+            })
+        };
+        anyhow::Ok(env.filled(name).map(parse).transpose()?.map(|size| u64::from(size) << 20))
+    };
+    let Some(hard) = bytes(MEMORY_LIMIT)? else { return Ok(None) };
+    let soft = bytes("NVIDIA_GPU_MEMORY_REQUEST")?.unwrap_or(hard);
+    ensure!(soft <= hard, "NVIDIA_GPU_MEMORY_REQUEST is larger than {MEMORY_LIMIT}");
+    Ok(Some([soft, hard]))
 }
 
 fn imex_channels(items: &[&str]) -> Result<Vec<u32>> {

@@ -4,6 +4,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::requirements::{check, facts};
 use super::{by_uuids, covers, named, without_missing};
+use crate::config::Config;
 use crate::driver::Host;
 use crate::gpu::Device;
 use crate::request::{DeviceList, OnUnmet, Request};
@@ -12,7 +13,7 @@ use crate::request::{DeviceList, OnUnmet, Request};
 pub fn candidates<'a>(
     request: &Request,
     count: usize,
-    pool: &DeviceList,
+    settings: &Config,
     host: &'a Host,
 ) -> Result<Vec<Device<'a>>> {
     let matching = request.claim.matching.as_ref();
@@ -31,7 +32,13 @@ pub fn candidates<'a>(
         limits.extend((found.len() < before).then_some(limit));
     };
 
-    narrow("the pool in rungpu's config", &mut found, &|device| covers(pool, device));
+    // A share of a GPU that is named is no count.
+    if request.claim.count.is_some() || request.devices == DeviceList::All {
+        narrow("the pool in rungpu's config", &mut found, &|device| is_in_pool(settings, device));
+    }
+    narrow("the size of the share", &mut found, &|device| {
+        request.claim.memory.is_none_or(|share| device.memory().is_some_and(|size| size >= share))
+    });
     // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
     let asks_for_mig = request.devices.names_mig() || matching.is_some_and(|m| m.names_profile());
     if !asks_for_mig && found.iter().any(|device| device.mig.is_none()) {
@@ -68,6 +75,10 @@ pub fn candidates<'a>(
         );
     }
     Ok(found)
+}
+
+pub fn is_in_pool(config: &Config, device: &Device) -> bool {
+    config.allocator.pools().all(|pool| covers(pool, device))
 }
 
 /// The devices of a `rungpuctl run` that a container gets: all, or those that its list names.

@@ -3,7 +3,7 @@
 mod candidates;
 mod requirements;
 
-pub use candidates::{candidates, within_lease};
+pub use candidates::{candidates, is_in_pool, within_lease};
 pub use requirements::{check, holds_by};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -92,7 +92,7 @@ fn matches(selector: &Selector, device: &Device) -> bool {
     }
 }
 
-fn matches_missing(selector: &Selector, lost: &MissingGpu) -> bool {
+pub fn matches_missing(selector: &Selector, lost: &MissingGpu) -> bool {
     match selector {
         Selector::Index(index) | Selector::MigIndex { gpu: index, .. } => lost.index == *index,
         Selector::Uuid(start) => lost.uuid.as_ref().is_some_and(|uuid| starts(uuid, start)),

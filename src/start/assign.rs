@@ -6,15 +6,17 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::caller::Leasing;
-use super::{Requested, Resolved, resolve};
+use super::{Requested, Resolved, memory, resolve, terms};
 use crate::config::Loaded;
 use crate::driver::{Host, Refresh, nodes};
 use crate::gpu::Device;
-use crate::lease::{Holder, Lease, Ledger, Life, Phase, Policy, Ticket, Want};
+use crate::lease::{
+    Closure, Closures, Holder, Lease, Ledger, Life, Owner, Phase, Policy, Ticket, Want, short,
+};
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::{file, user};
-use crate::oci::engine;
-use crate::request::{Container, DeviceList, Hold, OnUnmet, Request};
+use crate::logging::TO_USER;
+use crate::request::{Capabilities, Container, DeviceList, Hold, OnUnmet, Request};
 use crate::select;
 
 /// Makes every check before it waits, so a request that can never be met fails at once.
@@ -26,24 +28,26 @@ pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Optio
         Leasing::Reserve(spec) => (Ledger::open()?, Some(Phase::reserving(spec))),
         Leasing::Hold => (Ledger::open()?, Some(Phase::FIRST)),
     };
-    if request.claim.count.is_some() {
+    if request.claim.number().is_some() {
         resolve::ensure_count_holds(reaches_gpus(container, request, &resolved.host)?)?;
     }
-    let holder = Holder { label: engine::label(container), id: container.id.clone(), life, phase };
-    let run = request.claim.lease.map(Lease::of_run).transpose()?;
-    let first = want(resolved, run.as_ref())?;
+    let (label, owner, terms) = terms::holder(&resolved.requested, resolved.run.as_ref())?;
+    let holder = Holder { label, id: container.id.clone(), life, terms, phase };
+    let first = want(resolved, &owner)?;
     warn_of_shortfalls(resolved, &first);
     let (count, among) =
         (first.count.unwrap_or(first.candidates.len()), Device::list(&first.candidates));
     log::debug!("{} asks for {count} of GPUs {among}, {}", holder.label, first.hold);
-    let (uuids, lease) = match run {
-        _ if first.candidates.is_empty() => Ok((Vec::new(), None)),
-        Some(run) => Ok((uuids(&first.candidates), run.join(&holder, &first)?)),
+    let (uuids, lease) = match &resolved.run {
+        _ if first.candidates.is_empty() => (Vec::new(), None),
+        Some(run) => (uuids(&first.candidates), run.join(&holder)?),
         None => {
-            let ticket = Ticket::new(ledger, holder, caller.waiting)?;
-            queue(resolved, ticket)
+            let ticket = Ticket::new(ledger, holder, &first, caller.waiting)?;
+            queue(resolved, ticket, &owner)?
         }
-    }?;
+    };
+    let devices = select::by_uuids(&uuids, &resolved.host)?;
+    memory::warn_if_ignored(resolved.requested.request.memory_limits, &resolved.host, &devices);
     // `rungpuctl run` asks for no part of the driver, and sets CUDA_VISIBLE_DEVICES itself.
     if let Some(warning) = resolved.host.isolation_warning(uuids.len())
         && !resolved.requested.request.capabilities.is_empty()
@@ -53,10 +57,21 @@ pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Optio
     Ok((uuids, lease))
 }
 
-fn queue(resolved: &mut Resolved, mut ticket: Ticket) -> Result<(Vec<String>, Option<Lease>)> {
+fn queue(
+    resolved: &mut Resolved,
+    mut ticket: Ticket,
+    owner: &Owner,
+) -> Result<(Vec<String>, Option<Lease>)> {
     loop {
-        let want = Want { busy: busy(resolved), ..want(resolved, None)? };
-        if let Some((devices, lease)) = ticket.attempt(&want, &policy(&resolved.requested))? {
+        let want = Want { busy: busy(resolved), ..want(resolved, owner)? };
+        let policy = policy(&resolved.requested, owner)?;
+        if let Some((devices, lease)) = ticket.attempt(&want, &policy)? {
+            for device in
+                want.candidates.iter().filter(|device| want.is_all && !devices.contains(device))
+            {
+                let why = policy.closures.of(device).map(Closure::describe).unwrap_or_default();
+                log::warn!("leaving out GPU {device}, which is {why}");
+            }
             return Ok((uuids(&devices), lease));
         }
         // It has waited, so a GPU may have been lost or taken out of the pool.
@@ -66,36 +81,47 @@ fn queue(resolved: &mut Resolved, mut ticket: Ticket) -> Result<(Vec<String>, Op
     }
 }
 
-fn want<'a>(resolved: &'a Resolved, run: Option<&Lease>) -> Result<Want<'a>> {
+fn want<'a>(resolved: &'a Resolved, owner: &Owner) -> Result<Want<'a>> {
+    let run = resolved.run.as_ref();
     let (Requested { request, config, .. }, host) = (&resolved.requested, &resolved.host);
-    let candidates = match (run, request.claim.count) {
+    let candidates = match (run, request.claim.number()) {
         _ if request.devices.is_none() => Vec::new(),
         (Some(run), _) => select::within_lease(request, run.devices(), host)?,
-        (None, Some(count)) => select::candidates(request, count, &config.allocator.pool, host)?,
+        (None, Some(count)) => select::candidates(request, count, config, host)?,
         (None, None) => resolved.named()?,
     };
     if request.on_unmet == OnUnmet::Refuse {
         select::check(&request.requirements, host, &candidates)?;
     }
+    let hold = match run {
+        Some(run) => run.hold(),
+        None if candidates.is_empty() => Hold::Monitor,
+        None => config.allocator.hold_for(request)?,
+    };
+    // Under CDI, `all` arrives as the nodes of every GPU.
+    let has_every_node = host.gpus.len() > 1
+        && host.gpus.iter().all(|gpu| request.nodes.contains(&gpu.node().into()));
     Ok(Want {
-        hold: match run {
-            Some(run) => run.hold(),
-            None if candidates.is_empty() => Hold::Monitor,
-            None => config.allocator.hold_for(request)?,
-        },
-        count: request.claim.count,
-        is_all: request.devices == DeviceList::All && !request.claim.assigns(),
+        hold,
+        count: request.claim.number(),
+        share: request.claim.memory,
+        is_all: (request.devices == DeviceList::All || has_every_node) && !request.claim.assigns(),
+        only_watches: hold == Hold::Monitor && request.capabilities == Capabilities::UTILITY,
         busy: Vec::new(),
+        owner: owner.clone(),
         candidates,
     })
 }
 
-fn policy(Requested { request, config, caller, .. }: &Requested) -> Policy {
+fn policy(Requested { request, config, caller, .. }: &Requested, owner: &Owner) -> Result<Policy> {
     let is_preview = matches!(caller.leasing, Leasing::Preview);
-    Policy {
+    Ok(Policy {
         wait: if is_preview { Some(Duration::ZERO) } else { request.claim.wait.map(|wait| wait.0) },
-        max_wait: if caller.waiting.is_capped { config.allocator.max_wait } else { Duration::MAX },
-    }
+        max_wait: caller.waiting.is_capped.then_some(config.allocator.max_wait),
+        order: config.allocator.order,
+        max_gpus: owner.limits(config).gpus,
+        closures: Closures::read()?,
+    })
 }
 
 fn warn_of_shortfalls(Resolved { requested, host, .. }: &Resolved, want: &Want) {
@@ -106,6 +132,15 @@ fn warn_of_shortfalls(Resolved { requested, host, .. }: &Resolved, want: &Want) 
     }
     if want.is_all {
         host.warn_of_missing();
+    }
+    let (wait, max_wait) = (requested.request.claim.wait, requested.config.allocator.max_wait);
+    if requested.caller.waiting.is_capped && wait.is_some_and(|wait| wait.0 > max_wait) {
+        log::warn!(
+            target: TO_USER,
+            "under an engine a start waits {} at most (max-wait), whatever RUNGPU_WAIT says; to \
+             queue for longer, use `rungpuctl run --wait forever -- docker run -e RUNGPU_LEASE ...`",
+            short(max_wait)
+        );
     }
 }
 
@@ -127,13 +162,14 @@ fn reaches_gpus(container: &Container, request: &Request, host: &Host) -> Result
 
 /// The GPUs that a count is to avoid. Not knowing is no reason to refuse a start.
 fn busy(Resolved { requested, host, .. }: &Resolved) -> Vec<Device<'_>> {
-    if !requested.config.allocator.avoid_busy || requested.request.claim.count.is_none() {
+    if !requested.config.allocator.avoid_busy || requested.request.claim.number().is_none() {
         return Vec::new();
     }
     let now = Host::load(&requested.config, Refresh::Always);
     let now = now.inspect_err(|error| log::warn!("cannot tell which GPUs are busy: {error:#}"));
-    let busy =
-        Vec::from_iter(now.iter().flat_map(Host::devices).filter(|gpu| !gpu.pids().is_empty()));
+    let busy = Vec::from_iter(
+        now.iter().flat_map(Host::devices).filter(|gpu| !gpu.usage().processes.is_empty()),
+    );
     host.devices().filter(|device| busy.contains(device)).collect()
 }
 

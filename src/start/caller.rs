@@ -107,10 +107,12 @@ impl Caller {
     }
 
     /// Moves the lease that the shim took, if there is one, to the container.
-    pub(super) fn adopt_lease(&self, life: &Life) -> Result<()> {
+    pub(super) fn adopt_lease(&self, life: &Life) -> Result<Option<Lease>> {
         match &self.leasing {
-            Leasing::Adopt { token: Some(token), .. } => Lease::adopt(token.parse()?, life.clone()),
-            _ => Ok(()),
+            Leasing::Adopt { token: Some(token), .. } => {
+                Lease::adopt(token.parse()?, life.clone()).map(Some)
+            }
+            _ => Ok(None),
         }
     }
 }
@@ -118,15 +120,16 @@ impl Caller {
 /// How the shim reads a bundle, given the `usual` way for the name that it was called by.
 ///
 /// `None` if the engine has applied a CDI spec whose hooks are there to serve the container.
-pub fn reading_for(container: &Container, usual: Reading) -> Option<Reading> {
+pub fn reading_for(container: &Container, config: &Config, usual: Reading) -> Option<Reading> {
     let ours =
         container.hooks.iter().find(|hook| hook.args.get(2).is_some_and(|flag| flag == CDI_FLAG));
     let nvidias = Vec::from_iter(container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)));
     // Every spec for NVIDIA's GPUs sets the list to `void`, even one that has no hooks.
     let is_void =
         container.env.list("NVIDIA_VISIBLE_DEVICES").is_some_and(|list| DeviceList::is_void(&list));
-    let has_choice =
-        is_void && Claim::is_made(&container.env) && container.gpu_minors().next().is_some();
+    let may_count = config.allocator.engine_counts || config.allocator.default_count.is_some();
+    let may_count = may_count && container.pod().is_none() || Claim::is_made(&container.env);
+    let has_choice = is_void && may_count && container.gpu_minors().next().is_some();
     match ours {
         // Only that hook knows the spec's driver root.
         Some(hook) if hook.args.iter().any(|arg| arg.starts_with(ROOT_FLAG)) => None,

@@ -7,6 +7,9 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::linux::{file, sys, user};
+use crate::oci::bundle::Bundle;
+use crate::oci::engine;
+use crate::request::{OWNER, parse_owner};
 
 const NAME: &str = "failures";
 const KEPT: usize = 5;
@@ -16,6 +19,10 @@ pub struct Failure {
     /// In seconds since 1970.
     pub time: u64,
     pub container: String,
+    #[serde(default)]
+    pub name: Option<String>,
+    #[serde(default)]
+    pub owner: Option<String>,
     pub message: String,
     /// Our own command line, which for the shim is the runtime's.
     #[serde(default)]
@@ -23,17 +30,25 @@ pub struct Failure {
 }
 
 /// Two failures at once may lose one. The system's log has them all.
-pub fn record(container: &str, error: &anyhow::Error) {
+pub fn record(id: &str, bundle: &Path, spec: &Path, error: &anyhow::Error) {
     let command: Vec<String> = std::env::args_os()
         .take(64)
         .map(|arg| arg.to_string_lossy().chars().take(256).collect())
         .collect();
     log::debug!("failed as {command:?}");
     let Some(dir) = user::run_dir() else { return };
+    let container = Bundle::open(bundle, spec).and_then(|bundle| bundle.container(id)).ok();
+    let identity = container.as_ref().map(engine::identity);
+    let owner = container.iter().zip(&identity).find_map(|(container, identity)| {
+        let declared = container.env.filled(OWNER).and_then(|name| parse_owner(name).ok());
+        super::terms::owner(container, declared, identity).ok()
+    });
     let mut failures = read(&dir);
     failures.push(Failure {
         time: sys::unix_time(),
-        container: container.chars().take(256).collect(),
+        container: id.chars().take(256).collect(),
+        name: identity.map(|identity| identity.name.chars().take(128).collect()),
+        owner: owner.map(|owner| owner.name),
         command,
         message: format!("{error:#}").chars().take(2000).collect(),
     });

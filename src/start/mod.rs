@@ -12,7 +12,9 @@ mod assign;
 mod caller;
 mod cdi;
 pub mod failures;
+pub mod memory;
 mod resolve;
+mod terms;
 
 pub use caller::{Caller, reading_for};
 pub use cdi::foreign_hooks;
@@ -42,6 +44,8 @@ pub struct Resolved {
     pub host: Host,
     /// What the CDI specs that the request names give beyond GPUs and the driver.
     pub extras: Edits,
+    /// The lease of the `rungpuctl run` that it joins.
+    run: Option<Lease>,
 }
 
 pub struct Assignment {
@@ -66,7 +70,7 @@ pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Op
 /// the container, where the image could have chosen the config and so the driver that we load.
 pub fn serve(requested: Requested, target: &Target) -> Result<()> {
     let (life, sets_cgroup) = (target.life()?, requested.caller.sets_cgroup);
-    requested.caller.adopt_lease(&life)?;
+    let adopted = requested.caller.adopt_lease(&life)?;
     if target.is_served()? {
         return Ok(());
     }
@@ -77,7 +81,10 @@ pub fn serve(requested: Requested, target: &Target) -> Result<()> {
     let mut assignment = resolved.assign(life)?;
     // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
     // so the lease can still be given back.
-    let plan = assignment.plan_for(&target.rootfs);
+    let share = adopted.as_ref().or(assignment.lease.as_ref()).and_then(Lease::share);
+    let plan = assignment
+        .plan_for(&target.rootfs)
+        .and_then(|plan| assignment.cap_memory(target, share).map(|()| plan));
     let plan =
         plan.inspect_err(|_| assignment.lease.take().into_iter().for_each(Lease::release))?;
     if sets_cgroup {
@@ -93,8 +100,13 @@ impl Requested {
     }
 
     pub fn resolve(mut self) -> Result<Resolved> {
+        let is_decided = self.caller.follows_shim();
+        let run = if is_decided { None } else { terms::joined_lease(&mut self.request)? };
         let (host, extras) = resolve::host(&mut self)?;
-        Ok(Resolved { requested: self, host, extras })
+        if !is_decided {
+            terms::apply_default_counts(&mut self, &host)?;
+        }
+        Ok(Resolved { requested: self, host, extras, run })
     }
 }
 
@@ -117,8 +129,11 @@ impl Resolved {
             let listed =
                 Vec::from_iter(cdi::nodes(&self.extras, &of_gpus).into_iter().filter(is_new));
             // The engine has given it GPUs to choose from, and it loses those that were not chosen.
+            let is_whole = self.named().is_ok_and(|named| named == devices);
             let is_unchosen = |node: &DeviceNode| {
-                request.claim.assigns() && container.nodes.contains(&node.path) && is_new(node)
+                (request.claim.assigns() || !is_whole)
+                    && container.nodes.contains(&node.path)
+                    && is_new(node)
             };
             withdrawn.extend(of_gpus.into_iter().filter(is_unchosen));
             nodes.nodes.extend(listed);
@@ -154,8 +169,14 @@ impl Assignment {
     /// How the GPUs are held. A container that joins a lease holds them as that lease does.
     pub fn hold(&self) -> Result<Hold> {
         let Requested { request, config, .. } = &self.resolved.requested;
-        let run = request.claim.lease.map(Lease::of_run).transpose()?;
+        let run = self.resolved.run.as_ref();
         run.map_or_else(|| config.allocator.hold_for(request), |run| Ok(run.hold()))
+    }
+
+    fn cap_memory(&self, target: &Target, share: Option<u64>) -> Result<()> {
+        let (Requested { request, config, .. }, host) =
+            (&self.resolved.requested, &self.resolved.host);
+        memory::cap(host, config, &self.devices()?, target, request.memory_limits, share)
     }
 
     fn plan_for(&self, rootfs: &Rootfs) -> Result<Plan> {

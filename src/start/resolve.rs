@@ -98,7 +98,8 @@ pub fn freshness(request: &Request) -> Refresh {
 pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
     ensure!(
         !reaches_gpus,
-        "RUNGPU_COUNT cannot be honoured: config.json already gives the container GPUs \
+        "RUNGPU_COUNT cannot be honoured, and neither can a share or the host's default-count: \
+         config.json already gives the container GPUs \
          (--privileged, --device or a volume of /dev); drop one or the other"
     );
     Ok(())

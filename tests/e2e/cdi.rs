@@ -193,8 +193,7 @@ fn the_flags_of_cdi_generate_do_their_jobs() {
         assert_eq!(names("--mode=gdrcopy --class=gdrcopy"), "nvidia.com/gdrcopy=all");
 
         let libdir = crate::sim::LIBDIR;
-        sh(&format!(
-            "mkdir -p /run/driver/lib; mv {libdir}/libnvidia-ml* {libdir}/libcuda.* /run/driver/lib
+        sh(&format!("rm -r /var/run/cdi; mkdir -p /run/driver/lib; mv {libdir}/libnvidia-ml* {libdir}/libcuda.* /run/driver/lib
             nvidia-ctk cdi generate --driver-root=/run/driver --output /etc/cdi/x.yaml"
         ));
         let script = "gpus; probe load libcuda.so.1";

@@ -2,7 +2,10 @@
 
 pub mod cdi;
 mod doctor;
+mod drain;
+mod evict;
 mod explain;
+mod history;
 mod list;
 pub mod register;
 mod report;
@@ -42,6 +45,25 @@ enum Command {
     /// The command gets their UUIDs in CUDA_VISIBLE_DEVICES. A container that it starts gets the
     /// same GPUs if it is passed RUNGPU_LEASE.
     Run(run::Args),
+    /// End a job or a waiter, and return when its GPUs are free
+    ///
+    /// The job gets SIGTERM, and SIGKILL once allocator.grace is over. Root may evict any job, and a
+    /// user those that they started as themselves.
+    Evict(evict::Evict),
+    /// End the jobs that are past their time or idle limit, and bring the history up to date
+    ///
+    /// The packages run this every minute, from rungpu-enforce.timer.
+    Enforce(evict::Enforce),
+    /// Let the jobs on some GPUs finish, and admit no new ones
+    Drain(drain::Drain),
+    /// Admit only one owner's jobs to some GPUs, for a time
+    Reserve(drain::Reserve),
+    /// Open drained or reserved GPUs to everybody again
+    Resume(drain::Gpus),
+    /// List the jobs that have ended
+    History(history::Args),
+    /// Add up the GPU-hours of each owner, running jobs included
+    Usage(history::Args),
     /// Add rungpu to an engine's runtimes
     Register {
         #[command(flatten)]
@@ -89,6 +111,13 @@ pub fn main() -> Result<ExitCode> {
             register::register(&args, "rungpu", default, config.strict()?)?
         }
         Command::Unregister(args) => register::unregister(&args)?,
+        Command::Evict(args) => evict::evict(&args, config.lenient())?,
+        Command::Enforce(args) => return evict::enforce(&args, config),
+        Command::Drain(args) => drain::drain(&args, config.lenient())?,
+        Command::Reserve(args) => drain::reserve(&args, config.lenient())?,
+        Command::Resume(args) => drain::resume(&args, config.lenient())?,
+        Command::History(args) => history::history(&args)?,
+        Command::Usage(args) => history::usage(&args)?,
         Command::Cdi(args) => cdi::run(&args, config)?,
         Command::Explain(args) => explain::run(&args, config)?,
         Command::Doctor(args) => return doctor::run(&args, config),

@@ -1,5 +1,7 @@
 //! Text in columns.
 
+use anyhow::Result;
+
 use crate::text::OneLine;
 
 pub struct Table<const N: usize>(Vec<[String; N]>);
@@ -11,6 +13,20 @@ impl<const N: usize> Table<N> {
 
     pub fn row(&mut self, cells: [&dyn ToString; N]) {
         self.0.push(cells.map(|cell| OneLine(&cell.to_string()).to_string()));
+    }
+
+    /// A spreadsheet would run a cell that begins like a formula, so such a cell gets an apostrophe.
+    pub fn csv(&self) -> Result<String> {
+        let mut writer = csv::Writer::from_writer(Vec::new());
+        let as_text = |cell: &String| {
+            if cell.trim_start().starts_with(['=', '+', '-', '@']) {
+                format!("'{cell}")
+            } else {
+                cell.clone()
+            }
+        };
+        self.0.iter().try_for_each(|row| writer.write_record(row.iter().map(as_text)))?;
+        Ok(String::from_utf8(writer.into_inner()?)?)
     }
 
     pub fn render(&self) -> String {

@@ -21,6 +21,8 @@ pub fn run(loaded: &Loaded) -> Result<()> {
         return Ok(());
     }
     Ledger::set_up().context("cannot set up the ledger")?;
+    // After a reboot, this closes the jobs that were running before it.
+    super::history::collect_if_root(&Ledger::open()?);
     for path in our_specs(loaded.strict()?)? {
         cdi::run(&cdi::Args { output: Some(path), self_contained: false }, loaded)?;
     }

@@ -9,14 +9,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use crate::config::Config;
+use crate::config::{Config, Loaded};
 use crate::container::{self, Rootfs, Target};
-use crate::driver::{Library, listing, module};
+use crate::driver::{Host, Library, Refresh, listing, module};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::state::State;
 use crate::plan::{self, Step};
-use crate::request::{Capabilities, Container, Mount};
+use crate::request::{self, Capabilities, Container, Mount};
 use crate::version::Version;
+use crate::{select, start};
 
 /// The flags of all the hooks together.
 #[derive(Parser)]
@@ -38,6 +39,10 @@ struct Cli {
     mode: Option<String>,
     #[arg(long)]
     path: Vec<PathBuf>,
+    #[arg(long)]
+    driver_root: Option<String>,
+    #[arg(long, value_name = "UUID")]
+    gpu_id: Option<String>,
 }
 
 pub fn run(args: Vec<OsString>) -> Result<()> {
@@ -54,6 +59,7 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
         // `update-ldcache` sees from the bundle that the first was asked for. The second gives
         // directories in /dev the mode that today's runtimes give them.
         "enable-cuda-compat" | "chmod" | "--help" | "-h" => return parse().map(drop),
+        "apply-cuda-memory-limits" => return limit_memory(&parse()?),
         known if does_work.contains(&known) => {}
         // A newer spec must still start its containers.
         _ => {
@@ -80,6 +86,19 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
         }
         _ => update_ldcache(&container, &target.rootfs, &cli.folder)?,
     })
+}
+
+/// Unlike the other hooks, this one runs on the host. Opening the target makes sure of that.
+fn limit_memory(cli: &Cli) -> Result<()> {
+    let state = State::read(std::io::stdin().lock())?;
+    let container = Bundle::open(&state.bundle, SPEC_NAME.as_ref())?.container(&state.id)?;
+    let Some(limits) = request::memory_limits(&container.env)? else { return Ok(()) };
+    let target = Target::process(state.pid, &container)?;
+    let loaded = Loaded::read().with_driver_root(cli.driver_root.as_ref().map(Path::new));
+    let host = Host::load(loaded.strict()?, Refresh::Never)?;
+    let devices = select::by_uuids(cli.gpu_id.as_slice(), &host)?;
+    start::memory::warn_if_ignored(Some(limits), &host, &devices);
+    start::memory::cap(&host, loaded.strict()?, &devices, &target, Some(limits), None)
 }
 
 /// A file that is in the link's place stays.

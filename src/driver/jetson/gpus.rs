@@ -30,7 +30,7 @@ pub fn describe(libraries: &[Library], deadline: Deadline) -> Report {
     let by_cuda = || ask_cuda(libraries, deadline).inspect_err(passed_over).ok();
     by_nvml.or_else(by_cuda).unwrap_or_else(|| {
         let gpu = Gpu { uuid: Gpu::UNKNOWN_UUID.into(), model: "Tegra".into(), ..Gpu::default() };
-        Report { driver: None, cuda: None, gpus: vec![Ok(gpu)] }
+        Report { can_cap_memory: false, driver: None, cuda: None, gpus: vec![Ok(gpu)] }
     })
 }
 
@@ -38,7 +38,12 @@ fn ask_cuda(libraries: &[Library], deadline: Deadline) -> Result<Report> {
     let path = path_of(libraries, CUDA).context("libcuda is not listed")?;
     let answer = child::run_isolated(deadline.left(), || {
         let cuda = Cuda::load_from(path)?;
-        Ok(Report { driver: None, cuda: Some(cuda.version()?), gpus: vec![Ok(cuda.first_gpu()?)] })
+        Ok(Report {
+            can_cap_memory: false,
+            driver: None,
+            cuda: Some(cuda.version()?),
+            gpus: vec![Ok(cuda.first_gpu()?)],
+        })
     });
     answer?.context("libcuda did not answer in time")
 }

@@ -76,6 +76,7 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
         cuda: report.cuda,
         root: config.driver_root.clone(),
         shares_nodes: true,
+        can_cap_memory: false,
         lacks_compat: true,
         gpus,
         missing,

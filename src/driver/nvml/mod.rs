@@ -9,23 +9,25 @@ mod topology;
 
 use std::mem::ManuallyDrop;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 use serde::{Deserialize, Serialize};
 
-pub use sparse::describe as describe_sparsely;
-
 use super::libraries::{CUDA, Library, NVML, path_of};
-use super::{Deadline, cuda};
-use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor};
+use super::{Deadline, Host, cuda};
+use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage};
 use crate::linux::sys::child;
 use crate::version::Version;
+pub use sparse::describe as describe_sparsely;
 
 #[derive(Deserialize, Serialize)]
 pub struct Report {
     pub driver: Option<Version>,
+    pub can_cap_memory: bool,
     pub cuda: Option<Version>,
     /// One for each GPU that NVML counts.
     pub gpus: Vec<Result<Gpu, Fault>>,
@@ -54,6 +56,32 @@ pub fn ask(libraries: &[Library], describe: Describe, deadline: Deadline) -> Res
     })
 }
 
+/// Limits the memory that the processes of `cgroup` get on each of these GPUs, to a soft and a hard
+/// number of bytes. Says whether the driver can do that.
+pub fn cap_memory(
+    host: &Host,
+    uuids: &[String],
+    cgroup: &Path,
+    limits: [u64; 2],
+    patience: Duration,
+) -> Result<bool> {
+    let path = path_of(&host.libraries, NVML).context("libnvidia-ml is not installed")?;
+    let cap = || {
+        let nvml = ManuallyDrop::new(Nvml::builder().lib_path(path.as_os_str()).init()?);
+        let call = raw::memory_limit_call(path).ok_or(NvmlError::NotSupported)?;
+        uuids.iter().try_for_each(|uuid| {
+            raw::set_memory_limits(call, &nvml.device_by_uuid(uuid.as_str())?, cgroup, limits)
+        })
+    };
+    let answer = child::run_isolated(patience, || match cap() {
+        Err(NvmlError::NotSupported | NvmlError::FunctionNotFound) => Ok(false),
+        capped => capped.map(|()| true).map_err(|error| anyhow!("{error}")),
+    });
+    answer
+        .and_then(|answer| answer.context("NVML did not answer in time"))
+        .context("cannot limit the container's GPU memory")
+}
+
 fn report(library: &Path, libcuda: Option<&Path>, describe: Describe) -> Result<Report, NvmlError> {
     // Exiting lets go of the GPUs just as well as a shutdown, and after the answer is out.
     let nvml = &ManuallyDrop::new(Nvml::builder().lib_path(library.as_os_str()).init()?);
@@ -69,7 +97,12 @@ fn report(library: &Path, libcuda: Option<&Path>, describe: Describe) -> Result<
     let mut gpus = Vec::from_iter((0..nvml.device_count()?).map(describe));
     topology::add_links(nvml, gpus.iter_mut().flatten().collect());
     let driver = nvml.sys_driver_version().ok().and_then(|text| Version::parse(&text));
-    Ok(Report { driver, cuda: cuda.map(cuda::version_of), gpus })
+    Ok(Report {
+        driver,
+        can_cap_memory: raw::memory_limit_call(library).is_some(),
+        cuda: cuda.map(cuda::version_of),
+        gpus,
+    })
 }
 
 pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
@@ -90,7 +123,7 @@ pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         is_persistent: optional(device.is_in_persistent_mode())?.unwrap_or(false),
         migs: has_mig.then(|| migs(&device)).transpose()?,
         // Those of its MIG devices would be listed twice.
-        pids: if has_mig { Vec::new() } else { pids(&device)? },
+        usage: if has_mig { Usage::default() } else { usage(&device)? },
     })
 }
 
@@ -110,12 +143,25 @@ fn memory(device: &Device) -> Result<Option<u64>, NvmlError> {
     }
 }
 
-fn pids(device: &Device) -> Result<Vec<u32>, NvmlError> {
+fn usage(device: &Device) -> Result<Usage, NvmlError> {
     let running = match optional(device.running_compute_processes())? {
         None => optional(device.running_compute_processes_v2())?,
         running => running,
     };
-    Ok(running.iter().flatten().map(|process| process.pid).collect())
+    let bytes = |used: &UsedGpuMemory| {
+        if let UsedGpuMemory::Used(bytes) = used { Some(*bytes) } else { None }
+    };
+    let codecs = [optional(device.encoder_utilization())?, optional(device.decoder_utilization())?];
+    let codecs = codecs.iter().flatten().map(|codec| codec.utilization).max().unwrap_or(0);
+    Ok(Usage {
+        percent: optional(device.utilization_rates())?.map(|rates| rates.gpu.max(codecs)),
+        memory: optional(device.memory_info())?.map(|memory| memory.used),
+        processes: running
+            .iter()
+            .flatten()
+            .map(|process| (process.pid, bytes(&process.used_gpu_memory)))
+            .collect(),
+    })
 }
 
 fn migs(gpu: &Device) -> Result<Vec<Mig>, NvmlError> {
@@ -132,7 +178,7 @@ fn migs(gpu: &Device) -> Result<Vec<Mig>, NvmlError> {
             ids: raw::instance_ids(&device)?,
             profile: profile(&device)?,
             memory: memory(&device)?,
-            pids: pids(&device)?,
+            usage: usage(&device)?,
         });
     }
     Ok(migs)

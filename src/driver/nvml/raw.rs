@@ -23,6 +23,39 @@ pub fn preload(path: &Path) {
     }
 }
 
+/// `nvmlSetMemoryLimits_v1_t`. It has no version field.
+#[repr(C)]
+pub struct MemoryLimits {
+    cgroup: *const libc::c_char,
+    soft: u64,
+    hard: u64,
+}
+
+/// The call is newer than nvml-wrapper, so it is looked up in the library that is loaded.
+pub fn memory_limit_call(library: &Path) -> Option<Getter<MemoryLimits>> {
+    let path = CString::new(library.as_os_str().as_bytes()).ok()?;
+    // SAFETY: this loads nothing, and the reference that it takes is never given back. The symbol
+    // has this signature in nvml.h, and a null pointer becomes `None`.
+    unsafe {
+        let handle = std::ptr::NonNull::new(libc::dlopen(
+            path.as_ptr(),
+            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+        ))?;
+        let symbol = libc::dlsym(handle.as_ptr(), c"nvmlDeviceSetMemoryLimits_v1".as_ptr());
+        std::mem::transmute::<*mut libc::c_void, Option<Getter<MemoryLimits>>>(symbol)
+    }
+}
+
+pub fn set_memory_limits(
+    call: Getter<MemoryLimits>,
+    device: &Device,
+    cgroup: &Path,
+    [soft, hard]: [u64; 2],
+) -> Result<(), NvmlError> {
+    let cgroup = CString::new(cgroup.as_os_str().as_bytes())?;
+    get(device, &call, MemoryLimits { cgroup: cgroup.as_ptr(), soft, hard }).map(drop)
+}
+
 /// Unlike the second version of this call, the first also answers where there is no libcuda.
 pub fn cuda_version(nvml: &Nvml) -> Option<i32> {
     let call = nvml.lib().nvmlSystemGetCudaDriverVersion.as_ref().ok()?;
@@ -62,7 +95,7 @@ pub fn link_ends_at_switch(device: &Device, link: u32) -> bool {
 }
 
 fn get<T>(device: &Device, call: &Getter<T>, mut value: T) -> Result<T, NvmlError> {
-    // SAFETY: the handle belongs to a live `Nvml`, and each of these calls writes one `T`.
+    // SAFETY: the handle belongs to a live `Nvml`, and each of these calls uses one `T`.
     nvml_try(unsafe { call(device.handle(), &mut value) })?;
     Ok(value)
 }

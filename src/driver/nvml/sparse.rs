@@ -3,7 +3,7 @@
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::{memory, optional, pids, raw};
+use super::{memory, optional, raw, usage};
 use crate::gpu::{self, Brand, BusId, Gpu, Minor};
 use crate::version::Version;
 
@@ -20,7 +20,7 @@ pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         brand: Brand(optional(raw::brand(&device))?.unwrap_or(0)),
         arch: arch.map(|arch| Version::new(arch.major, arch.minor)),
         memory: memory(&device)?,
-        pids: pids(&device)?,
+        usage: usage(&device)?,
         ..Gpu::default()
     })
 }

@@ -150,11 +150,14 @@ fn a_count_is_never_ignored_where_the_spec_gives_gpus_anyway() {
                     json!({"allow": true, "type": "c", "major": majors::NVIDIA, "access": "rw"}),
                 ),
                 at_once(sim, 1).push(&["linux", "devices"], node.clone()),
-                at_once(sim, 1).push(&["linux", "devices"], node.clone()).gpus("void"),
             ] {
                 bundle.refused(way, &["RUNGPU_COUNT cannot be honoured"]);
             }
         }
+        // This is what a CDI spec without hooks leaves. Only the shim can choose among its GPUs.
+        let given = || at_once(sim, 1).push(&["linux", "devices"], node.clone()).gpus("void");
+        given().refused(Way::Hook, &["RUNGPU_COUNT cannot be honoured"]);
+        assert_eq!(given().output(Way::Shim, "gpus"), "1");
     });
 }
 

@@ -1,12 +1,14 @@
 //! Whether leases can be recorded, and whether the records agree with what is running.
 
+use std::path::Path;
+
 use rustix::fs::StatVfsMountFlags;
 
 use super::findings::Check;
+use crate::config::Config;
 use crate::container::running::{self, Running};
 use crate::gpu::Minor;
-use crate::lease::Entry;
-use crate::lease::{self, Ledger, State};
+use crate::lease::{self, Closures, Entry, GROUP, Ledger, State};
 use crate::linux::{processes, user};
 use crate::text;
 
@@ -19,6 +21,16 @@ pub fn check(mut check: Check) {
         check.error(message, format!("findmnt --target {}", user::RUN_DIR));
     } else if run.is_some_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
         check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
+    }
+    if !user::is_admin()
+        && !Ledger::open()
+            .is_ok_and(|ledger| ledger.is_writable() || ledger.is_on_read_only_mount())
+    {
+        let name = user::name(user::host_uid());
+        check.warning(
+            format!("your counts, shares and `rungpuctl run` will fail, because you may not write to {}; join the group {GROUP}, and log in again", lease::DIR),
+            format!("sudo usermod -aG {GROUP} {}", text::shell_word(&name)),
+        );
     }
     let entries = match Ledger::open_to_read().and_then(|ledger| lease::everyone(&ledger)) {
         Ok(entries) => entries,
@@ -67,4 +79,37 @@ fn damaged(check: &mut Check, entry: &Entry, unleased: &[Running]) {
         (true, false) => ("nothing uses them", format!("rm {}", text::shell_word(&entry.path()))),
     };
     check.error(format!("the damaged record {} keeps its GPUs back; {verdict}", entry.path()), fix);
+}
+
+/// What a shared server needs beyond the ledger.
+pub fn sharing(mut check: Check, config: &Config) {
+    let dir = user::STATE_DIR;
+    if let Some(disk) = [dir, "/var/lib"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok()) {
+        let is_read_only = disk.f_flag.contains(StatVfsMountFlags::RDONLY);
+        if is_read_only || disk.f_blocks > 0 && disk.f_bavail == 0 {
+            let state = if is_read_only { "read-only" } else { "full" };
+            let message = format!(
+                "the file system of {dir} is {state}, so drains cannot be changed, and the history waits in /run; containers start all the same"
+            );
+            check.warning(message, "df -h /var/lib");
+        }
+    }
+    match Closures::read() {
+        Ok(closures) => {
+            for group in config.unknown_groups() {
+                check.warning(
+                    format!("a quota names the group {group}, which this host does not have"),
+                    format!("getent group {}", text::shell_word(group)),
+                );
+            }
+            let has_timer = ["/usr/lib", "/etc"]
+                .iter()
+                .any(|base| Path::new(base).join("systemd/system/rungpu-enforce.timer").exists());
+            if config.limits_time() && !has_timer {
+                check.warning("the quotas have time limits, which hold only if something runs `rungpuctl enforce` every minute; the packages have a timer for that", "apt install ./rungpu_*.deb");
+            }
+            check.ok(format!("{} GPUs are drained or reserved", closures.gpus.len()));
+        }
+        Err(error) => check.error(error, format!("ls -l {dir}")),
+    }
 }

@@ -49,5 +49,6 @@ pub fn examine(loaded: &Loaded) -> Result<(Findings, Option<Host>)> {
     }
     checks::cdi_specs(found.of("cdi"), config, host.as_ref());
     ledger::check(found.of("ledger"));
+    ledger::sharing(found.of("sharing"), config);
     Ok((found, host))
 }

@@ -38,9 +38,10 @@ pub struct Args {
 
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let mut container = args.bundle.as_deref().map(open).transpose()?.unwrap_or_default();
-    container.env = container.env.with(&args.env);
+    (container.env, container.id) = (container.env.with(&args.env), Some(String::new()));
     // Where NVIDIA's hooks will serve the container, its nodes still say what it gets.
-    let reading = start::reading_for(&container, Reading::Plain).unwrap_or(Reading::Cdi);
+    let reading =
+        start::reading_for(&container, loaded.lenient(), Reading::Plain).unwrap_or(Reading::Cdi);
     let Some(mut requested) = start::read(&container, Caller::preview(reading), loaded)? else {
         return if args.json { print_json(&json!({"requested": false})) } else { print(NOTHING) };
     };
@@ -80,7 +81,7 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
     let steps = plan.steps.iter().filter(|step| is_possible(step));
     Ok(Report {
         requested: true,
-        origin: if request.claim.count.is_some() { COUNT } else { request.origin },
+        origin: if request.claim.number().is_some() { COUNT } else { request.origin },
         gpus: devices.iter().map(Gpu::of).collect(),
         hold: assignment.hold()?.name(),
         capabilities: request.capabilities.to_string(),

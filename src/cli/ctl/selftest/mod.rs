@@ -6,7 +6,6 @@ mod steps;
 
 use std::collections::BTreeSet;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -16,7 +15,7 @@ use crate::gpu::Device;
 use crate::lease::{self, Lease, Ledger, Life};
 use crate::linux::user;
 use crate::oci::runtime;
-use crate::request::{Claim, Reading, Request, Wait};
+use crate::request::{COUNT, OWNER, Reading, Request};
 use crate::select;
 use crate::start::{Assignment, Caller, Requested};
 use probe::Check;
@@ -175,8 +174,10 @@ fn preview() -> Caller {
 }
 
 fn take(caller: Caller, count: usize, loaded: &Loaded) -> Result<Assignment> {
-    let claim = Claim { count: Some(count), wait: Some(Wait(Duration::ZERO)), ..Claim::default() };
-    let mut requested = Requested::of(Request::for_command(claim)?, loaded.strict()?, caller);
+    let variables =
+        [format!("{COUNT}={count}"), "RUNGPU_WAIT=0".into(), format!("{OWNER}=selftest")];
+    let mut requested =
+        Requested::of(Request::for_command(&variables, COUNT)?, loaded.strict()?, caller);
     requested.container.name = Some("rungpuctl selftest".into());
     requested.resolve()?.assign(Life::ours()?)
 }

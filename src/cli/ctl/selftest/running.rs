@@ -139,13 +139,14 @@ fn spec(through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {
             "args": args,
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "env": [format!("PATH={STANDARD_PATH}"), "RUNGPU_COUNT=1"],
+            "env": [format!("PATH={STANDARD_PATH}"), "RUNGPU_COUNT=1", "RUNGPU_OWNER=selftest"],
             "capabilities":
                 {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
         },
         "hooks": {"prestart": Vec::from_iter((through == Through::Hook).then_some(hook))},
         "linux": {
             "namespaces": (["ipc", "mount", "network", "pid"].map(|kind| json!({"type": kind}))),
+            "maskedPaths": ["/proc/kcore"],
             "resources": {"devices": [{"allow": false, "access": "rwm"}]},
         },
     }))

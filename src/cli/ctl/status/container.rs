@@ -3,24 +3,23 @@
 use anyhow::{Result, bail};
 
 use super::json::{party, with};
-use super::{Status, holder_state};
+use super::{Shown, Status};
 use crate::cli::ctl::print_json;
 use crate::cli::print;
 use crate::driver::Library;
-use crate::lease::Entry;
+use crate::lease::{Entry, job};
 use crate::linux::mountinfo;
 use crate::text::{OneLine, Quoted};
 
-pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
-    let has_id = |entry: &&Entry| {
-        entry.record.iter().flat_map(|record| &record.id).any(|id| id.starts_with(name))
-    };
-    let mut found: Vec<&Entry> =
-        status.holders.iter().filter(|entry| entry.label() == name).collect();
-    if found.is_empty() {
-        found.extend(status.holders.iter().filter(has_id));
-    }
-    let [entry] = found.as_slice() else {
+pub fn show(status: &Status, entries: &[Entry], name: &str, as_json: bool) -> Result<()> {
+    let named = job::named(entries, name);
+    let found = Vec::from_iter(
+        status
+            .holders
+            .iter()
+            .filter(|shown| named.iter().any(|job| std::ptr::eq(job.main(), shown.entry))),
+    );
+    let [shown @ Shown { entry, .. }] = found.as_slice() else {
         bail!(
             "{} holders of GPUs have the name or id {} (see `rungpuctl status --json`)",
             found.len(),
@@ -29,12 +28,12 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     };
     let files = files(status, entry);
     if as_json {
-        return print_json(&with(party(entry), "files", files.into()));
+        return print_json(&with(party(shown), "files", files.into()));
     }
     let mut text = format!(
         "{} is {}, with the hold {}\n",
         OneLine(entry.label()),
-        holder_state(entry),
+        shown.state(),
         entry.hold()
     );
     let gpus = status.host.devices().filter(|device| entry.names(device));

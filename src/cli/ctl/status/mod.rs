@@ -5,14 +5,20 @@ mod json;
 mod prometheus;
 mod text;
 
+use std::time::Duration;
+
+use crate::lease::Record;
 use anyhow::Result;
 
-use crate::config::Loaded;
+use crate::config::{Config, Limits, Loaded};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, MissingGpu};
-use crate::lease::{self, Entry, Ledger, Phase, State};
+use crate::lease::job::{self, Job};
+use crate::lease::queue::{self, Turn};
+use crate::lease::{self, Activity, Closure, Closures, Entry, Ledger, Phase, State};
 use crate::linux::{processes, user};
 use crate::request::Hold;
+use crate::select;
 use crate::start::failures::{self, Failure};
 
 #[derive(clap::Args)]
@@ -30,22 +36,39 @@ pub struct Args {
 
 struct Status<'a> {
     host: &'a Host,
+    closures: &'a Closures,
     rows: Vec<Row<'a>>,
-    holders: &'a [Entry],
-    queue: &'a [Entry],
+    holders: &'a [Shown<'a>],
+    /// In the order in which they will be served.
+    queue: &'a [Shown<'a>],
+    /// Each owner that holds something, how much, and their quota.
+    owners: Vec<(&'a str, u64, Limits)>,
     failures: Vec<Failure>,
-    /// What is broken, `config` or `driver`, and how.
+    /// What is broken, `config`, `driver` or `drains`, and how.
     faults: Vec<(&'static str, String)>,
+}
+
+/// A job that holds GPUs or waits for them, with what is shown of it.
+struct Shown<'a> {
+    job: Job<'a>,
+    entry: &'a Entry,
+    limits: Limits,
+    idle: Option<Duration>,
+    /// The most bytes that it uses on one of its GPUs, if the driver says.
+    used: Option<u64>,
+    waits_for: Option<&'static str>,
 }
 
 /// A GPU or a MIG device.
 struct Row<'a> {
     device: Device<'a>,
-    holders: Vec<&'a Entry>,
+    holders: Vec<&'a Shown<'a>>,
     /// The pids and names of the processes that compute on it without a lease.
     outsiders: Vec<(u32, String)>,
     /// The first waiter that could use it, and that later requests must leave it to.
     kept_for: Option<&'a Entry>,
+    closure: Option<&'a Closure>,
+    is_in_pool: bool,
 }
 
 /// Containers run on whatever is broken, so a fault is shown beside them and is no error.
@@ -54,48 +77,82 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     if let Some(Err(error)) = user::is_admin().then(Ledger::set_up) {
         log::warn!("cannot set up {}: {error}", lease::DIR);
     }
-    let mut faults =
-        Vec::from_iter(loaded.strict().err().map(|error| ("config", error.to_string())));
+    let (config, mut faults) = (loaded.lenient(), Vec::new());
+    let mut note = |part, error: anyhow::Error| faults.push((part, format!("{error:#}")));
+    loaded.strict().err().into_iter().for_each(|error| note("config", error));
     let refresh = if args.prometheus { Refresh::UnlessItStartsGpus } else { Refresh::Always };
-    let host = Host::load(loaded.lenient(), refresh).unwrap_or_else(|error| {
-        faults.push(("driver", format!("{error:#}")));
-        Host::last_known()
-    });
+    let host = &Host::load(config, refresh)
+        .map_err(|error| note("driver", error))
+        .unwrap_or_else(|()| Host::last_known());
+    let closures = &Closures::read().map_err(|error| note("drains", error)).unwrap_or_default();
     faults.iter().for_each(|(_, fault)| log::warn!("{fault}"));
-    let entries = lease::everyone(&Ledger::open()?)?;
-    let (holders, queue) =
-        entries.split_at(entries.partition_point(|e| !matches!(e.phase(), Phase::Waiting { .. })));
-    let row = |device| {
-        let holders: Vec<&Entry> = holders.iter().filter(|entry| entry.overlaps(&device)).collect();
-        let leased = |pid| {
-            holders.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
-        };
-        let pids = Device::pids(&device).iter().filter(|&&pid| !leased(pid));
-        Row {
-            outsiders: pids.map(|&pid| (pid, processes::name(pid))).collect(),
-            kept_for: queue
-                .iter()
-                .find(|waiter| waiter.state != State::Stopped && waiter.overlaps(&device)),
-            device,
-            holders,
-        }
-    };
-    let rows = host.devices().map(row).collect();
-    let status = Status { host: &host, rows, holders, queue, failures: failures::recent(), faults };
-    if let Some(name) = &args.container {
-        return container::show(&status, name, args.json);
+
+    let ledger = Ledger::open()?;
+    let entries = lease::everyone(&ledger)?;
+    let jobs = job::jobs(entries.iter().filter(|entry| !entry.is_waiting()));
+    let mut activity = Activity::read();
+    if !args.prometheus {
+        activity = activity.with_sample(&jobs, host);
+        user::is_admin().then(|| activity.save());
     }
-    match (args.json, args.prometheus) {
-        (true, _) => super::print_json(&json::render(&status)),
-        (_, true) => super::print(&prometheus::render(&status)),
+    let holders =
+        &Vec::from_iter(jobs.into_iter().map(|job| Shown::new(job, host, config, &activity)));
+    let parties =
+        Vec::from_iter(entries.iter().map(|entry| entry.party_in(&ledger, config.allocator.order)));
+    let parties = Vec::from_iter(&parties);
+    let waiter = |place: queue::Place| {
+        let job = job::jobs(
+            entries.iter().find(|entry| entry.is_waiting() && entry.token() == place.party.job),
+        )
+        .pop()?;
+        let waits_for = Some(match place.turn {
+            Turn::Due => "gpus",
+            Turn::OverQuota => "quota",
+            Turn::Closed => "drain",
+        });
+        Some(Shown { waits_for, used: None, ..Shown::new(job, host, config, &activity) })
+    };
+    let queue = &Vec::from_iter(
+        queue::line_up(&parties, config.allocator.order).into_iter().filter_map(waiter),
+    );
+    let usage = queue::Usage::of(&Vec::from_iter(
+        parties.iter().copied().filter(|party| party.wants().is_none()),
+    ));
+    let owner = |party: &Shown<'_>| {
+        (usage.total(&party.entry.owner.key()), party.entry.owner.limits(config))
+    };
+    let mut owners = Vec::from_iter(
+        holders
+            .iter()
+            .map(|party| (party.entry.owner.name.as_str(), owner(party).0, owner(party).1)),
+    );
+    owners.sort_by_key(|owner| owner.0);
+    owners.dedup_by_key(|owner| owner.0);
+
+    let rows =
+        host.devices().map(|device| Row::new(device, holders, queue, closures, config)).collect();
+    let status = Status {
+        host,
+        closures,
+        rows,
+        holders,
+        queue,
+        owners,
+        failures: failures::recent(),
+        faults,
+    };
+    match (&args.container, args.json, args.prometheus) {
+        (Some(name), ..) => container::show(&status, &entries, name, args.json),
+        (_, true, _) => super::print_json(&json::render(&status)),
+        (.., true) => super::print(&prometheus::render(&status)),
         _ => super::print(&text::render(&status)),
     }
 }
 
 impl<'a> Status<'a> {
     /// Those whose GPUs the driver does not describe, each with the UUID that its record has.
-    fn holders_of_unknown_gpus(&self) -> impl Iterator<Item = (&'a str, &'a Entry)> {
-        let is_shown = |entry: &&Entry| {
+    fn holders_of_unknown_gpus(&self) -> impl Iterator<Item = (&'a str, &'a Shown<'a>)> {
+        let is_shown = |Shown { entry, .. }: &&Shown| {
             self.rows.iter().any(|row| entry.overlaps(&row.device))
                 || self
                     .host
@@ -104,50 +161,127 @@ impl<'a> Status<'a> {
                     .flat_map(|gpu| gpu.minor)
                     .any(|gpu| entry.has_part_of(gpu))
         };
-        self.holders.iter().filter(move |entry| !is_shown(entry)).flat_map(|entry| {
-            entry
-                .record
-                .iter()
+        self.holders.iter().filter(move |party| !is_shown(party)).flat_map(|party| {
+            party
+                .record()
+                .into_iter()
                 .flat_map(|record| &record.devices)
-                .map(move |uuid| (uuid.as_str(), entry))
+                .map(move |uuid| (uuid.as_str(), party))
         })
     }
 
-    fn holders_of(&self, gpu: &MissingGpu) -> Vec<&'a Entry> {
-        let holds = |entry: &&Entry| gpu.minor.is_some_and(|minor| entry.has_part_of(minor));
-        self.holders.iter().filter(holds).collect()
+    fn holders_of(&self, gpu: &MissingGpu) -> Vec<&'a Shown<'a>> {
+        self.holders
+            .iter()
+            .filter(|party| gpu.minor.is_some_and(|minor| party.entry.has_part_of(minor)))
+            .collect()
     }
 }
 
-impl Row<'_> {
-    /// What keeps a count from it, the most lasting reason first.
+impl<'a> Shown<'a> {
+    fn new(job: Job<'a>, host: &Host, config: &Config, activity: &Activity) -> Self {
+        let (entry, limits, idle) = (job.main(), job.limits(config), activity.idle_for(&job));
+        let mut party = Self { job, entry, limits, idle, used: None, waits_for: None };
+        let used_on = |device: Device| {
+            let own = device.usage().processes.iter().filter(|(pid, _)| party.includes(*pid));
+            own.filter_map(|(_, bytes)| *bytes).reduce(u64::saturating_add)
+        };
+        party.used = host.devices().filter(|device| entry.names(device)).filter_map(used_on).max();
+        party
+    }
+
+    fn record(&self) -> Option<&'a Record> {
+        self.entry.record.as_ref().ok()
+    }
+
+    fn includes(&self, pid: u32) -> bool {
+        self.job.parts().flat_map(|part| &part.record).any(|record| record.life.includes(pid))
+    }
+
+    fn share(&self) -> Option<u64> {
+        self.record()?.terms().share
+    }
+
+    fn is_over_share(&self) -> bool {
+        self.used.zip(self.share()).is_some_and(|(used, share)| used > share)
+    }
+
+    fn time_left(&self) -> Option<Duration> {
+        Some(
+            self.limits
+                .time?
+                .saturating_sub(self.record().filter(|_| !self.entry.is_waiting())?.age()),
+        )
+    }
+
+    /// The user who started it: of a container under `rungpuctl run`, the one who ran that.
+    fn uid(&self) -> u32 {
+        self.job.parts().find(|part| part.job() == part.token()).unwrap_or(self.entry).uid
+    }
+
     fn state(&self) -> &'static str {
-        let blockers = self.holders.iter().filter(|entry| entry.hold() != Hold::Monitor);
-        let states: Vec<&str> = blockers.map(|entry| holder_state(entry)).collect();
-        let has = |state: &&str| states.contains(state);
-        match ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has) {
-            Some("running" | "starting") => "held",
-            Some(state) => state,
-            None if !self.outsiders.is_empty() => "busy",
-            None if self.kept_for.is_some() => "kept",
-            None => "free",
+        match (self.entry.state, self.entry.phase()) {
+            (State::Damaged, _) => "damaged",
+            (State::Stuck(_), _) => "stuck",
+            (State::Ending, _) => "ending",
+            (State::Stopped, Phase::Waiting { .. }) => "stopped",
+            (_, Phase::Waiting { .. }) => "waiting",
+            (_, Phase::Reserved { .. }) => "starting",
+            (_, Phase::Held { .. }) => "running",
         }
     }
 }
 
-fn holder_state(entry: &Entry) -> &'static str {
-    match (entry.state, entry.phase()) {
-        (State::Damaged, _) => "damaged",
-        (State::Stuck(_), _) => "stuck",
-        (State::Ending, _) => "ending",
-        (State::Stopped, Phase::Waiting { .. }) => "stopped",
-        (_, Phase::Waiting { .. }) => "waiting",
-        (_, Phase::Reserved { .. }) => "starting",
-        (_, Phase::Held { .. }) => "running",
+impl<'a> Row<'a> {
+    fn new(
+        device: Device<'a>,
+        holders: &'a [Shown],
+        queue: &'a [Shown],
+        closures: &'a Closures,
+        config: &Config,
+    ) -> Self {
+        let holders = Vec::from_iter(holders.iter().filter(|party| party.entry.overlaps(&device)));
+        let pids = device.usage().processes.iter().map(|(pid, _)| *pid);
+        let outsiders = pids.filter(|pid| !holders.iter().any(|party| party.includes(*pid)));
+        let keeps_it = |waiter: &&Shown| {
+            waiter.state() == "waiting"
+                && waiter.waits_for == Some("gpus")
+                && waiter.entry.overlaps(&device)
+        };
+        Self {
+            outsiders: outsiders.map(|pid| (pid, processes::name(pid))).collect(),
+            kept_for: queue.iter().find(keeps_it).map(|waiter| waiter.entry),
+            closure: closures.of(&device),
+            is_in_pool: select::is_in_pool(config, &device),
+            device,
+            holders,
+        }
     }
-}
 
-fn user(entry: &Entry) -> String {
-    let user = nix::unistd::User::from_uid(entry.owner.into()).ok().flatten();
-    user.map_or_else(|| entry.owner.to_string(), |user| user.name)
+    /// What keeps a count from it, the most lasting reason first.
+    fn state(&self) -> &'static str {
+        let blockers = self.holders.iter().filter(|party| party.entry.hold() != Hold::Monitor);
+        let states: Vec<&str> = blockers.map(|party| party.state()).collect();
+        let has = |state: &&str| states.contains(state);
+        match (
+            ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has),
+            self.closure,
+        ) {
+            (Some("running" | "starting"), _) => "held",
+            (Some(state), _) => state,
+            (None, Some(closure)) => closure.state(),
+            _ if !self.outsiders.is_empty() => "busy",
+            _ if self.kept_for.is_some() => "kept",
+            _ => "free",
+        }
+    }
+
+    /// The bytes that shares have booked on it.
+    fn booked(&self) -> u64 {
+        self.holders
+            .iter()
+            .filter(|party| party.entry.names(&self.device))
+            .filter_map(|party| party.share())
+            .fold(0, u64::saturating_add)
+    }
 }

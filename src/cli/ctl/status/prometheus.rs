@@ -2,100 +2,145 @@
 
 use std::collections::BTreeMap;
 
-use super::{Status, user};
-use crate::lease::Entry;
+use super::{Shown, Status};
+use crate::config::in_gpus;
+use crate::linux::user;
 use crate::text::OneLine;
 
-const STATES: [&str; 8] = ["free", "held", "kept", "ending", "stuck", "damaged", "busy", "lost"];
+const STATES: [&str; 10] =
+    ["free", "held", "kept", "drained", "reserved", "ending", "stuck", "damaged", "busy", "lost"];
+/// The names, after `rungpu_`, and the help texts.
+const GAUGES: [(&str, &str); 18] = [
+    ("gpu_state", "1 for the state that a GPU is in."),
+    ("gpu_memory_bytes", "The memory of a GPU."),
+    ("holder_age_seconds", "How long a holder has had a GPU."),
+    ("gpu_outside_processes", "Processes that compute on a GPU without a lease."),
+    ("queue_length", "Requests that are waiting for GPUs."),
+    ("queue_longest_wait_seconds", "How long the first of them has waited."),
+    ("fault", "1 if the config, the driver or the list of drains is broken."),
+    ("gpu_utilization_percent", "How busy a GPU was at the last sample."),
+    ("gpu_memory_used_bytes", "The memory in use on a GPU."),
+    ("gpu_memory_booked_bytes", "The memory that shares have booked on a GPU."),
+    ("gpu_drained", "1 if a GPU is drained, whether or not jobs are still on it."),
+    ("gpu_reserved", "1 for the owner for whom a GPU is reserved."),
+    ("holder_info", "1 for the owner of a holder."),
+    ("holder_share_bytes", "The memory that a holder has booked on a GPU."),
+    ("holder_idle_seconds", "How long a holder's GPUs have been idle."),
+    ("holder_time_left_seconds", "How long a holder may still run."),
+    ("owner_gpus", "The GPUs that an owner holds, with a share as its fraction."),
+    ("owner_max_gpus", "The quota of an owner who holds GPUs."),
+];
 
 pub fn render(status: &Status) -> String {
-    let mut state = Metric::new("gpu_state", "1 for the state that a GPU is in.");
-    let mut memory = Metric::new("gpu_memory_bytes", "The memory of a GPU.");
-    let mut age = Metric::new("holder_age_seconds", "How long a holder has had a GPU.");
-    let mut outside =
-        Metric::new("gpu_outside_processes", "Processes that compute on a GPU without a lease.");
-    let mut set_state = |index: &str, uuid: &str, current: &str| {
-        for name in STATES {
-            state.set(
-                &[("gpu", index), ("uuid", uuid), ("state", name)],
-                u64::from(name == current),
-            );
-        }
-    };
-    let mut set_holders = |gpu: &[(&str, &str)], holders: &[&Entry]| {
-        for entry in holders {
-            let holder =
-                [("holder", entry.label()), ("user", &user(entry)), ("hold", entry.hold().name())];
-            age.set(&[gpu, &holder].concat(), seconds(entry));
-        }
-    };
+    let mut all = Metrics::default();
     for row in &status.rows {
-        let index = row.device.to_string();
+        let (index, usage) = (row.device.to_string(), row.device.usage());
         let gpu = [("gpu", index.as_str()), ("uuid", row.device.uuid())];
-        set_state(&index, row.device.uuid(), row.state());
-        outside.set(&gpu, row.outsiders.len() as u64);
-        if let Some(bytes) = row.device.memory() {
-            memory.set(&[&gpu[..], &[("model", &row.device.model())]].concat(), bytes);
+        all.gpu(&gpu, row.state(), &row.holders);
+        all.set("gpu_outside_processes", &gpu, Some(row.outsiders.len()));
+        all.set(
+            "gpu_memory_bytes",
+            &[&gpu[..], &[("model", &row.device.model())]].concat(),
+            row.device.memory(),
+        );
+        all.set("gpu_utilization_percent", &gpu, usage.percent);
+        all.set("gpu_memory_used_bytes", &gpu, usage.memory);
+        all.set("gpu_memory_booked_bytes", &gpu, Some(row.booked()));
+        all.set(
+            "gpu_drained",
+            &gpu,
+            Some(u8::from(row.closure.is_some_and(|closure| closure.owner.is_none()))),
+        );
+        if let Some(owner) = row.closure.and_then(|closure| closure.owner.as_deref()) {
+            all.set("gpu_reserved", &[&gpu[..], &[("owner", owner)]].concat(), Some(1));
         }
-        set_holders(&gpu, &row.holders);
     }
     for lost in status.host.lost() {
         let (index, uuid) = (&lost.index.to_string(), lost.uuid.as_deref().unwrap_or_default());
-        set_state(index, uuid, "lost");
-        set_holders(&[("gpu", index), ("uuid", uuid)], &status.holders_of(lost));
+        all.gpu(&[("gpu", index), ("uuid", uuid)], "lost", &status.holders_of(lost));
     }
-    for (uuid, entry) in status.holders_of_unknown_gpus() {
-        set_holders(&[("gpu", ""), ("uuid", uuid)], &[entry]);
+    for (uuid, shown) in status.holders_of_unknown_gpus() {
+        all.gpu(&[("gpu", ""), ("uuid", uuid)], "held", &[shown]);
     }
-    let mut fault = Metric::new("fault", "1 if the config or the driver is broken.");
-    for part in ["config", "driver"] {
-        fault.set(&[("part", part)], status.faults.iter().any(|fault| fault.0 == part).into());
+    for (name, held, limits) in &status.owners {
+        all.set("owner_gpus", &[("owner", name)], Some(in_gpus(*held)));
+        all.set("owner_max_gpus", &[("owner", name)], limits.gpus.map(in_gpus));
     }
-    let mut length = Metric::new("queue_length", "Requests that are waiting for GPUs.");
-    length.set(&[], status.queue.len() as u64);
-    let mut longest =
-        Metric::new("queue_longest_wait_seconds", "How long the first of them has waited.");
-    longest.set(&[], status.queue.first().map_or(0, seconds));
-    [state, memory, age, outside, length, longest, fault].iter().map(Metric::render).collect()
+    for part in ["config", "driver", "drains"] {
+        all.set(
+            "fault",
+            &[("part", part)],
+            Some(u8::from(status.faults.iter().any(|fault| fault.0 == part))),
+        );
+    }
+    all.set("queue_length", &[], Some(status.queue.len()));
+    all.set(
+        "queue_longest_wait_seconds",
+        &[],
+        Some(status.queue.iter().map(seconds).max().unwrap_or(0)),
+    );
+    all.render()
 }
 
-fn seconds(entry: &Entry) -> u64 {
-    entry.record.as_ref().map_or(0, |record| record.age().as_secs())
+fn seconds(shown: &Shown) -> u64 {
+    shown.record().map_or(0, |record| record.age().as_secs())
 }
 
-/// A gauge.
-struct Metric {
-    name: &'static str,
-    help: &'static str,
-    /// By their labels. One series twice would make a collector drop the whole file, and two
-    /// holders can have the same name.
-    samples: BTreeMap<String, u64>,
-}
+/// Values by name and labels. One series twice would make a collector drop the whole file, and two
+/// holders can have the same name.
+#[derive(Default)]
+struct Metrics(BTreeMap<&'static str, BTreeMap<String, String>>);
 
-impl Metric {
-    fn new(name: &'static str, help: &'static str) -> Self {
-        Self { name, help, samples: BTreeMap::new() }
+impl Metrics {
+    fn gpu(&mut self, gpu: &[(&str, &str)], state: &str, holders: &[&Shown]) {
+        for name in STATES {
+            self.set(
+                "gpu_state",
+                &[gpu, &[("state", name)]].concat(),
+                Some(u8::from(name == state)),
+            );
+        }
+        for shown in holders {
+            let (entry, user) = (shown.entry, user::name(shown.uid()));
+            let holder =
+                [gpu, &[("holder", entry.label()), ("user", &user), ("hold", entry.hold().name())]]
+                    .concat();
+            self.set("holder_age_seconds", &holder, Some(seconds(shown)));
+            let holder = [&holder[..], &[("owner", &entry.owner.name)]].concat();
+            self.set("holder_info", &holder, Some(1));
+            self.set("holder_share_bytes", &holder, shown.share());
+            self.set("holder_idle_seconds", &holder, shown.idle.map(|time| time.as_secs()));
+            self.set(
+                "holder_time_left_seconds",
+                &holder,
+                shown.time_left().map(|time| time.as_secs()),
+            );
+        }
     }
 
-    fn set(&mut self, labels: &[(&str, &str)], value: u64) {
+    fn set(&mut self, name: &'static str, labels: &[(&str, &str)], value: Option<impl ToString>) {
         let escape = |text: &str| {
             let line = |line| OneLine(line).to_string().replace('\\', "\\\\").replace('"', "\\\"");
             Vec::from_iter(text.split('\n').map(line)).join("\\n")
         };
-        let labels: Vec<String> =
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text))).collect();
+        let labels = Vec::from_iter(
+            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text))),
+        );
         let labels =
             if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-        self.samples.entry(labels).or_insert(value);
+        if let Some(value) = value {
+            self.0.entry(name).or_default().entry(labels).or_insert(value.to_string());
+        }
     }
 
     fn render(&self) -> String {
-        let Self { name, help, samples } = self;
-        let lines =
-            samples.iter().map(|(labels, value)| format!("rungpu_{name}{labels} {value}\n"));
-        format!(
-            "# HELP rungpu_{name} {help}\n# TYPE rungpu_{name} gauge\n{}",
-            lines.collect::<String>()
-        )
+        let gauge = |(name, help): (&str, &str)| {
+            let samples = self.0.get(name).into_iter().flatten();
+            let lines = String::from_iter(
+                samples.map(|(labels, value)| format!("rungpu_{name}{labels} {value}\n")),
+            );
+            format!("# HELP rungpu_{name} {help}\n# TYPE rungpu_{name} gauge\n{lines}")
+        };
+        GAUGES.map(gauge).concat()
     }
 }

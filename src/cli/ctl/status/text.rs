@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::{Row, Status, holder_state, user};
+use super::{Row, Shown, Status};
 use crate::cli::ctl::table::{Table, memory};
 use crate::gpu::Device;
-use crate::lease::{Entry, State, short};
+use crate::lease::{State, short};
 use crate::linux::sys::unix_time;
 use crate::text::OneLine;
 
@@ -13,116 +13,175 @@ use crate::text::OneLine;
 const RECENT: Duration = Duration::from_secs(24 * 3600);
 
 pub fn render(status: &Status) -> String {
-    let fault = |(part, why): &(_, String)| format!("The {part} is broken: {}\n", OneLine(why));
-    let sections = [
-        gpus(status),
-        status.faults.iter().map(fault).collect(),
-        queue(status),
-        damage(status),
-        failures(status),
-    ];
+    let sections = [gpus(status), queue(status), notes(status), failures(status)];
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
 }
 
 fn gpus(status: &Status) -> String {
-    let mut table =
-        Table::new(["GPU", "MODEL", "MEMORY", "STATE", "HOLDER", "USER", "HOLD", "AGE"]);
+    let mut table = Table::new([
+        "GPU", "MODEL", "USE", "MEMORY", "STATE", "HOLDER", "OWNER", "HOLD", "AGE", "IDLE", "LEFT",
+    ]);
     let present = status.rows.iter().map(|row| {
-        let device = row.device;
-        let gpu = [device.to_string(), device.model(), memory(device.memory()), state(row)];
-        (device.gpu.index, gpu, occupants(row))
+        let (device, usage) = (row.device, row.device.usage());
+        let percent = usage.percent.map_or("-".into(), |percent| format!("{percent}%"));
+        let used = usage.memory.map(|bytes| format!("{} / ", bytes >> 20)).unwrap_or_default();
+        (
+            device.gpu.index,
+            [
+                device.to_string(),
+                device.model(),
+                percent,
+                used + &memory(device.memory()),
+                state(row),
+            ],
+            occupants(row),
+        )
     });
     let missing = status.host.missing.iter().map(|gpu| {
-        let cells = [&gpu.index.to_string(), "-", "-", gpu.state()].map(String::from);
+        let cells = [&gpu.index.to_string(), "-", "-", "-", gpu.state()].map(String::from);
         (gpu.index, cells, status.holders_of(gpu).into_iter().map(holder).collect())
     });
-    let unknown = status.holders_of_unknown_gpus().map(|(uuid, entry)| {
-        (u32::MAX, ["?", uuid, "-", "held"].map(String::from), vec![holder(entry)])
+    let unknown = status.holders_of_unknown_gpus().map(|(uuid, shown)| {
+        (u32::MAX, ["?", uuid, "-", "-", "held"].map(String::from), vec![holder(shown)])
     });
     let mut all = Vec::from_iter(present.chain(missing).chain(unknown));
     all.sort_by_key(|(index, ..)| *index);
     for (_, mut gpu, mut occupants) in all {
         if occupants.is_empty() {
-            occupants.push(["-", "", "", ""].map(String::from));
+            occupants.push(["-", "", "", "", "", ""].map(String::from));
         }
-        for [holder, user, hold, age] in occupants {
+        for [holder, owner, hold, age, idle, left] in occupants {
             // Further holders go on lines of their own.
-            let [index, model, size, state] = std::mem::take(&mut gpu);
-            table.row([&index, &model, &size, &state, &holder, &user, &hold, &age]);
+            let [index, model, percent, size, state] = std::mem::take(&mut gpu);
+            table.row([
+                &index, &model, &percent, &size, &state, &holder, &owner, &hold, &age, &idle, &left,
+            ]);
         }
     }
     table.render()
 }
 
-fn holder(entry: &Entry) -> [String; 4] {
-    [entry.label().into(), user(entry), entry.hold().to_string(), age(entry)]
+fn holder(shown: &Shown) -> [String; 6] {
+    let [idle, left] = [shown.idle.filter(|idle| idle.as_secs() > 0), shown.time_left()]
+        .map(|time| time.map_or("-".into(), short));
+    [shown.entry.label().into(), shown.entry.owner.to_string(), hold(shown), age(shown), idle, left]
+}
+
+fn hold(shown: &Shown) -> String {
+    shown
+        .share()
+        .map_or(shown.entry.hold().to_string(), |bytes| format!("{} share", memory(Some(bytes))))
 }
 
 fn state(row: &Row) -> String {
-    let stuck = row.holders.iter().find_map(|entry| match entry.state {
+    let stuck = row.holders.iter().find_map(|shown| match shown.entry.state {
         State::Stuck(time) if row.state() == "stuck" => Some(format!("stuck {}", short(time))),
         _ => None,
     });
-    let kept = row.kept_for.filter(|_| row.state() == "kept");
-    let kept = kept.map(|waiter| format!("kept for {}", waiter.label()));
-    stuck.or(kept).unwrap_or_else(|| row.state().into())
+    stuck.unwrap_or_else(|| row.state().into())
 }
 
-fn occupants(row: &Row) -> Vec<[String; 4]> {
+fn occupants(row: &Row) -> Vec<[String; 6]> {
     // A MIG device's holder is shown there, not at its GPU as well.
-    let named = |entry: &&Entry| row.device.mig.is_some() || entry.names(&row.device);
-    let outsiders = row
-        .outsiders
-        .iter()
-        .map(|(pid, name)| [format!("{name}[{pid}]"), "-".into(), "no lease".into(), "-".into()]);
+    let named = |shown: &&Shown| row.device.mig.is_some() || shown.entry.names(&row.device);
+    let outsiders = row.outsiders.iter().map(|(pid, name)| {
+        [&format!("{name}[{pid}]"), "-", "no lease", "", "", ""].map(String::from)
+    });
     row.holders.iter().copied().filter(named).map(holder).chain(outsiders).collect()
 }
 
 fn queue(status: &Status) -> String {
-    let mut table = Table::new(["QUEUE", "WAITER", "USER", "WANTS", "HOLD", "AGE", "STATE"]);
-    for (place, entry) in (1..).zip(status.queue) {
-        let count = entry.record.as_ref().map_or(0, |record| record.count);
+    let mut table = Table::new(["QUEUE", "WAITER", "OWNER", "WANTS", "HOLD", "AGE", "WAITS FOR"]);
+    for (place, shown @ Shown { entry, .. }) in (1..).zip(status.queue) {
+        let count = shown.record().map_or(0, |record| record.count);
         let among: Vec<Device> =
             status.host.devices().filter(|device| entry.names(device)).collect();
-        let wants = format!("{count} of {}", Device::list(&among));
+        let wants = format!(
+            "{count} of {}",
+            if among.is_empty() { "none".into() } else { Device::list(&among) }
+        );
+        let reason = match shown.waits_for {
+            _ if shown.state() == "stopped" => "nothing: it is stopped",
+            Some("quota") => "its owner's other jobs (max-gpus)",
+            Some("drain") => "drained or reserved GPUs",
+            _ => "free GPUs",
+        };
         table.row([
             &place,
             &entry.label(),
-            &user(entry),
+            &entry.owner,
             &wants,
-            &entry.hold(),
-            &age(entry),
-            &holder_state(entry),
+            &hold(shown),
+            &age(shown),
+            &reason,
         ]);
     }
     if status.queue.is_empty() { String::new() } else { table.render() }
 }
 
-fn damage(status: &Status) -> String {
-    let damaged = status
-        .holders
-        .iter()
-        .filter_map(|entry| Some((entry.path(), entry.record.as_ref().err()?)));
-    let line = |(path, why)| {
-        format!(
-            "{path} is damaged ({}). `rungpuctl doctor` says what to do.\n",
-            OneLine(&format!("{why:#}"))
-        )
-    };
-    damaged.map(line).collect()
+/// What does not fit in a column, in whole sentences.
+fn notes(status: &Status) -> String {
+    let mut notes = Vec::from_iter(
+        status.faults.iter().map(|(part, why)| format!("There is a fault in the {part}: {why}")),
+    );
+    for (uuid, closure) in &status.closures.gpus {
+        let device = status.host.devices().find(|device| device.uuid() == uuid);
+        notes.push(format!(
+            "{} is {}.",
+            device.map_or(uuid.clone(), |device| format!("GPU {device}")),
+            closure.describe()
+        ));
+    }
+    let kept = status.rows.iter().filter(|row| row.state() == "kept");
+    notes.extend(kept.filter_map(|row| {
+        Some(format!("GPU {} is kept for the waiter {}.", row.device, row.kept_for?.label()))
+    }));
+    let outside =
+        Vec::from_iter(status.rows.iter().filter(|row| !row.is_in_pool).map(|row| row.device));
+    if !outside.is_empty() {
+        notes.push(format!(
+            "Outside the pool, and so only to be had by name: GPU {}.",
+            Device::list(&outside)
+        ));
+    }
+    for shown @ Shown { entry, .. } in status.holders {
+        if let Err(why) = &entry.record {
+            notes.push(format!(
+                "{} is damaged ({why:#}). `rungpuctl doctor` says what to do.",
+                entry.path()
+            ));
+        }
+        if let Some(hint) = shown.record().and_then(|record| record.terms().hint.as_ref()) {
+            notes.push(format!("The owner of {} is unknown. A hint: {hint}.", entry.label()));
+        }
+        if shown.is_over_share() {
+            notes.push(format!(
+                "{} uses {}, which is above its share of {}.",
+                entry.label(),
+                memory(shown.used),
+                memory(shown.share())
+            ));
+        }
+    }
+    notes.iter().map(|note| format!("{}\n", OneLine(note))).collect()
 }
 
 fn failures(status: &Status) -> String {
-    let mut table = Table::new(["FAILED", "AGO", "ERROR"]);
+    let mut table = Table::new(["FAILED", "OWNER", "AGO", "ERROR"]);
     let ago = |time| Duration::from_secs(unix_time().saturating_sub(time));
     let recent: Vec<_> =
         status.failures.iter().filter(|failure| ago(failure.time) < RECENT).collect();
     for failure in &recent {
-        table.row([&failure.container, &short(ago(failure.time)), &failure.message]);
+        table.row([
+            failure.name.as_ref().unwrap_or(&failure.container),
+            &failure.owner.as_deref().unwrap_or("-"),
+            &short(ago(failure.time)),
+            &failure.message,
+        ]);
     }
     if recent.is_empty() { String::new() } else { table.render() }
 }
 
-fn age(entry: &Entry) -> String {
-    entry.record.as_ref().map_or("-".into(), |record| short(record.age()))
+fn age(shown: &Shown) -> String {
+    shown.record().map_or("-".into(), |record| short(record.age()))
 }

@@ -1,0 +1,73 @@
+//! Whom a lease is charged to.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::{Config, Limits};
+use crate::linux::user;
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Owner {
+    pub name: String,
+    pub basis: Basis,
+}
+
+/// How we know the owner.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Basis {
+    /// They started the job, as themselves or through `sudo`.
+    User,
+    /// Only a variable or a label says so.
+    Declared,
+    /// It is a namespace of Kubernetes, to which quotas do not apply.
+    Namespace,
+    #[serde(other)]
+    Unknown,
+}
+
+impl Default for Owner {
+    fn default() -> Self {
+        Self { name: "unknown".into(), basis: Basis::Unknown }
+    }
+}
+
+impl Owner {
+    pub fn user(uid: u32) -> Self {
+        Self { name: user::name(uid), basis: Basis::User }
+    }
+
+    /// The owner of a record whose file belongs to `uid`. Only root's word is taken for it.
+    pub(super) fn of_file(uid: u32, stated: Option<&Self>) -> Self {
+        /// What a user namespace shows for everybody outside it, root included.
+        const UNMAPPED: u32 = 65534;
+        match uid == 0 || uid == UNMAPPED && user::is_rootless() {
+            true => stated.cloned().unwrap_or_default(),
+            false => Self::user(uid),
+        }
+    }
+
+    /// What the leases of one owner have in common.
+    pub fn key(&self) -> String {
+        match self.basis {
+            Basis::Namespace => format!("namespace/{}", self.name),
+            _ => self.name.to_lowercase(),
+        }
+    }
+
+    pub fn limits(&self, config: &Config) -> Limits {
+        if self.basis == Basis::Namespace {
+            Limits::default()
+        } else {
+            config.limits_for(&self.name)
+        }
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let note = if self.basis == Basis::Declared { " (declared)" } else { "" };
+        write!(f, "{}{note}", self.name)
+    }
+}

@@ -1,0 +1,90 @@
+//! The value of `RUNGPU_LEASE`: `<token>.<secret>.<request>`.
+//!
+//! The token names the lease, and anyone can read it in the ledger. The secret is stored only as a
+//! hash. The request is what `rungpuctl run` asked for, as variables in Base64, so that a container
+//! which is restarted after that lease has ended can ask for the same. Engines store this value, so
+//! later releases must understand it. The first release set the token alone.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use sha2::{Digest, Sha256};
+
+use super::claim::Token;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct LeaseKey {
+    pub token: Token,
+    pub secret: Option<Token>,
+    /// Each `NAME=VALUE`.
+    pub request: Vec<String>,
+}
+
+pub fn hash(secret: Token) -> String {
+    format!("{:x}", Sha256::digest(secret.0.to_be_bytes()))
+}
+
+impl LeaseKey {
+    /// Whether it is the key to a lease that stores this hash, or none.
+    pub fn opens(&self, stored: Option<&str>) -> bool {
+        stored.is_none() || self.secret.map(hash).as_deref() == stored
+    }
+}
+
+impl FromStr for LeaseKey {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || match Vec::from_iter(text.split('.'))[..] {
+            [token] => {
+                Some(Self { token: Token::parse(token)?, secret: None, request: Vec::new() })
+            }
+            [token, secret, request] => {
+                let request =
+                    String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(request).ok()?).ok()?;
+                let request = request.split_terminator('\0').map(str::to_owned).collect();
+                Some(Self {
+                    token: Token::parse(token)?,
+                    secret: Some(Token::parse(secret)?),
+                    request,
+                })
+            }
+            _ => None,
+        };
+        parse().context("a lease is the value that `rungpuctl run` sets, passed on whole")
+    }
+}
+
+impl fmt::Display for LeaseKey {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}", self.token)?;
+        let request = BASE64_URL_SAFE_NO_PAD.encode(self.request.join("\0"));
+        self.secret.map_or(Ok(()), |secret| write!(f, ".{secret}.{request}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_key_is_read_as_it_was_written(token: u128, secret: u128, request in prop::collection::vec("[A-Z_]{1,9}=[^\0]{0,9}", 0..4)) {
+            let key = LeaseKey { token: Token(token), secret: Some(Token(secret)), request };
+            prop_assert_eq!(key.to_string().parse::<LeaseKey>().unwrap(), key.clone());
+            prop_assert!(key.opens(Some(&hash(Token(secret)))) && !key.opens(Some(&hash(Token(!secret)))));
+        }
+
+        #[test]
+        fn a_share_is_read_in_any_spelling(size in 1..100_000u64, unit in " ?[mM]([iI]?[bB]|i)?", other in "\\PC{0,12}") {
+            prop_assert_eq!(crate::request::parse_memory(&format!("{size}{unit}")).unwrap(), size << 20);
+            prop_assert!(crate::request::parse_memory(&other).ok().is_none_or(|bytes| bytes >= 1 << 20));
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a shared server adds to a request: its owner, its time limit, and the counts that people
+//! get without having asked for one.
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Requested;
+use crate::driver::Host;
+use crate::lease::{Basis, Lease, Owner, Terms};
+use crate::linux::user;
+use crate::oci::engine::{self, Identity};
+use crate::request::hash_secret;
+use crate::request::{COUNT, Claim, Container, DeviceList, LEASE, OWNER, Request, parse_owner};
+use crate::text::Quoted;
+
+/// The lease that the request joins. If that has ended, the request asks anew for what it was for.
+pub fn joined_lease(request: &mut Request) -> Result<Option<Lease>> {
+    let Some(key) = request.claim.lease.clone() else { return Ok(None) };
+    if let Some(run) = Lease::of_run(&key)? {
+        return Ok(Some(run));
+    }
+    ensure!(
+        !key.request.is_empty(),
+        "RUNGPU_LEASE names {}, but no `rungpuctl run` holds that (see `rungpuctl status`)",
+        key.token
+    );
+    let again = Request::for_command(&key.request, LEASE)?;
+    if request.devices == DeviceList::All || !request.nodes.is_empty() {
+        request.devices = again.devices;
+    }
+    request.claim = Claim { wait: request.claim.wait, ..again.claim };
+    Ok(None)
+}
+
+/// Applies `engine-counts` and `default-count`.
+pub fn apply_default_counts(
+    Requested { container, request, config, .. }: &mut Requested,
+    host: &Host,
+) -> Result<()> {
+    let (settings, claim) = (&config.allocator, &mut request.claim);
+    let is_wanted = settings.engine_counts || settings.default_count.is_some();
+    if is_wanted
+        && container.id.is_some()
+        && !request.under_kubernetes
+        && !request.devices.is_none()
+    {
+        let asked = engine::gpu_count(container);
+        if let Some(count) =
+            asked.and_then(|count| usize::try_from(count).ok()).filter(|_| settings.engine_counts)
+        {
+            request.devices = DeviceList::All;
+            claim.count = claim.count.or(Some(count).filter(|_| claim.lease.is_none()));
+        }
+        // Under CDI, `all` arrives as the nodes of every GPU.
+        let has_every_node =
+            || host.gpus.iter().all(|gpu| request.nodes.contains(&gpu.node().into()));
+        let is_all = request.devices == DeviceList::All
+            || asked.is_none_or(|count| count < 0) && has_every_node();
+        if is_all && claim.hold.is_none() && !claim.assigns() {
+            claim.count = settings.default_count.map(Into::into);
+        }
+    }
+    ensure!(
+        claim.matching.is_none() || claim.number().is_some(),
+        "RUNGPU_MATCH says which GPUs a count may take, but {COUNT} is not set"
+    );
+    Ok(())
+}
+
+/// Who asks, and the terms that do not depend on which GPUs they get.
+pub fn holder(
+    Requested { container, request, config, .. }: &Requested,
+    run: Option<&Lease>,
+) -> Result<(String, Owner, Terms)> {
+    let identity = engine::identity(container);
+    let owner = run.map_or_else(
+        || owner(container, request.claim.owner.clone(), &identity),
+        |run| Ok(run.owner()),
+    )?;
+    let is_unknown = owner.basis == Basis::Unknown;
+    if is_unknown && config.allocator.require_owner && !request.devices.is_none() {
+        bail!(
+            "this host wants to know whose job this is (require-owner in rungpu's config); set \
+             {OWNER}=NAME, add the label rungpu.owner=NAME, or start it through `rungpuctl run`"
+        );
+    }
+    if let Some((time, max)) =
+        request.claim.time.and_then(|time| Some((time, owner.limits(config).time?)))
+    {
+        let [asked, allowed] = [time, max].map(humantime::format_duration);
+        ensure!(
+            time <= max,
+            "the time limit asked for is {asked}, but the quota of {} is max-time = {allowed}; ask for less",
+            owner.name
+        );
+    }
+    let hint = is_unknown.then(|| hint(container, &identity)).flatten();
+    let terms = Terms {
+        hint,
+        time: request.claim.time.map(|time| time.as_secs()),
+        secret: request.secret.map(hash_secret),
+        ..Terms::default()
+    };
+    Ok((identity.name, owner, terms))
+}
+
+/// `declared` is the name in `RUNGPU_OWNER`.
+pub fn owner(
+    container: &Container,
+    declared: Option<String>,
+    identity: &Identity,
+) -> Result<Owner> {
+    let with = |basis| move |name| Owner { name, basis };
+    if let Some((namespace, _)) = container.pod() {
+        return Ok(with(Basis::Namespace)(namespace.into()));
+    }
+    if !user::is_admin() {
+        return Ok(Owner::user(user::host_uid()));
+    }
+    let login = (!identity.is_by_daemon).then(user::behind_sudo).flatten().map(with(Basis::User));
+    let label = identity.labels.get("rungpu.owner").filter(|name| !name.trim().is_empty());
+    let label = label.map(|name| {
+        parse_owner(name).with_context(|| format!("the label rungpu.owner is {}", Quoted(name)))
+    });
+    let declared = declared.map(Ok).or(label).transpose()?;
+    let declared =
+        declared.map(with(Basis::Declared)).filter(|owner| owner.key() != Owner::default().key());
+    Ok(login.or(declared).unwrap_or_default())
+}
+
+/// Whom to ask about a container: the one user whose directories it has, or its Compose project.
+fn hint(container: &Container, identity: &Identity) -> Option<String> {
+    let dirs =
+        container.bound().filter_map(|path| path.metadata().ok()).filter(|file| file.is_dir());
+    let uids = BTreeSet::from_iter(dirs.map(|dir| dir.uid()).filter(|uid| *uid != 0));
+    let only_user = uids
+        .first()
+        .filter(|_| uids.len() == 1)
+        .map(|uid| format!("has directories of {}", user::name(*uid)));
+    let project = identity.labels.get("com.docker.compose.project");
+    only_user
+        .or(project
+            .map(|name| format!("Compose project {}", String::from_iter(name.chars().take(64)))))
+}
