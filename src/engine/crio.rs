@@ -3,72 +3,80 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use toml_edit::{Item, value};
+use toml_edit::{Item, Table, value};
 
-use super::toml_file::{TomlFile, copy, merged};
+use super::layers::{Keys, Layers, drop_ins};
+use super::toml_text::merge;
 use super::{Edited, Registration, is_like_runc};
-use crate::linux::file;
+use crate::oci::runtime;
 
-const DEFAULT: &[&str] = &["crio", "runtime", "default_runtime"];
+/// Where CRI-O has its built-in crun keep its state.
+const CRUN_ROOT: &str = "/run/crun";
 
-pub fn register(path: &Path, text: &str, registration: &Registration) -> Result<Edited> {
-    let ours = registration.name;
-    let mut file = TomlFile::parse(text)?;
-    let (before, after) = neighbours(path);
-    let read = |paths: &[PathBuf]| {
-        paths.iter().map(|path| TomlFile::read(path)).collect::<Result<Vec<_>>>()
-    };
-    let (earlier, later) = (read(&before)?, read(&after)?);
-    for (path, _) in after.iter().zip(&later).filter(|(_, file)| file.get(DEFAULT).is_some()) {
-        ensure!(
-            !registration.as_default,
-            "{0} is read later and sets the default; register there, with --config {0}",
-            path.display()
-        );
-    }
-
-    let all: Vec<&TomlFile> = earlier.iter().chain([&file]).chain(&later).collect();
-    let default = all.iter().rev().find_map(|file| file.default_before_us(DEFAULT, ours));
-    // Where none is named, newer releases take crun, and come with a table for it.
-    let mut tables = default.as_deref().into_iter().chain(["crun", "runc"]).filter_map(|name| {
-        let table = merged(&all, &runtime(name)).and_then(Item::as_table_like).map(copy);
-        let program = table.as_ref().and_then(|table| table.get("runtime_path")?.as_str());
-        let program = program.filter(|path| !path.is_empty()).unwrap_or(name).to_owned();
-        let is_known = table.is_some() || Some(name) == default.as_deref();
-        (is_known && is_like_runc(&program)).then(|| (program, table.unwrap_or_default()))
-    });
-    let (program, mut entry) = tables.next().unwrap_or_else(|| ("runc".into(), Default::default()));
-    entry.insert("runtime_path", value((registration.shim_over)(&program)));
+pub fn register(path: &Path, registration: &Registration) -> Result<Edited> {
+    let target = registration.drop_in.unwrap_or(path);
+    let is_read = registration.drop_in.is_none_or(|drop_in| drop_in_dir(drop_in).is_some());
+    ensure!(
+        is_read,
+        "CRI-O would not read {}; its drop-ins are in a directory such as /etc/crio/crio.conf.d",
+        target.display()
+    );
+    let mut layers = layers(target)?;
+    let (program, mut entry) = model(&layers, registration);
+    let shim = (registration.shim_over)(&program);
+    entry.insert("runtime_path", value(&shim));
     entry.entry("runtime_type").or_insert(value("oci"));
 
-    file.add(&runtime(ours), Item::Table(entry))?;
-    if registration.as_default {
-        file.set_default(DEFAULT, ours)?;
-    }
-    Ok(Edited { text: file.text(), notes: Vec::new() })
+    let home = layers.register(layers.position(target)?, entry.into(), &shim, registration)?;
+    let mut edited = Edited::of(layers[home].path());
+    edited.notes.extend(registration.enable_cdi.then(|| "CDI is always on in CRI-O.".into()));
+    Ok(layers.finish(edited))
 }
 
-pub fn unregister(text: &str, ours: &str) -> Result<String> {
-    let mut file = TomlFile::parse(text)?;
-    file.restore_default(DEFAULT, ours);
-    file.remove(&runtime(ours));
-    Ok(file.text())
+pub fn unregister(path: &Path, ours: &str) -> Result<Edited> {
+    let (mut layers, mut edited) = (layers(path)?, Edited::of(path));
+    layers.unregister(ours, |name| ["crun", "runc", ""].contains(&name), &mut edited)?;
+    Ok(layers.finish(edited))
 }
 
-fn runtime(name: &str) -> [&str; 4] {
-    ["crio", "runtime", "runtimes", name]
+/// All the files that CRI-O reads, of which `path` is one.
+pub fn layers(path: &Path) -> Result<Layers> {
+    let dir =
+        drop_in_dir(path).map_or_else(|| format!("{}.d", path.display()).into(), PathBuf::from);
+    let main =
+        if dir.is_dir() || path.starts_with(&dir) { dir.with_extension("") } else { path.into() };
+    let keys = Keys {
+        default: vec!["crio", "runtime", "default_runtime"],
+        runtimes: vec!["crio", "runtime", "runtimes"],
+        program: &["runtime_path"],
+    };
+    Layers::read(&[vec![main], drop_ins(&dir, path)].concat(), keys)
 }
 
-/// The files that CRI-O reads before this one, and after it.
-fn neighbours(path: &Path) -> (Vec<PathBuf>, Vec<PathBuf>) {
-    let within =
-        |dir: &Path| Vec::from_iter(file::names(dir).into_iter().map(|name| dir.join(name)));
-    match path.parent().filter(|dir| dir.extension().is_some_and(|extension| extension == "d")) {
-        Some(dir) => {
-            let others = within(dir).into_iter().filter(|other| other != path && other.is_file());
-            let (before, after): (Vec<_>, Vec<_>) = others.partition(|other| **other < *path);
-            ([vec![dir.with_extension("")], before].concat(), after)
+fn drop_in_dir(path: &Path) -> Option<&Path> {
+    path.parent().filter(|dir| dir.extension().is_some_and(|extension| extension == "d"))
+}
+
+/// The program and the settings of the default runtime, or else of one that is like runc.
+fn model(layers: &Layers, registration: &Registration) -> (String, Table) {
+    let live = |keys: &[&str]| registration.live.and_then(|live| live.get(keys));
+    let live_default = live(&layers.keys.default).and_then(Item::as_str).map(str::to_owned);
+    let default = live_default.or_else(|| layers.default_before(registration.name));
+    // Where no file names a default, CRI-O takes crun, for which it needs no table.
+    let mut models = default.as_deref().into_iter().chain(["crun", "runc"]).filter_map(|name| {
+        let keys = layers.keys.runtime(name);
+        let mut table = Table::new();
+        match live(&keys).or(layers.get(&keys)).and_then(Item::as_table_like) {
+            Some(theirs) => merge(&mut table, theirs),
+            None if Some(name) != default.as_deref() && runtime::find(&[name]).is_err() => {
+                return None;
+            }
+            None if name == "crun" => drop(table.insert("runtime_root", value(CRUN_ROOT))),
+            None => {}
         }
-        None => (Vec::new(), within(Path::new(&format!("{}.d", path.display())))),
-    }
+        let program = table.get("runtime_path").and_then(Item::as_str);
+        let program = program.filter(|path| !path.is_empty()).unwrap_or(name).to_owned();
+        is_like_runc(&program).then_some((program, table))
+    });
+    models.next().unwrap_or_else(|| ("runc".into(), Table::new()))
 }

@@ -1,48 +1,97 @@
 //! The config files of Docker, containerd, CRI-O and Podman.
 //!
 //! Each is edited as text, so that all but our own lines stay as they are. What `unregister`
-//! must put back is noted in the file itself, and so travels with a copy of it.
+//! must put back is noted in the file itself, and so travels with a copy of it. The functions here
+//! only read: they return the changes, and [`saved::apply`] makes them.
 
 mod containerd;
 mod crio;
 mod docker;
-mod k3s;
+mod json_text;
+mod layers;
 mod podman;
+pub mod saved;
 #[cfg(test)]
 mod tests;
 mod toml_file;
+pub mod toml_text;
 
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
-use crate::linux::{file, user};
+pub use self::containerd::has_containerd_2;
+use self::containerd::k3s;
+use self::saved::Change;
+use self::toml_text::TomlText;
+use crate::linux::user;
 use crate::oci::runtime;
-use crate::text;
 
-const MAX_SIZE: usize = 4 << 20;
+const NVIDIAS_PROGRAM: &str = "nvidia-container-runtime";
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Engine {
     Docker,
     Containerd,
+    #[value(alias = "cri-o")]
     Crio,
     Podman,
 }
 
+#[derive(Clone, Copy)]
 pub struct Registration<'a> {
     pub name: &'a str,
     pub as_default: bool,
+    /// Also turn on the engine's own support for CDI.
+    pub enable_cdi: bool,
+    /// Put a new runtime into this file, and have the engine read it.
+    pub drop_in: Option<&'a Path>,
+    /// The config as the engine itself prints it, to copy the default runtime's settings from.
+    pub live: Option<&'a TomlText>,
     /// The path at which the engine is to call the shim, so that it hands over to this runtime.
     pub shim_over: &'a dyn Fn(&str) -> String,
+    /// Whether a program that the config names is the shim already.
+    pub is_shim: &'a dyn Fn(&str) -> bool,
+    /// Asked only if containerd's file does not show it.
+    pub has_containerd_2: fn() -> bool,
 }
 
-/// A config file's new text, and what its owner should know.
+/// What is to change in an engine's config, and what its owner should know.
 #[derive(Default)]
 pub struct Edited {
-    pub text: String,
+    /// The file that has the runtime, or that was asked for.
+    pub file: PathBuf,
+    pub changes: Vec<Change>,
+    /// A sentence for each thing that `unregister` took back.
+    pub undone: Vec<String>,
+    /// `unregister` left the runtime, with the program that it called before `register`.
+    pub is_handed_back: bool,
     pub notes: Vec<String>,
+    /// A reload is not enough for the engine to take the changes.
+    pub needs_restart: bool,
+}
+
+impl Edited {
+    fn of(file: &Path) -> Self {
+        Self { file: file.to_owned(), ..Self::default() }
+    }
+
+    fn removed_runtime(&mut self, file: &Path, name: &str) {
+        self.undone.push(format!("Removed the runtime {name} from {}.", file.display()));
+    }
+
+    fn restored_program(&mut self, file: &Path, name: &str, program: &str) {
+        let file = file.display();
+        self.is_handed_back = true;
+        self.undone.push(format!("The runtime {name} in {file} calls {program} again."));
+    }
+
+    fn restored_default(&mut self, file: &Path, name: Option<&str>) {
+        self.undone.push(match name {
+            Some(name) => format!("The default runtime in {} is {name} again.", file.display()),
+            None => format!("Removed the choice of a default runtime from {}.", file.display()),
+        });
+    }
 }
 
 impl Engine {
@@ -58,51 +107,57 @@ impl Engine {
 
     /// The file that we edit unless we are told another.
     pub fn config_path(self) -> PathBuf {
+        self.config_paths().swap_remove(0)
+    }
+
+    /// The same for each copy of the engine on this host. k3s and RKE2 bring their own containerd,
+    /// which comes first: the other one on such a host is usually Docker's.
+    pub fn config_paths(self) -> Vec<PathBuf> {
         let base = user::config_dir();
         match self {
-            Self::Docker => base.join("docker/daemon.json"),
-            Self::Containerd => {
-                let usual = base.join("containerd/config.toml");
-                k3s::template().filter(|_| !usual.exists()).unwrap_or(usual)
-            }
-            Self::Crio => base.join("crio/crio.conf.d/99-rungpu.conf"),
-            Self::Podman => base.join("containers/containers.conf"),
+            Self::Docker => vec![base.join("docker/daemon.json")],
+            Self::Containerd if !user::is_admin() => vec![containerd::usual_path()],
+            Self::Containerd => [k3s::templates(), vec![containerd::usual_path()]].concat(),
+            Self::Crio => vec![base.join("crio/crio.conf.d/99-rungpu.conf")],
+            Self::Podman => vec![podman::config_path()],
         }
     }
 
-    /// `old` is the text of the file at `path`. The files that go with it are read too.
-    pub fn register(self, path: &Path, old: &str, registration: &Registration) -> Result<Edited> {
-        edit_as_saved(path, old, |text| match self {
-            Self::Docker => docker::register(text, registration),
-            Self::Containerd if k3s::is_template(path) => k3s::register(path, text, registration),
-            Self::Containerd => containerd::register(path, text, registration),
-            Self::Crio => crio::register(path, text, registration),
-            Self::Podman => podman::register(text, registration),
-        })
+    /// The files that go with the one at `path` are read too, and are changed where they would
+    /// override it.
+    pub fn register(self, path: &Path, registration: &Registration) -> Result<Edited> {
+        match self {
+            Self::Docker => docker::register(path, registration),
+            Self::Containerd if k3s::is_template(path) => k3s::register(path, registration),
+            Self::Containerd => containerd::register(path, registration),
+            Self::Crio => crio::register(path, registration),
+            Self::Podman => podman::register(path, registration),
+        }
     }
 
-    pub fn unregister(self, path: &Path, old: &str, name: &str) -> Result<Edited> {
-        edit_as_saved(path, old, |text| {
-            let text = match self {
-                Self::Docker => docker::unregister(text, name)?,
-                Self::Containerd if k3s::is_template(path) => k3s::unregister(text, name),
-                Self::Containerd => containerd::unregister(text, name)?,
-                Self::Crio => crio::unregister(text, name)?,
-                Self::Podman => podman::unregister(text, name)?,
-            };
-            Ok(Edited { text, notes: Vec::new() })
-        })
+    pub fn unregister(self, path: &Path, name: &str) -> Result<Edited> {
+        match self {
+            Self::Docker => docker::unregister(path, name),
+            Self::Containerd if k3s::is_template(path) => k3s::unregister(path, name),
+            Self::Containerd => containerd::unregister(path, name),
+            Self::Crio => crio::unregister(path, name),
+            Self::Podman => podman::unregister(path, name),
+        }
     }
 
-    /// The command that makes the engine read the file again.
-    pub fn reload_command(self, path: &Path) -> Option<String> {
+    /// The command that makes the engine read its config again.
+    pub fn reload_command(self, edited: &Edited) -> Option<String> {
         let systemctl = if user::is_admin() { "systemctl" } else { "systemctl --user" };
-        let action = match self {
-            Self::Docker => "reload docker",
-            Self::Containerd if k3s::is_template(path) => "restart k3s",
-            Self::Containerd => "restart containerd",
-            Self::Crio => "restart crio",
-            Self::Podman => return None,
+        let action = match (self, k3s::distribution(&edited.file)) {
+            (Self::Docker, _) if edited.needs_restart => "restart docker",
+            (Self::Docker, _) => "reload docker",
+            // A node has one of the two units.
+            (Self::Containerd, Some("rke2")) => "try-restart 'rke2-*'",
+            (Self::Containerd, Some(_)) if has_unit("k3s-agent") => "restart k3s-agent",
+            (Self::Containerd, Some(_)) => "restart k3s",
+            (Self::Containerd, None) => "restart containerd",
+            (Self::Crio, _) => "restart crio",
+            (Self::Podman, _) => return None,
         };
         Some(format!("{systemctl} {action}"))
     }
@@ -123,56 +178,45 @@ impl Engine {
     }
 
     pub fn is_installed(self) -> bool {
-        runtime::find(&[if self == Self::Docker { "dockerd" } else { self.name() }]).is_ok()
+        let program = if self == Self::Docker { "dockerd" } else { self.name() };
+        runtime::find(&[program]).is_ok() || self.config_paths().len() > 1
     }
 
-    /// The paths of the shim in the file, under our name or NVIDIA's.
+    /// The paths of the shim in the config that `path` is a part of, under our name or NVIDIA's.
     pub fn registered_programs(self, path: &Path) -> Result<Vec<String>> {
-        let text = read(path)?;
-        // Only for the error that a file gets if it cannot be parsed.
-        self.unregister(path, &text, "rungpu")?;
-        let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        let is_shim =
-            |word: &&str| word.ends_with("/rungpu") || word.ends_with("nvidia-container-runtime");
-        let strings = lines.flat_map(|line| line.split(['"', '\'']));
-        Ok(strings.filter(is_shim).map(str::to_owned).collect())
+        let mut programs = match self {
+            Self::Docker => docker::programs(path)?,
+            Self::Containerd if k3s::is_template(path) => k3s::programs(path)?,
+            Self::Containerd => containerd::programs(path)?,
+            Self::Crio => crio::layers(path)?.all_programs(),
+            Self::Podman => podman::programs(path)?,
+        };
+        programs.retain(|program| ["rungpu", NVIDIAS_PROGRAM].contains(&file_name(program)));
+        Ok(programs)
     }
 }
 
-/// The text of a config file. A missing one is empty.
-pub fn read(path: &Path) -> Result<String> {
-    let bytes = match file::read(path, MAX_SIZE) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-        bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
-    };
-    String::from_utf8(bytes).map_err(|error| {
-        let line = text::line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-        anyhow::anyhow!(
-            "{}: line {line} is not UTF-8; save the file in that encoding",
-            path.display()
-        )
-    })
+fn has_unit(name: &str) -> bool {
+    Path::new(&format!("/etc/systemd/system/{name}.service")).exists()
 }
 
-/// Gives `edit` plain text, and its result the file's own byte order mark and line ends.
-fn edit_as_saved(
-    path: &Path,
-    old: &str,
-    edit: impl FnOnce(&str) -> Result<Edited>,
-) -> Result<Edited> {
-    let (mark, text) = old.strip_prefix('\u{feff}').map_or(("", old), |text| ("\u{feff}", text));
-    let plain = text.replace("\r\n", "\n");
-    let mut edited = edit(&plain).with_context(|| format!("{} was left alone", path.display()))?;
-    edited.text = match text.contains("\r\n") {
-        _ if edited.text == plain => old.to_owned(),
-        true => format!("{mark}{}", edited.text.replace('\n', "\r\n")),
-        false => format!("{mark}{}", edited.text),
-    };
-    Ok(edited)
+/// Refuses to change a runtime that has our name but nothing to do with GPUs.
+fn ensure_is_ours(file: &Path, name: &str, program: Option<&str>) -> Result<()> {
+    let is_for_gpus = |name: &str| name.starts_with("rungpu") || name.starts_with("nvidia");
+    ensure!(
+        program.is_some_and(|program| is_for_gpus(file_name(program)) || is_for_gpus(name)),
+        "the runtime {name} in {} calls neither rungpu nor NVIDIA's runtime; choose another name",
+        file.display()
+    );
+    Ok(())
 }
 
 /// Whether the shim can stand in for a runtime. NVIDIA's would inject a second time.
 fn is_like_runc(program: &str) -> bool {
-    let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    let name = file_name(program);
     ["runc", "crun", "youki"].iter().any(|known| name.contains(known)) && !name.contains("sysbox")
+}
+
+fn file_name(program: &str) -> &str {
+    program.rsplit('/').next().unwrap_or(program)
 }

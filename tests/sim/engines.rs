@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::process::Child;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::shell::{command, run, sh, wait_until, write};
+use super::shell::{command, link, run, sh, wait_until, write};
 use super::{Sim, downloaded};
 
 /// Like a CUDA image, it asks for all GPUs. It also serves as a pod's sandbox.
@@ -55,6 +55,49 @@ pub fn build_image(sim: &Sim) {
         json!([{"Config": "image.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]).to_string(),
     );
     sh(&format!("tar -C /run/sim -cf {IMAGE_FILE} manifest.json image.json layer.tar"));
+}
+
+/// The same with Docker 28 and its Compose, containerd 2 and Podman 5, which `make test-engines`
+/// has downloaded. [`dockerd`], [`containerd`] and [`configure_podman`] then start those.
+pub fn install_todays(sim: &Sim) {
+    install(sim);
+    let podman = downloaded("testing-podman").expect("run `make test-engines`");
+    add_files_of("testing");
+    // These programs have been told to take their libraries from there.
+    sh(&format!(
+        "mkdir /run/sim/podman; mount --bind -o ro {} /run/sim/podman; cd /run/sim/podman/usr/bin
+         cp --remove-destination podman crun /usr/bin; install -m 4755 new?idmap /usr/bin
+         install -D -t /usr/lib/podman ../lib/podman/netavark",
+        podman.display()
+    ));
+    link("/usr/local/lib/docker/cli-plugins/docker-compose", "/usr/bin/docker-compose");
+}
+
+/// Gives rungpu's programs the names of NVIDIA's, as the compat package does.
+pub fn add_nvidias_names() {
+    for (name, program) in [
+        ("container-runtime", "rungpu"),
+        ("container-runtime-hook", "rungpu-hook"),
+        ("container-cli", "rungpuctl"),
+        ("ctk", "rungpuctl"),
+        ("cdi-hook", "rungpuctl"),
+    ] {
+        link(format!("/usr/local/bin/nvidia-{name}"), program);
+    }
+}
+
+/// Writes a Compose project, and returns the words that run Compose on it. Each service gets the
+/// image and no network, unless it says otherwise.
+pub fn compose(project: &str, mut services: Value) -> String {
+    for service in services.as_object_mut().unwrap().values_mut() {
+        let defaults = [("image", IMAGE), ("network_mode", "none"), ("stop_grace_period", "0s")];
+        for (key, value) in defaults {
+            service.as_object_mut().unwrap().entry(key).or_insert(value.into());
+        }
+    }
+    let file = format!("/run/sim/compose/{project}/compose.yaml");
+    write(&file, json!({"services": services}).to_string());
+    format!("docker compose -f {file}")
 }
 
 /// Links the files of unpacked packages into this machine.

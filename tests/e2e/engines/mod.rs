@@ -1,8 +1,10 @@
 //! rungpu under the real engines, each set up by `rungpuctl register`.
 
 mod cdi;
+mod containerd;
 mod docker;
 mod kubernetes;
+mod nvidia_ctk;
 mod podman;
 mod register;
 mod runtimes;
