@@ -56,37 +56,34 @@ fn a_handler_gives_gpus_to_containers_but_not_to_the_sandbox() {
 #[test]
 fn each_strategy_of_the_device_plugin_works_and_time_slices_are_not_refused() {
     for with_cdi in [false, true] {
-        on_containerd(with_cdi, "", |sim| {
-            sim.config(
-                "[policy]\naccept-volume-mounts = true\n[allocator]\ndefault-hold = 'exclusive'",
-            );
-            write_plugins_spec(sim);
-            let (pod, uuid, listed) =
-                (Pod::start("train", "rungpu"), sim.uuid(1), "/var/run/nvidia-container-devices");
-            let name = format!("k8s.device-plugin.nvidia.com/gpu={uuid}");
-            let visible = |list| cri::new().env("NVIDIA_VISIBLE_DEVICES", list);
-            let mut strategies = vec![
-                ("envvar", visible(uuid)),
-                (
-                    "envvar-by-index-with-nodes",
-                    visible("1").device("/dev/nvidia1").device("/dev/nvidiactl"),
-                ),
-                ("volume-mounts", visible(listed).mount(&format!("{listed}/{uuid}"), "/dev/null")),
-                (
-                    "cdi-annotations",
-                    cri::new().annotation("cdi.k8s.io/nvidia-device-plugin_1", &name),
-                ),
-            ];
-            strategies.extend(with_cdi.then(|| ("cdi-cri", cri::new().cdi_device(&name))));
-            // All of them run at once on one GPU.
-            for (strategy, request) in strategies {
-                let seen = pod.run(strategy, "gpus; probe load libcuda.so.1", request);
-                assert_eq!(seen, Ok(format!("1 {CUDA}")), "{strategy}");
-            }
-            assert_eq!(pod.run("agent", "gpus", cri::new()).unwrap(), "0,1,2,3");
-            assert_eq!(sim.states(), "free held free free");
-        });
+        on_containerd(with_cdi, "", |sim| try_each_strategy(sim, with_cdi));
     }
+}
+
+pub fn try_each_strategy(sim: &Sim, with_cdi: bool) {
+    sim.config("[policy]\naccept-volume-mounts = true\n[allocator]\ndefault-hold = 'exclusive'");
+    write_plugins_spec(sim);
+    let (pod, uuid, listed) =
+        (Pod::start("train", "rungpu"), sim.uuid(1), "/var/run/nvidia-container-devices");
+    let name = format!("k8s.device-plugin.nvidia.com/gpu={uuid}");
+    let visible = |list| cri::new().env("NVIDIA_VISIBLE_DEVICES", list);
+    let mut strategies = vec![
+        ("envvar", visible(uuid)),
+        (
+            "envvar-by-index-with-nodes",
+            visible("1").device("/dev/nvidia1").device("/dev/nvidiactl"),
+        ),
+        ("volume-mounts", visible(listed).mount(&format!("{listed}/{uuid}"), "/dev/null")),
+        ("cdi-annotations", cri::new().annotation("cdi.k8s.io/nvidia-device-plugin_1", &name)),
+    ];
+    strategies.extend(with_cdi.then(|| ("cdi-cri", cri::new().cdi_device(&name))));
+    // All of them run at once on one GPU.
+    for (strategy, request) in strategies {
+        let seen = pod.run(strategy, "gpus; probe load libcuda.so.1", request);
+        assert_eq!(seen, Ok(format!("1 {CUDA}")), "{strategy}");
+    }
+    assert_eq!(pod.run("agent", "gpus", cri::new()).unwrap(), "0,1,2,3");
+    assert_eq!(sim.states(), "free held free free");
 }
 
 #[test]

@@ -7,8 +7,10 @@ mod kubernetes;
 mod nvidia_ctk;
 mod podman;
 mod register;
+mod replayed;
 mod runtimes;
 mod systemd;
+mod today;
 
 use crate::sim::{command, run};
 
