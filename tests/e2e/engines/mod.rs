@@ -1,12 +1,16 @@
 //! rungpu under the real engines, each set up by `rungpuctl register`.
 
 mod cdi;
+mod containerd;
 mod docker;
 mod kubernetes;
+mod nvidia_ctk;
 mod podman;
 mod register;
+mod replayed;
 mod runtimes;
 mod systemd;
+mod today;
 
 use crate::sim::{command, run};
 
