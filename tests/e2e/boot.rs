@@ -49,6 +49,9 @@ fn install_before_the_module_is_loaded(machine: &mut Machine) {
     wait_for_the_warm_up(machine);
     machine.sh("test -s /run/rungpu/host; test -c /dev/nvidiactl; test -c /dev/char/120:4");
     machine.sh("rungpuctl doctor");
+
+    // Where the module is loaded already, the package starts the warm-up itself.
+    machine.sh("rm /run/rungpu/host; dpkg -i /root/rungpu_*.deb; test -s /run/rungpu/host");
 }
 
 fn wait_for_the_warm_up(machine: &mut Machine) {
