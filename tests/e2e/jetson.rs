@@ -54,6 +54,22 @@ fn a_container_gets_what_is_listed_at_the_same_paths_by_every_way_in() {
 }
 
 #[test]
+fn a_user_namespace_and_a_rootless_user_get_the_same() {
+    Host::without_driver().run(|sim| {
+        platforms::jetson(Board::Orin);
+        sh("chmod 666 /dev/nvgpu/igpu0/ctrl");
+        let script = format!("probe open /dev/nvgpu/igpu0/ctrl; ls /dev/dri/by-path; {CUDA}");
+        for way in Way::BOTH {
+            let bundle = || sim.bundle().gpus("0");
+            for bundle in [bundle().user_namespace(0, 100_000, 65536), bundle().rootless(1000, 0)] {
+                let seen = bundle.output(way, &script);
+                assert_eq!(seen, "allowed\nplatform-host1x-render\nlibcuda 1.1", "{way:?}");
+            }
+        }
+    });
+}
+
+#[test]
 fn the_one_gpu_is_named_and_leased_like_any_other() {
     Host::without_driver().run(|sim| {
         let uuid = &platforms::jetson(Board::Orin)[0].uuid;
