@@ -146,6 +146,8 @@ fn spec(through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {
         "hooks": {"prestart": Vec::from_iter((through == Through::Hook).then_some(hook))},
         "linux": {
             "namespaces": (["ipc", "mount", "network", "pid"].map(|kind| json!({"type": kind}))),
+            // As engines have it. Where nothing covers a part of /proc, we hide no GPU there either.
+            "readonlyPaths": ["/proc/sys"],
             "resources": {"devices": [{"allow": false, "access": "rwm"}]},
         },
     }))
