@@ -7,7 +7,7 @@ PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-gpu test-driver test-kubelet packages test-packages test-arm64 test-boot stress bench fuzz lint install uninstall
+.PHONY: build demo test test-gpu test-driver test-engines test-kubelet packages test-packages test-arm64 test-boot stress bench fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
@@ -38,6 +38,11 @@ test-driver:
 	@scripts/setup test driver
 	@scripts/fetch-driver
 	MOCK_NVML="$(abspath $(MOCK_NVML))" $(CARGO) test --locked --test e2e -- --ignored real_driver mock_nvml
+
+test-engines:
+	@scripts/setup test engines
+	@scripts/fetch-engines
+	$(CARGO) test --locked --test e2e -- --ignored engines::today apptainer with_compose
 
 test-kubelet:
 	@scripts/setup test kubelet
@@ -80,9 +85,9 @@ lint:
 	@scripts/setup lint
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	shellcheck .ci/run scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post*
+	shellcheck .ci/run scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post* packaging/deb/prerm
 	cppcheck --quiet --error-exitcode=1 --enable=warning,style,portability \
-		-DIDENTITY='"x"' -DVERSION='"1"' tests/sim/c
+		-DIDENTITY='"x"' -DVERSION='"1"' -DHAS_MEMORY_LIMITS=1 tests/sim/c
 
 # Under sudo, cargo is usually not on the PATH: what `make` has built is installed as it is.
 install: $(if $(shell command -v $(CARGO)),build)

@@ -32,14 +32,24 @@ toolkit use rungpu unchanged.
 cp -a %{stage}/rungpu/. %{stage}/rungpu-nvidia-compat/. %{buildroot}
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 
-# There is no script for removal. In an upgrade it would run last, and undo the new package's work.
 %post
 getent group rungpu >/dev/null || groupadd --system rungpu || true
 if [ -d /run/systemd/system ]; then
     systemd-tmpfiles --create rungpu.conf || true
     systemctl daemon-reload || true
-    systemctl start --no-block rungpu-warm.service || true
+    systemctl start --no-block rungpu-warm.service rungpu-enforce.timer || true
 fi
+
+# In an upgrade this runs last, and must not undo the new package's work.
+%preun
+if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
+    systemctl stop rungpu-enforce.timer || true
+fi
+
+%post nvidia-compat
+config=/etc/nvidia-container-runtime/config.toml
+[ -e $config ] || nvidia-ctk --quiet config --config-file=$config --in-place || true
+rungpuctl warm 2>/dev/null || true
 
 %files
 %dir /etc/rungpu
@@ -47,6 +57,8 @@ fi
 /usr/bin/rungpu*
 /usr/lib/systemd/system/rungpu-warm.service
 /usr/lib/systemd/system/multi-user.target.wants/rungpu-warm.service
+/usr/lib/systemd/system/rungpu-enforce.*
+/usr/lib/systemd/system/timers.target.wants/rungpu-enforce.timer
 /usr/lib/sysusers.d/rungpu.conf
 /usr/lib/tmpfiles.d/rungpu.conf
 /usr/lib/udev/rules.d/90-rungpu.rules

@@ -123,6 +123,17 @@ impl Engine {
         }
     }
 
+    /// Root's, which an ordinary user's engine reads too, or whose daemon they talk to.
+    pub fn system_config_path(self) -> PathBuf {
+        let path = match self {
+            Self::Docker => "docker/daemon.json",
+            Self::Containerd => "containerd/config.toml",
+            Self::Crio => "crio/crio.conf.d/99-rungpu.conf",
+            Self::Podman => "containers/containers.conf",
+        };
+        Path::new("/etc").join(path)
+    }
+
     /// The files that go with the one at `path` are read too, and are changed where they would
     /// override it.
     pub fn register(self, path: &Path, registration: &Registration) -> Result<Edited> {

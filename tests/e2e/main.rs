@@ -34,6 +34,7 @@ mod real_driver;
 mod report;
 mod requirements;
 mod selftest;
+mod server;
 mod shim;
 mod snapshots;
 mod stress;

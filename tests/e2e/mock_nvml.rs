@@ -18,7 +18,7 @@ fn mock_dir() -> Option<PathBuf> {
         let message = "MOCK_NVML is not set; see docs/testing.md";
         assert!(std::env::var_os("CI").is_none(), "{message}");
         // The test harness would swallow `eprintln!`.
-        writeln!(std::io::stderr(), "\nSKIPPED: {message}").unwrap();
+        std::io::stderr().write_all(format!("\nSKIPPED: {message}\n").as_bytes()).unwrap();
     }
     dir.map(PathBuf::from)
 }

@@ -3,21 +3,13 @@
 use serde_json::json;
 
 use crate::sim::engines::{self, IMAGE};
-use crate::sim::{Cgroups, Host, LIBDIR, Library, Sim, Way, command, link, run, sh, write};
+use crate::sim::{Cgroups, Host, LIBDIR, Library, Sim, Way, command, run, sh, write};
 
 const CONFIG: &str = "/etc/nvidia-container-runtime/config.toml";
 
 pub fn with_nvidias_names(part: impl FnOnce(&mut Sim)) {
     Host::with_minors(&[3, 2, 1, 0]).cgroups(Cgroups::V1).run(|sim| {
-        for (name, program) in [
-            ("container-runtime", "rungpu"),
-            ("container-runtime-hook", "rungpu-hook"),
-            ("container-cli", "rungpuctl"),
-            ("ctk", "rungpuctl"),
-            ("cdi-hook", "rungpuctl"),
-        ] {
-            link(format!("/usr/local/bin/nvidia-{name}"), program);
-        }
+        engines::add_nvidias_names();
         part(sim);
     });
 }
@@ -100,10 +92,10 @@ fn the_commands_of_the_install_guide() {
         );
 
         for (line, flag) in [
-            ("nvidia-ctk cdi generate --vendor=x", "--vendor"),
-            ("nvidia-ctk cdi transform root", "transform"),
+            ("nvidia-ctk cdi generate --vendor=1", "--vendor"),
+            ("nvidia-ctk cdi generate --dev-root=/opt", "--dev-root"),
             ("nvidia-ctk config --set no.such=1", "no.such"),
-            ("nvidia-container-cli --user info", "--user"),
+            ("nvidia-container-cli --colour info", "--colour"),
             ("nvidia-container-cli configure /run", "--pid"),
             ("nvidia-container-runtime-hook -x prestart", "-x"),
         ] {

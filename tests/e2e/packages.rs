@@ -13,6 +13,8 @@ fn whole_life(sim: &Sim, install: &str, upgrade: &str, remove: &str) {
         format!("{daemon_json}\nrungpu")
     );
 
+    sh("grep -q no-cgroups /etc/nvidia-container-runtime/config.toml; nvidia-ctk cdi list | grep -q gpu=all
+        test -f /usr/lib/systemd/system/timers.target.wants/rungpu-enforce.timer");
     let container = sim.bundle().count(1).sleeper(Way::Shim);
     sh("echo 'max-wait = 7' >>/etc/rungpu/config.toml; nvidia-ctk runtime configure");
     sh(upgrade);

@@ -110,7 +110,9 @@ pub fn install(version: &str, layout: Layout) {
 }
 
 pub fn stand_in_nvml(version: &str) -> PathBuf {
-    let arguments = [format!("-DVERSION={version:?}"), "-Wl,-soname,libnvidia-ml.so.1".into()];
+    let limits = format!("-DHAS_MEMORY_LIMITS={}", u8::from(version >= "615"));
+    let arguments =
+        [format!("-DVERSION={version:?}"), limits, "-Wl,-soname,libnvidia-ml.so.1".into()];
     compile("cc -shared -fPIC", "nvml.c", &arguments)
 }
 

@@ -15,15 +15,17 @@ fn it_shows_every_gpu_and_the_queue_to_anyone() {
         let _sharer = sim.bundle().gpus("1").sleeper(Way::Hook);
         let mut waiter = enqueue(sim, sim.bundle().count(2), Way::Shim, "true");
         let expected = "\
-GPU  MODEL                  MEMORY     STATE  HOLDER  USER  HOLD       AGE
-0    NVIDIA A100-SXM4-80GB  81920 MiB  held   c0      root  exclusive  Ns
-1    NVIDIA A100-SXM4-80GB  81920 MiB  held   c1      root  shared     Ns
-2    -                      -          lost   -
-3    NVIDIA A100-SXM4-80GB  81920 MiB  free   -
+GPU MODEL USE MEMORY STATE HOLDER OWNER HOLD AGE IDLE LEFT
+0 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c0 unknown exclusive Ns - -
+1 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c1 unknown shared Ns - -
+2 - - - lost -
+3 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB kept -
 
-QUEUE  WAITER  USER  WANTS       HOLD       AGE  STATE
-1      c2      root  2 of 0-1,3  exclusive  Ns   waiting";
-        let any_age = "sed -E 's/ [0-9]s/ Ns/; s/ [0-9]{2}s ?/ Ns  /; s/ +$//'";
+QUEUE WAITER OWNER WANTS HOLD AGE WAITS FOR
+1 c2 unknown 2 of 0-1,3 exclusive Ns free GPUs
+
+GPU 3 is kept for the waiter c2.";
+        let any_age = "sed -E 's/ [0-9]+s/ Ns/; s/ +/ /g'";
         for user in [String::new(), as_user(1000, None)] {
             assert_eq!(sh(&format!("{user} rungpuctl status | {any_age}")), expected);
         }

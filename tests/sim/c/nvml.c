@@ -1,7 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1, with the calls that rungpu makes.
  *
  * It takes the machine from /run/sim/nvml, which hardware.rs writes, and adds a byte to
- * /run/sim/nvml-loads each time it is initialised.
+ * /run/sim/nvml-loads each time it is initialised. /run/sim/use/<uuid> says how busy a GPU is, in
+ * percent, and how many MiB are in use. Without that file, the GPU does not tell.
  *
  * With SPARSE it is that of WSL2 or a Jetson: it needs no module, and knows no minor of a GeForce.
  * A GPU on bus 0 has no PCI address.
@@ -148,16 +149,58 @@ int nvmlDeviceGetCudaComputeCapability(const struct device *d, unsigned *major, 
     return number(major, d->arch[0]) | number(minor, d->arch[1]);
 }
 
+static int use(const struct device *d, unsigned *percent, unsigned long long *bytes)
+{
+    char path[96];
+    snprintf(path, sizeof path, "/run/sim/use/%s", d->uuid);
+    FILE *file = fopen(path, "r");
+    *bytes = 0;
+    if (!file)
+        return UNSUPPORTED;
+    int fields = fscanf(file, "%u %llu", percent, bytes);
+    fclose(file);
+    *bytes <<= 20;
+    return fields == 2 ? OK : UNSUPPORTED;
+}
+
+int nvmlDeviceGetUtilizationRates(const struct device *d, unsigned *gpu_and_memory)
+{
+    unsigned long long bytes;
+    return use(d, gpu_and_memory, &bytes);
+}
+
+#if HAS_MEMORY_LIMITS
+struct limits {
+    const char *cgroup;
+    unsigned long long soft, hard;
+};
+
+int nvmlDeviceSetMemoryLimits_v1(const struct device *d, const struct limits *limits)
+{
+    FILE *file = fopen("/run/sim/memory-limits", "a");
+    if (!file)
+        return NO_PERMISSION;
+    fprintf(file, "%u %llu %llu %s\n", d->index, limits->soft >> 20, limits->hard >> 20, limits->cgroup);
+    fclose(file);
+    return OK;
+}
+#endif
+
 /* Drivers before 510 have only the first version of this call. */
 int nvmlDeviceGetMemoryInfo(const struct device *d, unsigned long long *total_free_used)
 {
+    unsigned percent;
     total_free_used[0] = d->memory;
+    use(d, &percent, total_free_used + 2);
     return OK;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(const struct device *d, unsigned long long *version_total)
+int nvmlDeviceGetMemoryInfo_v2(const struct device *d, unsigned long long *version_total_reserved_free_used)
 {
-    return strcmp(VERSION, "510") < 0 ? UNSUPPORTED : nvmlDeviceGetMemoryInfo(d, version_total + 1);
+    unsigned percent;
+    version_total_reserved_free_used[1] = d->memory;
+    use(d, &percent, version_total_reserved_free_used + 4);
+    return strcmp(VERSION, "510") < 0 ? UNSUPPORTED : OK;
 }
 
 int nvmlDeviceGetMigMode(const struct device *d, unsigned *current, unsigned *pending)
@@ -200,7 +243,7 @@ int nvmlDeviceGetTopologyCommonAncestor(const struct device *a, const struct dev
     return number(out, a->socket != b->socket ? 50 : a->pcie_switch != b->pcie_switch ? 30 : 10);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned *pid)
+int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *pid_and_bytes)
 {
     if (d->health == LOST_LATER)
         return LOST;
@@ -208,7 +251,12 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *ro
     *room = d->process ? 1 : 0;
     if (had < *room)
         return TOO_SMALL;
-    return d->process ? number(pid, d->process) : OK;
+    if (d->process) {
+        unsigned percent;
+        pid_and_bytes[0] = d->process;
+        use(d, &percent, pid_and_bytes + 1);
+    }
+    return OK;
 }
 
 /* rungpu makes none of the rest. They let `make bench` run other runtimes on this host. */

@@ -116,7 +116,13 @@ pub fn engine(mut check: Check, engine: Engine) {
         Ok(programs) => programs,
         Err(error) => return check.error(error, edit(&path)),
     };
-    if programs.is_empty() {
+    // A user's engine also reads what the system has registered.
+    let is_registered = |path: &PathBuf| {
+        engine.registered_programs(path).is_ok_and(|programs| !programs.is_empty())
+    };
+    if programs.is_empty()
+        && !engine.config_paths().iter().chain([&engine.system_config_path()]).any(is_registered)
+    {
         check.warning(format!("rungpu is not in {shown}"), &register);
     }
     if let Some(gone) = programs.iter().find(|&program| runtime::find(&[program]).is_err()) {

@@ -139,7 +139,7 @@ fn spec(through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {
             "args": args,
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "env": [format!("PATH={STANDARD_PATH}"), "RUNGPU_COUNT=1"],
+            "env": [format!("PATH={STANDARD_PATH}"), "RUNGPU_COUNT=1", "RUNGPU_OWNER=selftest"],
             "capabilities":
                 {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
         },

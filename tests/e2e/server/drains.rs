@@ -1,0 +1,58 @@
+//! Taking GPUs out of use.
+
+use super::{add_users, by, job, of};
+use crate::sim::{Health, Host, Way, command, finish, run, sh, wait_until, write};
+
+#[test]
+fn a_drained_gpu_keeps_its_holder_admits_only_monitors_and_outlives_a_reboot() {
+    Host::with_minors(&[0, 1]).run(|sim| {
+        add_users();
+        let holder = of(sim, "ann").gpus("0").sleeper(Way::Shim);
+        run(&mut command(&format!("{} rungpuctl drain 0", by("ann")))).refusal(&["only root"]);
+        sh("rungpuctl drain 0 --reason 'the fan'");
+        assert_eq!((holder.exec("gpus"), sim.states()), ("0".into(), "held free".into()));
+        drop(holder);
+        sh("rm -r /run/rungpu");
+        assert!(sh("rungpuctl status").contains("GPU 0 is drained (the fan)."));
+        assert_eq!(sim.states(), "drained free");
+        for way in Way::BOTH {
+            sim.bundle().gpus("0").refused(way, &["GPU 0 is drained (the fan)"]);
+            of(sim, "ann").count(2).refused(way, &["GPU 0 is drained (the fan)"]);
+            assert_eq!(sim.bundle().gpus("all").output(way, "gpus"), "1");
+            assert_eq!(crate::ways::with_cdi(sim.bundle(), &[0, 1]).output(way, "gpus"), "1");
+            assert_eq!(
+                sim.bundle().gpus("all").env("RUNGPU_HOLD=monitor").output(way, "gpus"),
+                "0,1"
+            );
+        }
+        let waiter = job(sim, "queue", "bob", "both", "-n 2 true");
+        assert_eq!(
+            (sim.column("queue", "waits_for"), of(sim, "cy").count(1).output(Way::Shim, "gpus")),
+            ("drain".into(), "1".into())
+        );
+        sh("rungpuctl resume 0");
+        finish(waiter).success();
+
+        sim.change(|host| host.gpus[1].health = Health::OffTheBus);
+        assert!(
+            sh("rungpuctl drain 1; rungpuctl status")
+                .contains(&format!("{} is drained", sim.uuid(1)))
+        );
+        write("/var/lib/rungpu/closures.json", "{");
+        sim.bundle().gpus("0").refused(Way::Shim, &["closures.json is damaged"]);
+    });
+}
+
+#[test]
+fn a_reserved_gpu_admits_one_owner_until_its_time_is_over() {
+    Host::with_minors(&[0, 1]).run(|sim| {
+        sh("rungpuctl reserve 1 --for Ann --time 1h");
+        assert_eq!(sim.states(), "free reserved");
+        of(sim, "bob").gpus("1").refused(Way::Shim, &["GPU 1 is reserved for Ann for another"]);
+        assert_eq!(of(sim, "ann").count(1).output(Way::Shim, "gpus"), "1");
+        assert!(sh("rungpuctl status --prometheus").contains("owner=\"Ann\"} 1"));
+        sh("rungpuctl reserve 1 --for ann --time 1s");
+        wait_until("it is over", || sim.states() == "free free");
+        assert_eq!(of(sim, "bob").gpus("1").output(Way::Shim, "gpus"), "1");
+    });
+}

@@ -1,0 +1,65 @@
+//! A server that many people share: owners, quotas, shares, drains, limits and the history.
+
+mod day;
+mod drains;
+mod ending;
+mod history;
+mod owners;
+mod quotas;
+mod shares;
+
+use std::process::Child;
+
+use serde_json::Value;
+
+use crate::sim::{Bundle, Sim, as_user, command, sh, spawn, wait_until, write};
+
+/// Makes the accounts ann, bob and cy. All may hold GPUs, and ann is also of the staff.
+fn add_users() {
+    sh("sed -i '/^\\(staff\\|rungpu\\):/d' /etc/group
+        printf 'rungpu:x:2999:ann,bob,cy\\nstaff:x:2998:ann\\n' >>/etc/group
+        printf '%s::/:/bin/sh\\n' ann:x:3001:3001 bob:x:3002:3002 cy:x:3003:3003 >>/etc/passwd
+        rungpuctl status");
+}
+
+/// The words that run a command as one of them.
+fn by(name: &str) -> String {
+    as_user(
+        3001 + ["ann", "bob", "cy"].iter().position(|its| *its == name).unwrap() as u32,
+        Some(2999),
+    )
+}
+
+/// A container of a declared owner, which does not wait.
+fn of(sim: &Sim, owner: &str) -> Bundle {
+    sim.bundle().env(&format!("RUNGPU_OWNER={owner}")).env("RUNGPU_WAIT=0")
+}
+
+/// Starts `rungpuctl run` as `user`, and returns once it is among the `leases` or in the `queue`.
+fn job(sim: &Sim, list: &str, user: &str, name: &str, rest: &str) -> Child {
+    let child = spawn(&mut command(&format!(
+        "{} rungpuctl run --wait forever --name {name} {rest}",
+        by(user)
+    )));
+    wait_until("it is listed", || sim.column(list, "name").contains(name));
+    child
+}
+
+fn json_of(line: &str) -> Value {
+    serde_json::from_str(&sh(line)).unwrap()
+}
+
+/// Each job of the history as `owner holder ended`.
+fn endings() -> Vec<String> {
+    let jobs = json_of("rungpuctl history --json")["jobs"].as_array().unwrap().clone();
+    let mut lines =
+        Vec::from_iter(jobs.iter().map(|job| {
+            ["owner", "holder", "ended"].map(|key| job[key].as_str().unwrap()).join(" ")
+        }));
+    lines.sort();
+    lines
+}
+
+fn set_use(sim: &Sim, gpu: usize, percent: u32, mebibytes: u32) {
+    write(format!("/run/sim/use/{}", sim.uuid(gpu)), format!("{percent} {mebibytes}"));
+}
