@@ -42,7 +42,7 @@ test-driver:
 test-engines:
 	@scripts/setup test engines
 	@scripts/fetch-engines
-	$(CARGO) test --locked --test e2e -- --ignored engines::today apptainer with_compose
+	$(CARGO) test --locked --test e2e -- --ignored engines::today apptainer with_compose todays_crun with_criu
 
 test-kubelet:
 	@scripts/setup test kubelet

@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::print;
 use crate::config::Loaded;
 use crate::container::Target;
-use crate::lease::{self, Ledger};
+use crate::lease::{self, Ledger, Life};
 use crate::logging;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::edit::{CDI_FLAG, GRANT_FLAG, ROOT_FLAG};
@@ -85,6 +85,10 @@ fn serve(
     grant: Option<Grant>,
     reading: Reading,
 ) -> Result<()> {
+    if let Some(grant) = grant.clone().filter(|grant| grant.is_restore) {
+        // CRIU brings back the nodes and the mounts.
+        return Caller::after_shim(grant).adopt_lease(&Life::new(&[state.pid], None)?).map(drop);
+    }
     let was_granted = grant.is_some();
     let container = Bundle::open(&state.bundle, spec)?.container(&state.id)?;
     let caller = grant.map_or_else(|| Caller::hook(reading), Caller::after_shim);

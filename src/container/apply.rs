@@ -84,11 +84,13 @@ impl Site<'_> {
                 while unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
                 Ok(fs::unlinkat(&*dir, name, AtFlags::empty())?)
             }
+            Job::Unmount => {
+                let dir = self.above_mount(parent)?;
+                let point = Path::new(&super::mount::path(&*dir)).join(name);
+                Ok(unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
+            }
             Job::Tmpfs => {
-                let dir = match self.rootfs.in_procfs(parent)? {
-                    Some(dir) => Rc::new(dir),
-                    None => self.dir(parent)?,
-                };
+                let dir = self.above_mount(parent)?;
                 // Never through a link, which would let the image choose what gets hidden.
                 let point = subdirectory(&dir, name)?;
                 let tmpfs = Rc::new(self.mounter.tmpfs(self.rootfs, &dir, name, &point)?);
@@ -97,6 +99,11 @@ impl Site<'_> {
                 Ok(())
             }
         }
+    }
+
+    /// A directory in which we may mount a file system. Only that may be in procfs.
+    fn above_mount(&mut self, path: &Path) -> Result<Rc<Node>> {
+        self.rootfs.in_procfs(path)?.map_or_else(|| self.dir(path), |dir| Ok(Rc::new(dir)))
     }
 
     /// The directory at `path`, which is made if it is missing.

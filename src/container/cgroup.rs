@@ -13,7 +13,7 @@ use super::systemd;
 use crate::linux::cgroupfs::{CGROUPS, Cgroupfs};
 use crate::linux::device_filter::{self, DeviceNumber, Rule};
 use crate::linux::sys::bpf;
-use crate::linux::{mountinfo, user};
+use crate::linux::{mountinfo, processes, user};
 use crate::text;
 
 #[derive(Default)]
@@ -54,15 +54,41 @@ impl Cgroup {
         let usual = Path::new(CGROUPS).join(if unified { "" } else { "devices" });
         let usual = name.strip_prefix("/").ok().and_then(|name| members(usual.join(name)));
         let found = usual.or_else(|| mounted_at(name, unified).into_iter().find_map(members));
-        let own = found.filter(|(_, pids)| pids.iter().all(|&pid| process.has_member(pid)));
+        // A process that has run for a while may have children with mounts of their own, and one
+        // may have ended since it was listed.
+        let pids_of = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        let is_its_own = |pid: u32| {
+            let mut line =
+                std::iter::successors(Some(pid), |&pid| processes::stat(pid)?.ppid.try_into().ok());
+            pids_of(pid).is_none()
+                || line.any(|ancestor| ancestor != 0 && process.has_member(ancestor))
+        };
+        let own = found
+            .filter(|(_, pids)| pids.iter().all(|&pid| process.has_member(pid) || is_its_own(pid)));
         Ok(own.map(|(path, _)| Self { path, unified }))
+    }
+
+    /// Whether there is any device that it may not open.
+    pub fn is_filtered(&self) -> Result<bool> {
+        if !self.unified {
+            return Ok(
+                !fs::read_to_string(self.path.join("devices.list"))?.starts_with("a *:* rwm")
+            );
+        }
+        let has_program =
+            |path: &Path| anyhow::Ok(!bpf::query(File::open(path)?.as_fd())?.ids.is_empty());
+        Ok(has_program(&self.path)? || self.scope().map_or(Ok(false), has_program)?)
+    }
+
+    /// Under systemd, crun puts the container one level beneath its scope.
+    fn scope(&self) -> Option<&Path> {
+        let parent = self.path.parent().filter(|_| self.path.ends_with("container"));
+        parent.filter(|scope| scope.extension().is_some_and(|suffix| suffix == "scope"))
     }
 
     /// `rules` are the spec's.
     pub fn change(&self, change: &Change, rules: &[Rule]) -> Result<()> {
-        // Under systemd, crun puts the container one level beneath its scope.
-        let scope = self.path.parent().filter(|_| self.path.ends_with("container"));
-        let scope = scope.filter(|scope| scope.extension().is_some_and(|suffix| suffix == "scope"));
+        let scope = self.scope();
         // First, because it may attach a new program of its own.
         if let Err(error) = systemd::change(scope.unwrap_or(&self.path), change) {
             // Its next reload would give the container GPUs that others hold.

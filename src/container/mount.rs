@@ -21,6 +21,9 @@ use crate::linux::sys;
 use crate::linux::tree::{Node, identity};
 use crate::plan::Access;
 
+/// What the mount table shows as the source of our own file systems.
+pub const SOURCE: &str = "rungpu";
+
 /// Something on the host that is to be mounted in the container.
 pub struct Source {
     path: PathBuf,
@@ -133,7 +136,7 @@ impl Mounter {
     pub fn mount(&self, fs_type: &str, point: &Node, options: &str) -> Result<()> {
         let options = CString::new(format!("{options}{}", self.context))?;
         let flags = MountFlags::NOSUID | MountFlags::NODEV;
-        mount::mount("rungpu", path(point), fs_type, flags, options.as_c_str())
+        mount::mount(SOURCE, path(point), fs_type, flags, options.as_c_str())
             .with_context(|| format!("cannot mount {fs_type}"))
     }
 

@@ -31,6 +31,7 @@ pub enum Job {
     Link(PathBuf),
     Write(Vec<u8>),
     Remove,
+    Unmount,
     Tmpfs,
 }
 
@@ -75,7 +76,8 @@ pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
         };
         if let Some(parent) = parent {
             let has_mount_point = present.is_some_and(|file| !kind(&file).is_symlink());
-            parent.needed |= !(has_mount_point && matches!(job, Job::Bind(_) | Job::Tmpfs));
+            parent.needed |=
+                !(has_mount_point && matches!(job, Job::Bind(_) | Job::Tmpfs | Job::Unmount));
         }
         if matches!(job, Job::Tmpfs) {
             parents.retain(|dir, _| !Path::new(dir).starts_with(&path));
@@ -139,6 +141,7 @@ fn job(
         Action::Write(contents) => Job::Write(contents),
         Action::Remove if present.is_none() => return Ok(None),
         Action::Remove => Job::Remove,
+        Action::Unmount => Job::Unmount,
         Action::Tmpfs => Job::Tmpfs,
     }))
 }

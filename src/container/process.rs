@@ -40,7 +40,7 @@ impl Process {
     /// A runtime runs its hooks before `pivot_root`, but someone who runs ours by hand comes
     /// after it.
     pub fn root(&self, rootfs: &Path) -> Result<Node> {
-        let root = Node::at(&self.dir, "root").context("cannot open the container's root")?;
+        let root = self.own_root()?;
         let expected = identity(&rustix::fs::stat(rootfs)?);
         if identity(&root.stat) == expected {
             return Ok(root);
@@ -49,6 +49,10 @@ impl Process {
         found.filter(|dir| identity(&dir.stat) == expected).with_context(|| {
             format!("process {} does not have {} as its root", self.pid, rootfs.display())
         })
+    }
+
+    pub fn own_root(&self) -> Result<Node> {
+        Node::at(&self.dir, "root").context("cannot open the container's root")
     }
 
     /// Whether it has the root that it will keep, and the host's files are gone from its sight.

@@ -1,14 +1,16 @@
-//! Finding the containers that we have served, from the host's processes and not from any record.
+//! What the host's processes tell of running containers, without any record.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
+use anyhow::{Context, Result};
 use rustix::fs::CWD;
 
 use super::image::LINK_DIRS;
 use crate::linux::tree::{Node, Tree};
-use crate::linux::{mountinfo, processes};
+use crate::linux::{file, mountinfo, processes};
+use crate::request::{Container, Environment};
 use crate::text;
 
 pub struct Running {
@@ -43,4 +45,42 @@ fn minors(pid: u32) -> Option<Vec<u32>> {
     let dev = Tree::new(Node::at(CWD, format!("/proc/{pid}/root")).ok()?).dir("/dev").ok()??;
     let names = dev.names().ok()?.take(4096);
     Some(names.filter_map(|name| text::number(name.strip_prefix("nvidia")?)).collect())
+}
+
+/// What procfs tells of a container whose bundle we do not have.
+pub fn describe(pid: u32) -> Result<Container> {
+    const CAP_SYS_ADMIN: u64 = 1 << 21;
+    let read = |name: &str| {
+        let bytes = file::read(format!("/proc/{pid}/{name}"), 16 << 20);
+        bytes.with_context(|| format!("cannot read /proc/{pid}/{name}"))
+    };
+    let [environ, status, cgroups] = [read("environ")?, read("status")?, read("cgroup")?];
+    let [environ, status, cgroups] =
+        [&environ, &status, &cgroups].map(|bytes| String::from_utf8_lossy(bytes));
+    let bounding =
+        text::field(&status, "CapBnd").and_then(|bits| u64::from_str_radix(bits, 16).ok());
+    let mounts = Vec::from_iter(mountinfo::parse(&read("mountinfo")?));
+    let context = mounts
+        .iter()
+        .find(|mount| mount.point == Path::new("/dev"))
+        .and_then(|dev| dev.options.split_once("context=\"")?.1.split('"').next());
+    // Engines name a container's cgroup after its id.
+    let id = cgroups.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64);
+    let pod = [("io.kubernetes.pod.namespace", "unknown"), ("io.kubernetes.pod.name", "unknown")];
+    Ok(Container {
+        id: Some(id.map_or(pid.to_string(), str::to_owned)),
+        name: Some(format!("{}[{pid}]", processes::name(pid))),
+        env: Environment::new(environ.split('\0')),
+        privileged: bounding.is_none_or(|bits| bits & CAP_SYS_ADMIN != 0),
+        annotations: pod
+            .iter()
+            .filter(|_| cgroups.contains("kubepods"))
+            .map(|(key, value)| (key.to_string(), value.to_string()))
+            .collect(),
+        mount_label: context.map(str::to_owned),
+        has_uncovered_proc: !mounts
+            .iter()
+            .any(|mount| mount.point.parent().is_some_and(|dir| dir.starts_with("/proc"))),
+        ..Container::with_root(format!("/proc/{pid}/root").into())
+    })
 }

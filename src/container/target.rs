@@ -1,17 +1,18 @@
 //! A live container, and carrying out a plan in it.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::cgroup::{Cgroup, Change};
-use super::mount::Mounter;
+use super::mount::{Mounter, SOURCE};
 use super::process::Process;
 use super::rootfs::Rootfs;
 use super::{apply, image, prepare};
-use crate::lease::Life;
-use crate::linux::{device_filter, processes, user};
+use crate::lease::{CgroupId, Life};
+use crate::linux::device_filter::{self, DeviceNumber};
+use crate::linux::{mountinfo, processes, user};
 use crate::plan::{Access, Action, Plan, Step};
 use crate::request::Container;
 
@@ -29,6 +30,20 @@ impl<'a> Target<'a> {
     pub fn process(pid: u32, container: &'a Container) -> Result<Self> {
         let process = Process::open(pid)?;
         let rootfs = Rootfs::new(process.root(&Rootfs::path(container)?)?, container);
+        Ok(Self {
+            rootfs,
+            container,
+            cgroup: Cgroup::of(&process)?,
+            process: Some(process),
+            takes_nodes: true,
+        })
+    }
+
+    /// A container that has long had its root, which the host may no longer show at any path.
+    pub fn running(pid: u32, container: &'a Container) -> Result<Self> {
+        let process =
+            Process::open(pid).with_context(|| format!("process {pid} is in no container"))?;
+        let rootfs = Rootfs::new(process.own_root()?, container);
         Ok(Self {
             rootfs,
             container,
@@ -78,12 +93,52 @@ impl<'a> Target<'a> {
 
     /// Lets it open the plan's nodes that its runtime was not told about, and not the withdrawn.
     pub fn set_devices(&self, plan: &Plan) -> Result<()> {
+        self.change_devices(plan, |number| {
+            device_filter::allows(&self.container.device_rules, number)
+        })
+    }
+
+    /// The same where we may have changed its cgroup before, so that `config.json` says nothing of it.
+    pub fn set_all_devices(&self, plan: &Plan) -> Result<()> {
+        self.change_devices(plan, |_| false)
+    }
+
+    pub fn filters_devices(&self) -> Result<bool> {
+        self.cgroup.as_ref().map_or(Ok(false), Cgroup::is_filtered)
+    }
+
+    pub fn owns_dev(&self) -> Result<bool> {
+        self.rootfs.has_room_at(Path::new("/dev"))
+    }
+
+    /// The pids and start times of its processes that have one of these devices open.
+    pub fn processes_with(&self, numbers: &[DeviceNumber]) -> Vec<(u32, u64)> {
+        let cgroup = self.cgroup.as_ref().and_then(|cgroup| CgroupId::at(&cgroup.path));
+        let users = cgroup
+            .iter()
+            .flat_map(CgroupId::members)
+            .filter(|pid| processes::has_open(*pid, numbers));
+        users.filter_map(|pid| Some((pid, processes::stat(pid)?.starttime))).collect()
+    }
+
+    /// Where we have mounted a file system in it.
+    pub fn our_mounts(&self) -> Vec<PathBuf> {
+        let table = self
+            .process
+            .as_ref()
+            .and_then(|process| std::fs::read(format!("/proc/{}/mountinfo", process.pid)).ok());
+        let ours = mountinfo::parse(table.as_deref().unwrap_or_default())
+            .filter(|mount| mount.source == Path::new(SOURCE));
+        ours.map(|mount| mount.point).collect()
+    }
+
+    fn change_devices(&self, plan: &Plan, is_allowed: impl Fn(DeviceNumber) -> bool) -> Result<()> {
         let rules = &self.container.device_rules;
         let mut change = Change {
             allow: plan.nodes.numbers(),
             deny: plan.withdrawn.iter().map(|node| node.number).collect(),
         };
-        change.allow.retain(|&number| !device_filter::allows(rules, number));
+        change.allow.retain(|&number| !is_allowed(number));
         let Some(cgroup) = &self.cgroup else {
             ensure!(
                 change.deny.is_empty() || user::is_rootless(),

@@ -68,7 +68,19 @@ pub fn named<'a>(entries: &'a [Entry], name: &str) -> Vec<Job<'a>> {
     };
     let is_exact = entries.iter().any(|entry| entry.label() == name);
     let matches = |entry: &Entry| if is_exact { entry.label() == name } else { has_id(entry) };
-    jobs(entries).into_iter().filter(|job| job.parts().any(matches)).collect()
+    // What was attached to a container is a job of its own in the history, but not to a person.
+    let mut found: Vec<Job> = Vec::new();
+    for job in jobs(entries).into_iter().filter(|job| job.parts().any(matches)) {
+        let life = |job: &Job<'a>| Some((job.main().uid, &job.main().record.as_ref().ok()?.life));
+        let is_same = |other: &&mut Job<'a>| {
+            life(other).zip(life(&job)).is_some_and(|(a, b)| a.0 == b.0 && a.1.is_same_as(b.1))
+        };
+        match found.iter_mut().find(is_same) {
+            Some(earlier) => earlier.others.extend(job.parts()),
+            None => found.push(job),
+        }
+    }
+    found
 }
 
 /// Sends SIGTERM, and SIGKILL after `grace`. Returns the jobs that are still there a while later.

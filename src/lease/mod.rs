@@ -19,6 +19,7 @@ mod party;
 pub mod queue;
 mod record;
 mod refusal;
+pub mod served;
 mod sleep;
 mod state_dir;
 mod survey;
@@ -27,6 +28,7 @@ mod tests;
 mod ticket;
 
 pub use activity::Activity;
+pub use cgroup::CgroupId;
 pub use closures::{Closure, Closures};
 pub use decide::{Policy, Want};
 pub use ledger::{DIR, GROUP, Ledger};
@@ -41,8 +43,11 @@ pub use ticket::{Ticket, Waiting};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::gpu::Minor;
+use crate::linux::file;
 use crate::request::{Hold, LeaseKey, Token};
 use name::Name;
+use party::Unit;
 
 /// Who a lease is for.
 pub struct Holder {
@@ -55,6 +60,18 @@ pub struct Holder {
     pub terms: Terms,
     /// The phase that its lease begins in. `None` if it only wants to know what it would get.
     pub phase: Option<Phase>,
+    /// Whether the lease comes on top of those that the same processes have. Otherwise those are of
+    /// an earlier attempt that failed half-way, and are in nobody's way.
+    pub is_addition: bool,
+}
+
+impl Holder {
+    /// For a container that gets the driver and no GPU.
+    pub fn remember(&self, want: &Want) {
+        if self.phase.is_some() && self.id.is_some() {
+            served::remember(&Record::new(self, want, &[]));
+        }
+    }
 }
 
 /// A lease that this process has taken or found. Dropping this does not end it.
@@ -126,6 +143,7 @@ impl Lease {
         (record.life, record.wants_all) = (holder.life.clone(), false);
         let terms = record.terms_mut();
         (terms.joins, terms.secret) = (Some(self.name.token.to_string()), None);
+        terms.origin = holder.terms.origin.clone();
         terms.time = terms.time.into_iter().chain(holder.terms.time).min();
         self.ledger.require_access()?;
         ticket::wait_for_bundle(&self.ledger, &name)?;
@@ -145,6 +163,31 @@ impl Lease {
         self.name.phase = old.phase.next();
         self.record.life = life;
         self.ledger.write(&self.name, &self.record)?;
+        self.ledger.remove(&old);
+        Ok(())
+    }
+
+    /// Gives back these devices. The history has them as a job of their own, which has now ended.
+    pub fn give_back(mut self, uuids: &[String]) -> Result<()> {
+        let pairs = self.record.devices.iter().cloned().zip(self.record.units.iter().copied());
+        let (gone, kept): (Vec<_>, Vec<_>) = pairs.partition(|(uuid, _)| uuids.contains(uuid));
+        if gone.is_empty() {
+            return Ok(());
+        }
+        let old = self.name.clone();
+        let mut write = |token, pairs: Vec<(String, Unit)>| {
+            (self.record.count, (self.record.devices, self.record.units)) =
+                (pairs.len(), pairs.into_iter().unzip());
+            let name = Name::new(token, old.hold, old.phase.next(), &self.record.units);
+            self.ledger.write(&name, &self.record).map(|()| name)
+        };
+        let ended = match kept.is_empty() {
+            true => old.clone(),
+            false => write(old.token, kept)
+                .and_then(|_| write(Token(old.token.0 ^ file::random()? >> 56), gone))?,
+        };
+        history::note_ending(ended.token, history::Ending::Detached);
+        self.ledger.retire(&ended);
         self.ledger.remove(&old);
         Ok(())
     }
@@ -169,6 +212,12 @@ impl Lease {
 
     pub fn token(&self) -> Token {
         self.name.token
+    }
+
+    /// The GPUs of those of its devices that have these UUIDs.
+    pub fn minors_of(&self, uuids: &[String]) -> Vec<Minor> {
+        let pairs = self.record.devices.iter().zip(&self.record.units);
+        pairs.filter(|(uuid, _)| uuids.contains(uuid)).map(|(_, unit)| Minor(unit.minor)).collect()
     }
 
     /// The UUIDs of its GPUs.

@@ -11,6 +11,7 @@ use super::decide::Want;
 use super::life::Life;
 use super::owner::Owner;
 use super::party::Unit;
+use super::served::Origin;
 use crate::config::WHOLE;
 use crate::gpu::Device;
 use crate::linux::sys::unix_time;
@@ -22,7 +23,7 @@ const MAX_SIZE: usize = 64 << 10;
 
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Record {
-    version: u32,
+    pub(super) version: u32,
     /// The holder as its user knows it. It is only ever shown.
     pub label: String,
     /// The container's id, which is no key either.
@@ -41,7 +42,7 @@ pub struct Record {
     pub life: Life,
     /// The first release had none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    terms: Option<Terms>,
+    pub(super) terms: Option<Terms>,
 }
 
 /// What a shared server needs to know of a lease.
@@ -66,6 +67,8 @@ pub struct Terms {
     pub secret: Option<String>,
     /// The token of the `rungpuctl run` that it has joined.
     pub joins: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
 }
 
 impl Record {

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 
+use super::Holder;
 use super::decide::STUCK_AFTER;
 use super::ledger::{DIR, Ledger};
-use super::life::{Life, State};
+use super::life::State;
 use super::name::{Name, Phase};
 use super::owner::Owner;
 use super::party::{Party, Standing, Unit};
@@ -59,12 +60,13 @@ impl Entry {
         self.name.minors.contains(&gpu.0)
     }
 
-    /// Whether the request of this life has to reckon with it.
-    fn counts_for(&self, life: &Life) -> bool {
+    /// Whether the request of `holder` has to reckon with it.
+    fn counts_for(&self, holder: &Holder) -> bool {
         // A stopped waiter cannot take its turn. It keeps its place, but holds up nobody.
         let is_asleep = self.name.is_waiting() && self.state == State::Stopped;
         // A hook that failed half-way can be run again for the same container.
-        let is_its_own = self.record.as_ref().is_ok_and(|record| record.life.is_same_as(life));
+        let is_its_own = !holder.is_addition
+            && self.record.as_ref().is_ok_and(|record| record.life.is_same_as(&holder.life));
         !is_asleep && !is_its_own
     }
 
@@ -166,7 +168,7 @@ pub(super) fn others(
     names: &[Name],
     own: &Name,
     party: &Party,
-    life: &Life,
+    holder: &Holder,
     depth: Depth,
 ) -> Vec<Entry> {
     let is_relevant = |name: &&Name| {
@@ -185,12 +187,12 @@ pub(super) fn others(
             || name.may_conflict(own) && party.is_met_by(&open) && has_any_of(&open);
         if is_needed
             && let Some(entry) =
-                examine(ledger, name.clone()).filter(|entry| entry.counts_for(life))
+                examine(ledger, name.clone()).filter(|entry| entry.counts_for(holder))
         {
             let other = entry.party();
             // Whether a waiter with a quota holds us up depends on all that its owner has.
             if other.max_gpus.is_some() && name.is_waiting() && depth != Depth::Everything {
-                return others(ledger, names, own, party, life, Depth::Everything);
+                return others(ledger, names, own, party, holder, Depth::Everything);
             }
             if other.wants().is_none_or(|count| count <= other.units.len()) {
                 open.retain(|unit| !other.blocks(party, unit));

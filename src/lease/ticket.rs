@@ -109,8 +109,7 @@ impl Ticket {
                 Some(_) if want.hold != Hold::Exclusive => Depth::Holders,
                 _ => Depth::Enough,
             };
-            let others =
-                survey::others(&self.ledger, &names, &own, &party, &self.holder.life, depth);
+            let others = survey::others(&self.ledger, &names, &own, &party, &self.holder, depth);
             let snapshot = Snapshot {
                 others: others
                     .iter()

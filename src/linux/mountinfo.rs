@@ -10,6 +10,7 @@ pub struct Mount {
     pub root: PathBuf,
     pub point: PathBuf,
     pub fs_type: String,
+    pub source: PathBuf,
     /// The file system's own options. For cgroup v1 they name the controllers.
     pub options: String,
 }
@@ -23,7 +24,8 @@ pub fn parse(bytes: &[u8]) -> impl Iterator<Item = Mount> {
             root,
             point,
             fs_type: String::from_utf8_lossy(fields.next()?).into_owned(),
-            options: String::from_utf8_lossy(fields.nth(1)?).into_owned(),
+            source: unescape(fields.next()?),
+            options: String::from_utf8_lossy(fields.next()?).into_owned(),
         })
     })
 }
@@ -50,26 +52,27 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+           #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn escaped_paths_come_back(
-            path in "/[a-z0-7 \t\n\\\\-]*",
-            tags in "( shared:1| master:2){0,2}",
-        ) {
-            let escape = |c: char| match c {
-                ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(c)),
-                _ => c.to_string(),
-            };
-            let point: String = path.chars().map(escape).collect();
-            let line = format!("41 36 0:37 / {point} rw{tags} - cgroup none rw,devices\n");
-            let expected = Mount {
-                root: "/".into(),
-                point: path.into(),
-                fs_type: "cgroup".into(),
-                options: "rw,devices".into(),
-            };
-            prop_assert_eq!(parse(line.as_bytes()).collect::<Vec<_>>(), [expected]);
-        }
-    }
+           #[test]
+           fn escaped_paths_come_back(
+               path in "/[a-z0-7 \t\n\\\\-]*",
+               tags in "( shared:1| master:2){0,2}",
+           ) {
+               let escape = |c: char| match c {
+                   ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(c)),
+                   _ => c.to_string(),
+               };
+               let point: String = path.chars().map(escape).collect();
+               let line = format!("41 36 0:37 / {point} rw{tags} - cgroup none rw,devices\n");
+               let expected = Mount {
+                   root: "/".into(),
+                   point: path.into(),
+                   fs_type: "cgroup".into(),
+    source: "none".into(),
+                   options: "rw,devices".into(),
+               };
+               prop_assert_eq!(parse(line.as_bytes()).collect::<Vec<_>>(), [expected]);
+           }
+       }
 }

@@ -4,8 +4,10 @@ use std::os::fd::OwnedFd;
 
 use procfs_core::FromRead;
 use procfs_core::process::StatFlags;
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use super::device_filter::DeviceNumber;
 use super::file;
 use crate::text;
 pub use procfs_core::process::Stat;
@@ -42,6 +44,35 @@ pub fn first_in_our_mounts() -> Option<u32> {
     let us = text::number(std::fs::read_link("/proc/self").ok()?.to_str()?)?;
     let line = std::iter::successors(Some(us), |&pid| stat(pid)?.ppid.try_into().ok());
     line.take_while(|&pid| mounts(pid) == mounts(us)).last()
+}
+
+/// The oldest process that is in the same mount namespace as `pid`.
+pub fn first_beside(pid: u32) -> Option<u32> {
+    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let its = mounts(pid)?;
+    all()
+        .filter(|(other, _)| mounts(*other).as_ref() == Some(&its))
+        .min_by_key(|(pid, stat)| (stat.starttime, *pid))
+        .map(|(pid, _)| pid)
+}
+
+/// Whether it has one of these character devices open or mapped, under whatever name.
+pub fn has_open(pid: u32, numbers: &[DeviceNumber]) -> bool {
+    let is_one = |path: String| {
+        // Without this flag a file on a dead network file system would hang us.
+        let Ok(file) = rustix::fs::statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)
+        else {
+            return false;
+        };
+        let number = DeviceNumber { major: file.stx_rdev_major, minor: file.stx_rdev_minor };
+        FileType::from_raw_mode(file.stx_mode.into()).is_char_device() && numbers.contains(&number)
+    };
+    // Threads can have descriptors of their own, and outlive the first.
+    let threads = file::names(format!("/proc/{pid}/task"))
+        .into_iter()
+        .map(|thread| format!("/proc/{pid}/task/{thread}/fd"));
+    let mut dirs = threads.chain([format!("/proc/{pid}/map_files")]);
+    dirs.any(|dir| file::names(&dir).iter().any(|name| is_one(format!("{dir}/{name}"))))
 }
 
 pub fn pidfd(pid: u32) -> Option<OwnedFd> {

@@ -43,7 +43,11 @@ impl Bundle {
     }
 
     pub fn container(&self, id: &str) -> Result<Container> {
-        Ok(Container { id: Some(id.into()), ..super::config::read(&self.json()?, &self.dir) })
+        Ok(Container {
+            id: Some(id.into()),
+            spec: self.spec_path.clone(),
+            ..super::config::read(&self.json()?, &self.dir)
+        })
     }
 
     /// If it was edited, replaces the file or the one that it links to, with its owner and mode.

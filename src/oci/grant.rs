@@ -17,7 +17,7 @@ pub(super) const DAMAGED: &str = "the record in rungpu's hook entry is damaged; 
                                   entry and the GPU devices from config.json";
 
 /// What the shim has decided, for its hook.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Grant {
     version: u32,
@@ -30,10 +30,13 @@ pub struct Grant {
     /// The bundle's configuration, which crun lets have any name.
     pub spec: PathBuf,
     pub log: logging::Options,
+    /// Whether the container comes from a checkpoint, which has our mounts in it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_restore: bool,
     pub(super) added: Added,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Added {
     pub nodes: Vec<PathBuf>,

@@ -16,12 +16,12 @@ use super::bundle::SPEC_NAME;
 use crate::linux::file::{self, STANDARD_PATH};
 use crate::logging;
 
-/// The flags of runc and crun that take a value: the global ones, then those of `create`, `run`
-/// and `restore`.
+/// The flags of runc and crun that take a value: the global ones, then those of `create`, `run`,
+/// `checkpoint` and `restore`.
 const WITH_VALUE: &str = "root log log-format log-level criu rootless cgroup-manager bundle b \
                           config f console-socket pid-file pidfd-socket preserve-fds image-path \
                           work-path manage-cgroups-mode empty-ns lsm-profile lsm-mount-context \
-                          network-lock";
+                          network-lock parent-path status-fd page-server";
 
 #[derive(Debug, PartialEq)]
 pub struct Call {
@@ -32,12 +32,19 @@ pub struct Call {
     /// The configuration's name, relative to the bundle.
     pub spec: PathBuf,
     pub log: logging::Options,
+    /// The directory of a checkpoint.
+    pub image: PathBuf,
+    /// Whether the runtime returns while the container goes on.
+    pub detaches: bool,
+    /// How many of the arguments come before the command.
+    pub global_flags: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
     Create,
     Run,
+    Checkpoint,
     Restore,
     Other,
 }
@@ -50,13 +57,20 @@ impl Call {
             bundle: ".".into(),
             spec: SPEC_NAME.into(),
             log: logging::Options::default(),
+            image: "checkpoint".into(),
+            detaches: false,
+            global_flags: 0,
         };
-        let mut args = args.iter().map(OsString::as_os_str);
+        let (total, mut args) = (args.len(), args.iter().map(OsString::as_os_str));
         while let Some(arg) = args.next() {
             let Some((name, attached)) = flag(arg) else {
+                if call.action == Action::Other {
+                    call.global_flags = total - args.len() - 1;
+                }
                 call.action = match (call.action, arg.as_bytes()) {
                     (Action::Other, b"create") => Action::Create,
                     (Action::Other, b"run") => Action::Run,
+                    (Action::Other, b"checkpoint") => Action::Checkpoint,
                     (Action::Other, b"restore") => Action::Restore,
                     (Action::Other, _) => break,
                     (action, _) => {
@@ -72,6 +86,10 @@ impl Call {
                 ("bundle" | "b", Some(dir)) if dir.is_empty() => call.bundle = ".".into(),
                 ("bundle" | "b", Some(dir)) => call.bundle = dir.into(),
                 ("config" | "f", Some(spec)) => call.spec = spec.into(),
+                ("image-path", Some(dir)) => call.image = dir.into(),
+                ("detach" | "d", value) => {
+                    call.detaches = value.is_none_or(|value| value == "true")
+                }
                 ("log", Some(path)) => call.log.file = log_file(path),
                 ("log-format", Some(format)) => call.log.json = format == "json",
                 ("debug", value) => call.log.debug = value.is_none_or(|value| value == "true"),

@@ -46,12 +46,14 @@ pub fn needs_of_all_gpus(host: &Host) -> Vec<Need> {
         return Vec::new();
     }
     let missing = host.missing.iter().filter_map(|gpu| gpu.minor).map(Need::Gpu);
-    let present = host
-        .gpus
-        .iter()
+    missing.chain(needs_of_gpus(&Vec::from_iter(host.devices()))).collect()
+}
+
+/// The nodes that these devices do not have in common with other GPUs, whatever the capabilities.
+pub fn needs_of_gpus(devices: &[Device]) -> Vec<Need> {
+    let own = gpus(devices)
         .flat_map(|gpu| [Need::Gpu(gpu.minor)].into_iter().chain(gpu.bus_id.map(Need::Drm)));
-    let migs = mig_access_files(&Vec::from_iter(host.devices())).into_iter().map(Need::Capability);
-    missing.chain(present).chain(migs).collect()
+    own.chain(mig_access_files(devices).into_iter().map(Need::Capability)).collect()
 }
 
 fn of_module(request: &Request, devices: &[Device]) -> Vec<Need> {

@@ -12,7 +12,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 pub use compat::obstacle as compat_obstacle;
-pub use devices::{mig_access_files, needs, needs_of_all_gpus, proc_view, profile};
+pub use devices::{mig_access_files, needs, needs_of_all_gpus, needs_of_gpus, proc_view, profile};
 pub use image::{Compat, Glibc, Image};
 pub use libraries::steps as library_steps;
 pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
@@ -68,6 +68,8 @@ pub enum Action {
     Write(Vec<u8>),
     /// Takes away a device node.
     Remove,
+    /// Takes away a file system of ours.
+    Unmount,
     /// Mounts an empty file system, which becomes read-only after the last step.
     Tmpfs,
 }
@@ -95,14 +97,27 @@ pub struct Inputs<'a> {
 }
 
 impl Plan {
+    /// Works out only the steps that depend on which GPUs it has. `ours` are the places where we
+    /// have mounted a file system in it before.
+    pub fn fill_devices(&mut self, inputs: &Inputs, image: &Image, ours: &[PathBuf]) {
+        let paths =
+            self.withdrawn.iter().flat_map(|node| [&node.path].into_iter().chain(&node.alias));
+        self.steps = paths.map(|path| Step::new(path, Action::Remove)).collect();
+        for step in devices::steps(inputs, &self.nodes, image) {
+            if step.action == Action::Tmpfs && ours.contains(&step.path) {
+                self.steps.push(Step::new(&step.path, Action::Unmount).optional());
+            }
+            self.steps.push(step);
+        }
+    }
+
     /// Works out the steps. `extra` are those that a CDI spec asks for.
     pub fn fill(&mut self, inputs: &Inputs, extra: Vec<Step>, image: Image) {
         let chosen = libraries::choose(inputs);
         self.compat_obstacle =
             image.compat.as_ref().and_then(|compat| compat::obstacle_for(inputs, compat));
-        let mut body =
-            Vec::from_iter(self.withdrawn.iter().map(|node| Step::new(&node.path, Action::Remove)));
-        body.extend(devices::steps(inputs, &self.nodes, &image));
+        self.fill_devices(inputs, &image, &[]);
+        let mut body = std::mem::take(&mut self.steps);
         body.extend(libraries::steps(&chosen, &image));
         let wants_extra = inputs.request.features.contains(&Feature::ExtraFiles);
         let files =

@@ -18,6 +18,8 @@ pub struct Container {
     pub name: Option<String>,
     /// The directory of its bundle.
     pub bundle: PathBuf,
+    /// Its `config.json`.
+    pub spec: PathBuf,
     /// Its root directory on the host.
     pub root: Option<PathBuf>,
     pub env: Environment,

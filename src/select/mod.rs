@@ -40,6 +40,25 @@ pub fn named<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec<
     Ok(host.devices().filter(|device| named.contains(device)).collect())
 }
 
+/// For an admin's list. A GPU that needs repair, or must be taken from a container, may be lost.
+pub fn uuids_even_if_lost(selectors: &[Selector], host: &Host) -> Result<Vec<String>> {
+    let find = |selector: &Selector| match host
+        .missing
+        .iter()
+        .find(|gpu| matches_missing(selector, gpu))
+        .and_then(|gpu| gpu.uuid.clone())
+    {
+        Some(uuid) => Ok(vec![uuid]),
+        None => anyhow::Ok(
+            named(&DeviceList::These(vec![selector.clone()]), "the list", host)?
+                .iter()
+                .map(|device| device.uuid().into())
+                .collect(),
+        ),
+    };
+    Ok(selectors.iter().map(find).collect::<Result<Vec<_>>>()?.concat())
+}
+
 /// The devices of an earlier decision.
 pub fn by_uuids<'a>(uuids: &[String], host: &'a Host) -> Result<Vec<Device<'a>>> {
     let find = |uuid| host.devices().find(|device| device.uuid() == uuid);
@@ -92,7 +111,7 @@ fn matches(selector: &Selector, device: &Device) -> bool {
     }
 }
 
-pub fn matches_missing(selector: &Selector, lost: &MissingGpu) -> bool {
+fn matches_missing(selector: &Selector, lost: &MissingGpu) -> bool {
     match selector {
         Selector::Index(index) | Selector::MigIndex { gpu: index, .. } => lost.index == *index,
         Selector::Uuid(start) => lost.uuid.as_ref().is_some_and(|uuid| starts(uuid, start)),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::caller::Leasing;
 use super::{Requested, Resolved, memory, resolve, terms};
@@ -23,23 +23,32 @@ use crate::select;
 pub fn assign(resolved: &mut Resolved, life: Life) -> Result<(Vec<String>, Option<Lease>)> {
     let Requested { container, request, caller, .. } = &resolved.requested;
     let (ledger, phase) = match &caller.leasing {
-        Leasing::Adopt { uuids, .. } => return Ok((uuids.clone(), None)),
+        Leasing::Adopt { uuids, .. } if !uuids.is_empty() => return Ok((uuids.clone(), None)),
         Leasing::Preview => (Ledger::open_to_read()?, None),
         Leasing::Reserve(spec) => (Ledger::open()?, Some(Phase::reserving(spec))),
-        Leasing::Hold => (Ledger::open()?, Some(Phase::FIRST)),
+        Leasing::Hold | Leasing::Add { .. } | Leasing::Adopt { .. } => {
+            (Ledger::open()?, Some(Phase::FIRST))
+        }
     };
-    if request.claim.number().is_some() {
+    let is_addition = matches!(caller.leasing, Leasing::Add { .. });
+    if request.claim.number().is_some() && !is_addition {
         resolve::ensure_count_holds(reaches_gpus(container, request, &resolved.host)?)?;
     }
     let (label, owner, terms) = terms::holder(&resolved.requested, resolved.run.as_ref())?;
-    let holder = Holder { label, id: container.id.clone(), life, terms, phase };
+    let holder = Holder { label, id: container.id.clone(), life, terms, phase, is_addition };
     let first = want(resolved, &owner)?;
     warn_of_shortfalls(resolved, &first);
     let (count, among) =
         (first.count.unwrap_or(first.candidates.len()), Device::list(&first.candidates));
     log::debug!("{} asks for {count} of GPUs {among}, {}", holder.label, first.hold);
     let (uuids, lease) = match &resolved.run {
-        _ if first.candidates.is_empty() => (Vec::new(), None),
+        _ if first.candidates.is_empty() => {
+            // The shim's hook does it, since only that knows the container's process.
+            if matches!(caller.leasing, Leasing::Hold | Leasing::Adopt { .. }) || is_addition {
+                holder.remember(&first);
+            }
+            (Vec::new(), None)
+        }
         Some(run) => (uuids(&first.candidates), run.join(&holder)?),
         None => {
             let ticket = Ticket::new(ledger, holder, &first, caller.waiting)?;
@@ -84,12 +93,20 @@ fn queue(
 fn want<'a>(resolved: &'a Resolved, owner: &Owner) -> Result<Want<'a>> {
     let run = resolved.run.as_ref();
     let (Requested { request, config, .. }, host) = (&resolved.requested, &resolved.host);
-    let candidates = match (run, request.claim.number()) {
+    let mut candidates = match (run, request.claim.number()) {
         _ if request.devices.is_none() => Vec::new(),
         (Some(run), _) => select::within_lease(request, run.devices(), host)?,
         (None, Some(count)) => select::candidates(request, count, config, host)?,
         (None, None) => resolved.named()?,
     };
+    if let Leasing::Add { held, .. } = &resolved.requested.caller.leasing {
+        candidates.retain(|device| !held.iter().any(|uuid| uuid == device.uuid()));
+        let (count, left) = (request.claim.number().unwrap_or(0), candidates.len());
+        ensure!(
+            count <= left,
+            "{count} more GPUs requested, but this host has only {left} that the container lacks"
+        );
+    }
     if request.on_unmet == OnUnmet::Refuse {
         select::check(&request.requirements, host, &candidates)?;
     }
@@ -125,6 +142,9 @@ fn policy(Requested { request, config, caller, .. }: &Requested, owner: &Owner) 
 }
 
 fn warn_of_shortfalls(Resolved { requested, host, .. }: &Resolved, want: &Want) {
+    if requested.caller.follows_shim() {
+        return;
+    }
     if requested.request.on_unmet == OnUnmet::Warn
         && let Err(unmet) = select::check(&requested.request.requirements, host, &want.candidates)
     {

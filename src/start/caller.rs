@@ -9,7 +9,7 @@ use anyhow::Result;
 use crate::config::Config;
 use crate::driver::Refresh;
 use crate::driver::nodes::{Need, Nodes};
-use crate::lease::{Lease, Life, Waiting};
+use crate::lease::{Lease, Life, Owner, Waiting};
 use crate::oci::edit::{CDI_FLAG, CDI_HOOKS, ROOT_FLAG};
 use crate::oci::grant::Grant;
 use crate::oci::runtime::Action;
@@ -32,6 +32,11 @@ pub(super) enum Leasing {
     /// Take a lease, which also reserves this `config.json` until the hook has run.
     Reserve(PathBuf),
     Hold,
+    /// Take a further lease for a running container, which has these devices and this owner.
+    Add {
+        held: Vec<String>,
+        owner: Option<Owner>,
+    },
     /// The shim has chosen these devices, and has taken this lease on them.
     Adopt {
         uuids: Vec<String>,
@@ -88,6 +93,11 @@ impl Caller {
         Self { waiting, ..Self::hook(Reading::Plain) }
     }
 
+    /// `rungpuctl attach`, for a container that holds `held` already.
+    pub fn attach(reading: Reading, held: Vec<String>, owner: Option<Owner>) -> Self {
+        Self { reading, leasing: Leasing::Add { held, owner }, ..Self::command() }
+    }
+
     /// A command that changes nothing.
     pub fn preview(reading: Reading) -> Self {
         Self { leasing: Leasing::Preview, find_nodes: Nodes::preview, ..Self::hook(reading) }
@@ -107,7 +117,7 @@ impl Caller {
     }
 
     /// Moves the lease that the shim took, if there is one, to the container.
-    pub(super) fn adopt_lease(&self, life: &Life) -> Result<Option<Lease>> {
+    pub fn adopt_lease(&self, life: &Life) -> Result<Option<Lease>> {
         match &self.leasing {
             Leasing::Adopt { token: Some(token), .. } => {
                 Lease::adopt(token.parse()?, life.clone()).map(Some)

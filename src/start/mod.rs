@@ -9,8 +9,10 @@
 //! shim writes it into `config.json`, a hook applies it with [`serve`], and `explain` prints it.
 
 mod assign;
+pub mod attach;
 mod caller;
 mod cdi;
+pub mod checkpoint;
 pub mod failures;
 pub mod memory;
 mod resolve;
@@ -82,9 +84,8 @@ pub fn serve(requested: Requested, target: &Target) -> Result<()> {
     // Run by hand, we cannot stop the container. Until its cgroup is changed it can open no GPU,
     // so the lease can still be given back.
     let share = adopted.as_ref().or(assignment.lease.as_ref()).and_then(Lease::share);
-    let plan = assignment
-        .plan_for(&target.rootfs)
-        .and_then(|plan| assignment.cap_memory(target, share).map(|()| plan));
+    let plan = assignment.resolved.plan_for(&assignment.devices()?, &target.rootfs);
+    let plan = plan.and_then(|plan| assignment.cap_memory(target, share).map(|()| plan));
     let plan =
         plan.inspect_err(|_| assignment.lease.take().into_iter().for_each(Lease::release))?;
     if sets_cgroup {
@@ -150,6 +151,14 @@ impl Resolved {
         Ok(plan)
     }
 
+    fn plan_for(&self, devices: &[Device], rootfs: &Rootfs) -> Result<Plan> {
+        let (cache_file, Requested { container, request, .. }) =
+            (container::cache_file(rootfs)?, &self.requested);
+        let image = container::read_image(rootfs, &cache_file, request.capabilities)?;
+        container::ensure_driver_is_found(rootfs, &image, &container.env)?;
+        self.plan(devices, Some(image))
+    }
+
     /// The devices that the request names, whether or not they are free.
     pub fn named(&self) -> Result<Vec<Device<'_>>> {
         let request = &self.requested.request;
@@ -177,13 +186,5 @@ impl Assignment {
         let (Requested { request, config, .. }, host) =
             (&self.resolved.requested, &self.resolved.host);
         memory::cap(host, config, &self.devices()?, target, request.memory_limits, share)
-    }
-
-    fn plan_for(&self, rootfs: &Rootfs) -> Result<Plan> {
-        let cache_file = container::cache_file(rootfs)?;
-        let capabilities = self.resolved.requested.request.capabilities;
-        let image = container::read_image(rootfs, &cache_file, capabilities)?;
-        container::ensure_driver_is_found(rootfs, &image, &self.resolved.requested.container.env)?;
-        self.plan(Some(image))
     }
 }

@@ -7,12 +7,15 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Requested;
+use super::caller::Leasing;
 use crate::driver::Host;
+use crate::lease::served::Origin;
 use crate::lease::{Basis, Lease, Owner, Terms};
 use crate::linux::user;
 use crate::oci::engine::{self, Identity};
-use crate::request::hash_secret;
-use crate::request::{COUNT, Claim, Container, DeviceList, LEASE, OWNER, Request, parse_owner};
+use crate::request::{
+    COUNT, Claim, Container, DeviceList, LEASE, OWNER, Request, hash_secret, parse_owner,
+};
 use crate::text::Quoted;
 
 /// The lease that the request joins. If that has ended, the request asks anew for what it was for.
@@ -36,12 +39,13 @@ pub fn joined_lease(request: &mut Request) -> Result<Option<Lease>> {
 
 /// Applies `engine-counts` and `default-count`.
 pub fn apply_default_counts(
-    Requested { container, request, config, .. }: &mut Requested,
+    Requested { container, request, config, caller }: &mut Requested,
     host: &Host,
 ) -> Result<()> {
     let (settings, claim) = (&config.allocator, &mut request.claim);
     let is_wanted = settings.engine_counts || settings.default_count.is_some();
     if is_wanted
+        && !matches!(caller.leasing, Leasing::Add { .. })
         && container.id.is_some()
         && !request.under_kubernetes
         && !request.devices.is_none()
@@ -71,14 +75,21 @@ pub fn apply_default_counts(
 
 /// Who asks, and the terms that do not depend on which GPUs they get.
 pub fn holder(
-    Requested { container, request, config, .. }: &Requested,
+    Requested { container, request, config, caller }: &Requested,
     run: Option<&Lease>,
 ) -> Result<(String, Owner, Terms)> {
     let identity = engine::identity(container);
-    let owner = run.map_or_else(
-        || owner(container, request.claim.owner.clone(), &identity),
-        |run| Ok(run.owner()),
-    )?;
+    let owner = match (run, &caller.leasing) {
+        (Some(run), _) => run.owner(),
+        // It is the container's owner who gets the GPUs, and not the admin who attaches them.
+        (_, Leasing::Add { owner: Some(owner), .. }) if request.claim.owner.is_none() => {
+            owner.clone()
+        }
+        (_, Leasing::Add { .. }) if request.claim.owner.is_some() => {
+            Owner { name: request.claim.owner.clone().unwrap_or_default(), basis: Basis::Declared }
+        }
+        _ => owner(container, request.claim.owner.clone(), &identity)?,
+    };
     let is_unknown = owner.basis == Basis::Unknown;
     if is_unknown && config.allocator.require_owner && !request.devices.is_none() {
         bail!(
@@ -97,7 +108,14 @@ pub fn holder(
         );
     }
     let hint = is_unknown.then(|| hint(container, &identity)).flatten();
+    let origin = Origin {
+        bundle: container.bundle.clone(),
+        spec: container.spec.clone(),
+        reading: caller.reading,
+    };
     let terms = Terms {
+        origin: Some(origin)
+            .filter(|origin| origin.spec.is_absolute() && origin.spec.to_str().is_some()),
         hint,
         time: request.claim.time.map(|time| time.as_secs()),
         secret: request.secret.map(hash_secret),

@@ -4,12 +4,14 @@
 mod sim;
 
 mod allocator;
+mod attach;
 mod boot;
 mod bundles;
 mod cache;
 mod callers;
 mod capabilities;
 mod cdi;
+mod checkpoint;
 mod compat;
 mod devices;
 mod discovery;

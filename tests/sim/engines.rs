@@ -67,7 +67,7 @@ pub fn install_todays(sim: &Sim) {
     sh(&format!(
         "mkdir /run/sim/podman; mount --bind -o ro {} /run/sim/podman; cd /run/sim/podman/usr/bin
          cp --remove-destination podman crun /usr/bin; install -m 4755 new?idmap /usr/bin
-         install -D -t /usr/lib/podman ../lib/podman/netavark",
+         cp ../sbin/criu /usr/sbin; install -D -t /usr/lib/podman ../lib/podman/netavark",
         podman.display()
     ));
     link("/usr/local/lib/docker/cli-plugins/docker-compose", "/usr/bin/docker-compose");

@@ -105,7 +105,7 @@ impl Gpus {
                 .filter(|host| !host.gpus.is_empty() || !closed.is_empty())
                 .ok_or(error)
         })?;
-        let lost = host.missing.iter().filter_map(|gpu| Some((gpu, gpu.uuid.clone()?)));
+        let lost = host.missing.iter().filter_map(|gpu| gpu.uuid.clone());
         let name = |uuid: &String| {
             host.devices()
                 .find(|device| device.uuid() == uuid)
@@ -117,27 +117,18 @@ impl Gpus {
                 host.gpus
                     .iter()
                     .map(|gpu| gpu.uuid.clone())
-                    .chain(lost.map(|(_, uuid)| uuid))
+                    .chain(lost)
                     .chain(closed.iter().cloned()),
             ),
             DeviceList::These(selectors) if selectors.is_empty() => bail!("the list names no GPU"),
             DeviceList::These(selectors) => {
                 for selector in selectors {
-                    let lost = lost
-                        .clone()
-                        .find(|(gpu, _)| select::matches_missing(&selector, gpu))
-                        .map(|(_, uuid)| uuid);
-                    let gone = closed
+                    match closed
                         .iter()
                         .find(|uuid| uuid.eq_ignore_ascii_case(&selector.to_string()))
-                        .cloned();
-                    match lost.or(gone) {
-                        Some(uuid) => uuids.push(uuid),
-                        None => uuids.extend(
-                            select::named(&DeviceList::These(vec![selector]), "the list", &host)?
-                                .iter()
-                                .map(|device| device.uuid().into()),
-                        ),
+                    {
+                        Some(uuid) => uuids.push(uuid.clone()),
+                        None => uuids.extend(select::uuids_even_if_lost(&[selector], &host)?),
                     }
                 }
             }

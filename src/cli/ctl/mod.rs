@@ -1,5 +1,6 @@
 //! `rungpuctl`: the command for people.
 
+mod attach;
 pub mod cdi;
 mod doctor;
 mod drain;
@@ -45,6 +46,13 @@ enum Command {
     /// The command gets their UUIDs in CUDA_VISIBLE_DEVICES. A container that it starts gets the
     /// same GPUs if it is passed RUNGPU_LEASE.
     Run(run::Args),
+    /// Give GPUs to a running container
+    ///
+    /// A process that has already initialised CUDA does not see a new GPU. A restart gives the
+    /// container what its own variables ask for.
+    Attach(attach::Attach),
+    /// Take GPUs from a running container: those that are listed, or all
+    Detach(attach::Detach),
     /// End a job or a waiter, and return when its GPUs are free
     ///
     /// The job gets SIGTERM, and SIGKILL once allocator.grace is over. Root may evict any job, and a
@@ -111,6 +119,8 @@ pub fn main() -> Result<ExitCode> {
             register::register(&args, "rungpu", default, config.strict()?)?
         }
         Command::Unregister(args) => register::unregister(&args)?,
+        Command::Attach(args) => return attach::attach(&args, config.strict()?),
+        Command::Detach(args) => attach::detach(&args, config.lenient())?,
         Command::Evict(args) => evict::evict(&args, config.lenient())?,
         Command::Enforce(args) => return evict::enforce(&args, config),
         Command::Drain(args) => drain::drain(&args, config.lenient())?,

@@ -126,8 +126,12 @@ pub fn run(command: Command, loaded: &Loaded) -> Result<()> {
             print(&String::from_iter(BTreeSet::from_iter(names.map(|name| name + "\n"))))
         }
         Command::Transform(Transform::Root { from, to, relative_to, input, output }) => {
-            let input = input.filter(|path| path != Path::new("-")).unwrap_or("/dev/stdin".into());
-            let read = || oci::cdi::parse(&text::decode(&file::read(&input, oci::cdi::MAX_SIZE)?));
+            let input = input.unwrap_or("-".into());
+            let bytes = || match input == Path::new("-") {
+                true => file::read_limited(std::io::stdin(), oci::cdi::MAX_SIZE),
+                false => file::read(&input, oci::cdi::MAX_SIZE),
+            };
+            let read = || oci::cdi::parse(&text::decode(&bytes()?));
             let mut spec: Value =
                 read().with_context(|| format!("cannot read {}", input.display()))?;
             move_paths(&mut spec, relative_to == "host", &from, &to);

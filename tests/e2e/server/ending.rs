@@ -23,7 +23,7 @@ fn evict_asks_first_then_kills_and_returns_when_the_gpus_are_free() {
             assert_eq!(sim.states(), "held held");
             sh(&format!("{} rungpuctl evict train; rungpuctl evict {}", by("ann"), bundle.id));
             assert_eq!((sim.states(), bundle.path("/asked").exists()), ("free free".into(), true));
-            finish(anns);
+            assert!(!finish(anns).ok);
             assert_eq!(
                 endings(),
                 ["ann train evicted".into(), format!("bob {} evicted", bundle.id)]

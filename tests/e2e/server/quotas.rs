@@ -45,7 +45,7 @@ fn a_waiter_at_its_quota_holds_up_nobody_and_a_users_own_config_loosens_nothing(
             run(&mut command(&line)).refusal(&["the quota of ann is max-gpus = 1"]);
         }
         sh(&format!("kill {}", first.id()));
-        finish(first);
+        assert!(!finish(first).ok);
         assert_eq!(finish(second).success(), "served");
     });
 }

@@ -68,7 +68,9 @@ impl Step {
                 ("link", Some(points_to), None)
             }
             Action::Write(_) => ("write", None, None),
-            Action::Remove => ("remove", None, Some("its GPU was not chosen".into())),
+            Action::Remove | Action::Unmount => {
+                ("remove", None, Some("its GPU was not chosen".into()))
+            }
             Action::Tmpfs => ("tmpfs", None, None),
         };
         let source = source.map(|path| path.display().to_string());

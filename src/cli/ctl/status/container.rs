@@ -7,7 +7,8 @@ use super::{Shown, Status};
 use crate::cli::ctl::print_json;
 use crate::cli::print;
 use crate::driver::Library;
-use crate::lease::{Entry, job};
+use crate::lease::Entry;
+use crate::lease::job::{self, Job};
 use crate::linux::mountinfo;
 use crate::text::{OneLine, Quoted};
 
@@ -36,7 +37,10 @@ pub fn show(status: &Status, entries: &[Entry], name: &str, as_json: bool) -> Re
         shown.state(),
         entry.hold()
     );
-    let gpus = status.host.devices().filter(|device| entry.names(device));
+    let gpus = status
+        .host
+        .devices()
+        .filter(|device| named.iter().flat_map(Job::parts).any(|part| part.names(device)));
     text.extend(gpus.map(|device| format!("GPU {device}: {} {}\n", device.model(), device.uuid())));
     text.extend(files.iter().map(|path| format!("{}\n", OneLine(path))));
     print(&text)

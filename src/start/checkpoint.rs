@@ -1,0 +1,107 @@
+//! Checkpoints of containers that have GPUs.
+//!
+//! CRIU saves the container's `/dev` and our mounts, so the container can come back only to the
+//! same GPUs and the same driver. `rungpu.json` in the checkpoint's directory says which those are.
+//! What is in the GPUs' memory is the business of CRIU's CUDA plugin.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::Resolved;
+use crate::config::Loaded;
+use crate::driver::{Host, Refresh};
+use crate::lease::served;
+use crate::linux::{file, user};
+use crate::request::DeviceList;
+use crate::select;
+use crate::version::Version;
+
+/// The format of [`Note`]. A new field has a default; any other change needs a new version.
+const VERSION: u32 = 1;
+const NAME: &str = "rungpu.json";
+/// CRIU reads this variable, and runtimes pass it on.
+pub const CRIU_CONFIG: &str = "CRIU_CONFIG_FILE";
+
+#[derive(Deserialize, Serialize)]
+pub struct Note {
+    version: u32,
+    driver: Version,
+    /// Each GPU's UUID, and the minor of the node that the container has for it.
+    devices: Vec<(String, u32)>,
+}
+
+/// Leaves the note if the container is one of ours, and says whether it is.
+pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
+    let all = served::all().unwrap_or_default();
+    let Some(served) = all.iter().find(|served| served.record.id.as_deref() == Some(id)) else {
+        return Ok(false);
+    };
+    let host = Host::load(loaded.strict()?, Refresh::Never)?;
+    let devices = select::by_uuids(&served.devices(), &host)?
+        .iter()
+        .map(|device| (device.uuid().into(), device.gpu.minor.0))
+        .collect();
+    let note =
+        serde_json::to_vec(&Note { version: VERSION, driver: host.driver.clone(), devices })?;
+    file::save(&dir.join(NAME), &note)
+        .with_context(|| format!("cannot write to {}", dir.display()))
+        .map(|()| true)
+}
+
+/// A config for CRIU under which it takes the driver's mounts from the host, as it does those that
+/// `config.json` lists. The admin's own settings come first.
+pub fn criu_config() -> Result<PathBuf> {
+    let mut text = std::env::var_os(CRIU_CONFIG)
+        .and_then(|path| file::read(path, 1 << 20).ok())
+        .unwrap_or_default();
+    text.extend(b"\nexternal mnt[]\n");
+    let path = user::run_dir().context("there is no place for CRIU's config")?.join("criu.conf");
+    file::replace(&path, &text, None)
+        .with_context(|| format!("cannot write {}", path.display()))
+        .map(|()| path)
+}
+
+impl Note {
+    pub fn read(dir: &Path) -> Result<Option<Self>> {
+        let path = dir.join(NAME);
+        let read = || {
+            let note: Self = serde_json::from_slice(&file::read(&path, 1 << 20)?)?;
+            ensure!(note.version == VERSION, "a newer rungpu wrote it (version {})", note.version);
+            Ok(note)
+        };
+        path.exists()
+            .then(read)
+            .transpose()
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// Turns the container's request into one for the GPUs that it had.
+    pub fn pin(&self, Resolved { requested, host, run, .. }: &mut Resolved) -> Result<()> {
+        let (then, now) = (&self.driver, &host.driver);
+        ensure!(
+            then == now,
+            "the checkpoint was made with the driver {then}, and this host has {now}; start the container anew"
+        );
+        let has = |(uuid, minor): &(String, u32)| {
+            host.devices().any(|device| device.uuid() == uuid && device.gpu.minor.0 == *minor)
+        };
+        if let Some((uuid, minor)) = self.devices.iter().find(|device| !has(device)) {
+            bail!(
+                "the checkpoint has {uuid} as /dev/nvidia{minor}, and this host does not; start the container anew"
+            );
+        }
+        let (request, uuids) = (
+            &mut requested.request,
+            Vec::from_iter(self.devices.iter().map(|(uuid, _)| uuid.as_str())),
+        );
+        request.claim.hold =
+            Some(requested.config.allocator.hold_for(request)?).filter(|_| run.is_none());
+        (request.devices, request.origin) =
+            (DeviceList::parse("the checkpoint", &uuids)?, "the checkpoint");
+        request.claim.count =
+            request.claim.number().and(Some(uuids.len()).filter(|count| *count > 0));
+        Ok(())
+    }
+}
