@@ -3,10 +3,11 @@
 mod common;
 
 use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 use std::process::{Child, ExitCode};
 use std::time::{Duration, Instant};
 
-use common::sim::{Host, Sim, Way, command, sh, spawn, wait_until};
+use common::sim::{Host, Sim, Way, command, sh, spawn, wait_until, write};
 use common::{milliseconds, time_call, time_life};
 
 const ROUNDS: usize = 40;
@@ -23,11 +24,18 @@ fn main() -> ExitCode {
         report("create, start and delete under plain runc", start);
 
         report("grant of a count, no other lease", grant(sim, "RUNGPU_COUNT=1"));
-        let sharing = |n| sim.bundle().gpus(&format!("{}", n % 4)).sleeper(Way::Shim);
+        let sharing = |n| {
+            sim.bundle()
+                .gpus(&format!("{}", n % 4))
+                .env(&format!("RUNGPU_OWNER=u{}", n % 15))
+                .sleeper(Way::Shim)
+        };
         let sharers: Vec<_> = (0..100).map(sharing).collect();
         report("grant of a count, 100 live leases", grant(sim, "RUNGPU_COUNT=2"));
         report("grant of a shared GPU, 100 live leases", grant(sim, "NVIDIA_VISIBLE_DEVICES=0"));
-        println!("{:<52}{:>8.2} % of a core", "waiting behind 100 live leases", waiting(sim));
+        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 4");
+        report("grant of a count, 100 live leases, quotas", grant(sim, "RUNGPU_COUNT=2"));
+        sim.config("");
         drop(sharers);
 
         let hand_overs: Vec<_> = (0..ROUNDS).map(|round| hand_over(sim, round)).collect();
@@ -36,6 +44,8 @@ fn main() -> ExitCode {
             *hand_overs.iter().max().unwrap(),
         );
         report("from a release to the waiter's command, median", median(hand_overs));
+        crowds(sim);
+        usage();
         true
     })
 }
@@ -47,7 +57,7 @@ fn median(mut samples: Vec<Duration>) -> Duration {
 
 /// From opening the ledger to having the lease, as a freshly started shim logs it.
 fn grant(sim: &Sim, variable: &str) -> Duration {
-    let bundle = sim.bundle().env(variable);
+    let bundle = sim.bundle().env(variable).env("RUNGPU_OWNER=u0");
     bundle.run_command(Way::Shim, "true");
     sh("rm -f /run/log");
     for _ in 0..ROUNDS {
@@ -63,15 +73,76 @@ fn waiter(sim: &Sim) -> Child {
     waiter
 }
 
-fn waiting(sim: &Sim) -> f64 {
-    let mut waiter = waiter(sim);
-    let on_cpu =
-        || sh(&format!("cut -d' ' -f1 /proc/{}/schedstat", waiter.id())).parse::<f64>().unwrap();
-    let (before, start) = (on_cpu(), Instant::now());
-    std::thread::sleep(Duration::from_secs(10));
-    let share = (on_cpu() - before) / 1e9 / start.elapsed().as_secs_f64();
-    waiter.kill().and_then(|()| waiter.wait()).unwrap();
-    share * 100.0
+/// Queues of several lengths for a host that is full, but for one GPU outside the pool.
+fn crowds(sim: &Sim) {
+    sim.config("[allocator]\npool = [0, 1, 2, 3, 4, 5, 6]");
+    let _holder = sim.bundle().count(7).sleeper(Way::Shim);
+    let (plain, ours) = (sim.bundle(), sim.bundle().gpus("7"));
+    let ratio = || {
+        let lives = [(&plain, Way::Plain), (&ours, Way::Shim)];
+        lives.iter().for_each(|(bundle, way)| drop(bundle.run_command(*way, "true")));
+        let rounds = Vec::from_iter(
+            (0..ROUNDS * 2).map(|_| lives.map(|(bundle, way)| time_life(bundle, way))),
+        );
+        let [plain, ours] =
+            [0, 1].map(|side| median(rounds.iter().map(|round| round[side]).collect()));
+        (milliseconds(ours), ours.as_secs_f64() / plain.as_secs_f64())
+    };
+    let (alone, mut waiters) = (ratio(), Vec::new());
+    for count in [100, 200, 1000] {
+        while waiters.len() < count {
+            let mut waiter = command("rungpuctl run --count 1 --wait forever true");
+            waiters.push(waiter.stderr(Stdio::null()).spawn().unwrap());
+        }
+        wait_until("all wait", || {
+            sh("ls /run/rungpu/leases | grep -c waiting") == count.to_string()
+        });
+        std::thread::sleep(Duration::from_secs(3));
+        let sum = |file: &str, start: &str| -> f64 {
+            let number = |waiter: &Child| {
+                let text =
+                    std::fs::read_to_string(format!("/proc/{}/{file}", waiter.id())).unwrap();
+                text.lines().find_map(|line| {
+                    line.strip_prefix(start)?.split_whitespace().next()?.parse::<f64>().ok()
+                })
+            };
+            waiters.iter().filter_map(number).sum()
+        };
+        let (before, start) = (sum("schedstat", ""), Instant::now());
+        std::thread::sleep(Duration::from_secs(30));
+        let cores = (sum("schedstat", "") - before) / 1e9 / start.elapsed().as_secs_f64();
+        println!(
+            "{:<52}{cores:>8.4} of a core, {:.0} MiB",
+            format!("{count} waiters"),
+            sum("smaps_rollup", "Pss:") / 1024.0
+        );
+        if count == 200 {
+            let (time, to_plain) = ratio();
+            println!(
+                "{:<52}{:>8.2} ({:.2} by ratios to plain runc)",
+                "a start beside them, over one beside none",
+                time / alone.0,
+                to_plain / alone.1
+            );
+        }
+    }
+    waiters.iter_mut().rev().for_each(|waiter| drop(waiter.kill().and_then(|()| waiter.wait())));
+}
+
+fn usage() {
+    for count in [10_000, 100_000] {
+        let line = |n: u32| {
+            let line = serde_json::json!({
+                "version": 1, "lease": format!("{n:032}"), "owner": format!("u{}", n % 15), "holder": "train", "id": format!("{n:064}"),
+                "gpus": [format!("GPU-{n:036}")], "weight": 1_000_000, "wait": 0, "start": n, "end": n + 60, "ended": "exited",
+            });
+            format!("{line}\n")
+        };
+        sh("rungpuctl enforce");
+        write("/var/lib/rungpu/history", String::from_iter((0..count).map(line)));
+        let cost = sh("/usr/bin/time -f '%e s, %M KiB' rungpuctl usage 2>&1 >/dev/null");
+        println!("{:<52}{cost:>18}", format!("usage over {count} jobs"));
+    }
 }
 
 fn hand_over(sim: &Sim, round: usize) -> Duration {

@@ -12,6 +12,7 @@ use crate::driver::module::PROC;
 use crate::linux::elf::{Abi, Object};
 use crate::linux::tree::{identity, split};
 use crate::linux::{ld_cache, ld_conf};
+use crate::logging::TO_USER;
 use crate::plan::{self, Compat, Image};
 use crate::request::{Capabilities, Environment};
 use crate::version::Version;
@@ -104,14 +105,20 @@ pub fn ensure_driver_is_found(rootfs: &Rootfs, image: &Image, env: &Environment)
         |dir: &PathBuf| matches!(rootfs.tree.file(dir.join("libnvidia-ml.so.1")), Ok(Some(_)));
     let (libdir, ours) =
         (dirs.first().map_or(Path::new("/usr/lib"), |dir| dir).display(), image.link_dir.display());
+    if can_tell
+        || searched.any(|dir| Path::new(dir) == image.link_dir)
+        || dirs.iter().any(has_driver)
+    {
+        return Ok(());
+    }
     ensure!(
-        can_tell
-            || searched.any(|dir| Path::new(dir) == image.link_dir)
-            || dirs.iter().any(has_driver),
+        dirs.is_empty() && image.musl_path.is_none(),
         "the container's programs would not find the driver, because {libdir} and {settings} are \
          both on volumes, which rungpu does not change; drop the volume on /usr or on /etc, or add \
          {ours} to LD_LIBRARY_PATH"
     );
+    // It has no loader that we know, so it may have its own way to the driver.
+    log::warn!(target: TO_USER, "the image has no room for the driver, so that is only in {ours}");
     Ok(())
 }
 

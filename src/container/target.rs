@@ -56,10 +56,11 @@ impl<'a> Target<'a> {
     /// A container in whose mount namespace we were started, before its `pivot_root`.
     pub fn current_namespace(container: &'a Container) -> Result<Self> {
         let rootfs = Rootfs::open(container)?;
-        // On the host, nothing would be mounted on the root's /proc.
+        let mounts = |pid: &str| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+        // On the host, nothing would be mounted on the root's /proc, unless it is used as a chroot.
         ensure!(
-            rootfs.in_procfs("/proc".as_ref())?.is_some(),
-            "the container's /proc is not mounted: this must run in its mount namespace, as a \
+            rootfs.in_procfs("/proc".as_ref())?.is_some() && mounts("self") != mounts("1"),
+            "this is not a container with its /proc mounted: this must run in its mount namespace, as a \
              createContainer hook does, or be given --pid"
         );
         Ok(Self { rootfs, container, process: None, cgroup: None, takes_nodes: true })

@@ -154,7 +154,11 @@ fn warn_of_shortfalls(Resolved { requested, host, .. }: &Resolved, want: &Want) 
         host.warn_of_missing();
     }
     let (wait, max_wait) = (requested.request.claim.wait, requested.config.allocator.max_wait);
-    if requested.caller.waiting.is_capped && wait.is_some_and(|wait| wait.0 > max_wait) {
+    // After a short wait, the refusal says the same soon enough.
+    if requested.caller.waiting.is_capped
+        && max_wait.as_secs() > 0
+        && wait.is_some_and(|wait| wait.0 > max_wait)
+    {
         log::warn!(
             target: TO_USER,
             "under an engine a start waits {} at most (max-wait), whatever RUNGPU_WAIT says; to \

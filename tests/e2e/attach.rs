@@ -143,14 +143,11 @@ fn a_container_that_we_did_not_start_gets_the_driver_too() {
 fn detach_refuses_while_a_process_has_the_gpu_open_unless_it_is_forced() {
     Host::with_minors(&[0]).run(|sim| {
         // No driver answers for the simulated GPUs, so this one's node leads to one that does.
-        sh("sed 's/^120 nvidia/1 nvidia/; /^  1 mem/d' /proc/devices >/run/devices; cat /run/devices >/run/sim/devices");
-        sim.host.gpus[0].minor = 8;
-        let devices = sh("cat /run/sim/devices");
-        sim.change(|_| {});
-        write("/run/sim/devices", devices + "\n");
-        let container = sim.bundle().gpus("0").start(Way::Shim, "sleep 601 </dev/nvidia8 & touch /ready; exec sleep 600").unwrap();
-        wait_until("it is open", || container.exec("ps").contains("sleep 601"));
-        run(&mut command(&format!("rungpuctl detach {}", container.id()))).refusal(&["(sleep) has the GPU open", "--force"]);
+        sim.change(|host| host.gpus[0].minor = 8);
+        sh("sed 's/^120 nvidia/1 nvidia/; /^  1 mem/d' /proc/devices >/run/devices; cat /run/devices >/proc/devices");
+        let container = sim.bundle().gpus("0").start(Way::Shim, "sleep 601 </dev/nvidia8  & exec sleep 600").unwrap();
+        wait_until("it is open", || container.exec("ls -l /proc/*/fd/0 2>&1 || true").contains("nvidia8"));
+run(&mut command(&format!("rungpuctl detach {}", container.id()))).refusal(&["(sleep) has the GPU open", "--force"]);
         assert_eq!((container.exec("probe open /dev/nvidia8"), sim.states()), ("open".into(), "held".into()));
         sh(&format!("rungpuctl detach --force {}", container.id()));
         assert!(!container.exec("ps; ls /dev").contains("601"));

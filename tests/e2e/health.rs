@@ -87,7 +87,7 @@ fn a_gpu_that_is_lost_without_a_trace_shows_its_holder_and_goes_to_no_count() {
             let holder = sim.bundle().gpus("0").sleeper(Way::Shim);
             sim.change(|host| host.gpus[0].health = health);
             let row = sh("rungpuctl status | sed -n 2p | tr -s ' ' | cut -d' ' -f1-7");
-            assert_eq!(row, "0 - - lost c0 root shared");
+            assert_eq!(row, "0 - - - lost c0 unknown");
             assert_eq!(sim.status()["lost_gpus"][0]["holders"][0]["name"], "c0");
             let (metrics, uuid) = (sh("rungpuctl status --prometheus"), sim.uuid(0));
             for series in [

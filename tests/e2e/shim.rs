@@ -156,14 +156,14 @@ fn installed_as_runc_it_finds_the_real_one() {
 }
 
 #[test]
-fn a_gpu_container_is_not_restored() {
+fn a_gpu_container_is_not_restored_from_anothers_checkpoint() {
     Host::with_gpus(1).run(|sim| {
         write("/run/runtime", "#!/bin/sh\necho \"$@\"\n");
         sh("chmod 755 /run/runtime");
         sim.config("runtimes = ['/run/runtime']");
         assert_eq!(run(&mut sim.bundle().call(Way::Shim, "restore -d")).success(), "restore -d c0");
         run(&mut sim.bundle().gpus("0").call(Way::Shim, "restore"))
-            .refusal(&["cannot be restored"]);
+            .refusal(&["was not made through rungpu"]);
     });
 }
 

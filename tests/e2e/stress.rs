@@ -9,7 +9,7 @@ use std::time::Duration;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use crate::sim::{Bundle, Cgroups, Host, Way, finish, run, sh, spawn, wait_until};
+use crate::sim::{Bundle, Cgroups, Host, Way, command, finish, run, sh, spawn, wait_until};
 
 const GPUS: u32 = 8;
 const AT_A_TIME: usize = 32;
@@ -22,8 +22,6 @@ struct Tally {
 
 #[test]
 fn no_gpu_is_granted_twice_or_leaked_and_nobody_is_refused() {
-    let setting =
-        |name, default| std::env::var(name).map_or(default, |value: String| value.parse().unwrap());
     let (total, seed) =
         (setting("RUNGPU_STRESS_CONTAINERS", 160u32), setting("RUNGPU_STRESS_SEED", 1));
     for (round, cgroups) in (0..).zip([Cgroups::V1, Cgroups::V2]) {
@@ -114,4 +112,106 @@ fn one_container(bundle: Bundle, mut random: TestRng, tally: &Tally) {
         assert_eq!(finish(child).success(), count.to_string(), "{}", bundle.id);
         tally.finished.fetch_add(1, Ordering::Relaxed);
     }
+}
+
+/// Calls `work` for each of a share of the containers, from `threads` threads.
+fn in_parallel(
+    threads: usize,
+    divisor: u32,
+    work: impl Fn(usize, u32, &mut dyn FnMut(u32) -> u32) + Sync,
+) {
+    let (total, next) = (setting("RUNGPU_STRESS_CONTAINERS", 160) / divisor, &AtomicU32::new(0));
+    let one_thread = |thread| {
+        while let number = next.fetch_add(1, Ordering::Relaxed)
+            && number < total
+        {
+            let seed = [setting("RUNGPU_STRESS_SEED", 1), number, 0, 0, 0, 0, 0, 0]
+                .map(u32::to_le_bytes)
+                .concat();
+            let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
+            work(thread, number, &mut |limit| random.next_u32() % limit);
+        }
+    };
+    std::thread::scope(|scope| {
+        (0..threads).for_each(|thread| drop(scope.spawn(move || one_thread(thread))))
+    });
+}
+
+/// Runs a command, and kills it after this many microseconds unless it has ended.
+fn killed_after(line: &str, microseconds: u32) {
+    let mut child = spawn(&mut command(line));
+    std::thread::sleep(Duration::from_micros(microseconds.into()));
+    child.kill().and_then(|()| child.wait()).unwrap();
+}
+
+#[test]
+fn no_gpu_is_overbooked_and_no_quota_exceeded_among_evictions_and_drains() {
+    Host::with_gpus(4).run(|sim| {
+        sim.config("[allocator]\nmax-wait = '1h'\norder = 'fair'\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-gpus = 2");
+        sh("mkdir /run/locks");
+        let (image, finished) = (sim.bundle().bind("/run/locks", "/locks").env("RUNGPU_WAIT=forever"), AtomicU32::new(0));
+        in_parallel(16, 2, |_, number, below| {
+            let (owner, halves, way) = (below(3), 1 + below(2), Way::BOTH[below(2) as usize]);
+            let bundle = image.twin(&format!("s{number}-")).env(&format!("RUNGPU_OWNER=u{owner}"));
+            let bundle = if halves == 1 { bundle.env("RUNGPU_MEMORY=40GiB") } else { bundle.count(1) };
+            let mut child = spawn(&mut bundle.run_command(way, &format!("exec probe halves u{owner} {halves}")));
+            let (fate, gpu) = (below(8), 1 + below(3));
+            std::thread::sleep(Duration::from_millis(below(300).into()));
+            match fate {
+                0 => child.kill().unwrap(),
+                1 => killed_after(&format!("rungpuctl evict {}", bundle.id), below(100_000)),
+                2 => killed_after(&format!("rungpuctl drain {gpu}"), below(100_000)),
+                3 => killed_after(&format!("rungpuctl resume {gpu}"), below(100_000)),
+                4 => killed_after("rungpuctl enforce", below(100_000)),
+                _ => {}
+            }
+            let has_succeeded = child.wait().unwrap().success();
+            drop(run(&mut bundle.call(way, "delete --force")));
+            assert!(has_succeeded || fate < 2, "{}: {:?}", bundle.id, finish(child));
+            finished.fetch_add(has_succeeded.into(), Ordering::Relaxed);
+        });
+        assert_eq!(sh("ls /run/locks | grep shared || true"), "", "containers found no room");
+        wait_until("no lease is left", || sim.column("leases", "name").is_empty());
+        assert_eq!(sh("rungpuctl resume all >/dev/null; ls -A /run/rungpu/leases"), "lock");
+        let recorded = sh("rungpuctl history --csv | grep -v failed-to-start | cut -d, -f2 | sort | uniq -c | awk '$1 == 1' | wc -l");
+        assert!(recorded.parse::<u32>().unwrap() > finished.into_inner(), "the history has {recorded} jobs once");
+    });
+}
+
+#[test]
+fn no_gpu_is_reachable_without_a_lease_when_attach_and_detach_are_killed() {
+    for cgroups in [Cgroups::V1, Cgroups::V2] {
+        Host::with_minors(&[0, 1, 2, 3]).cgroups(cgroups).run(|sim| {
+            let (containers, seen) =
+                ([(); 3].map(|()| sim.bundle().gpus("none").sleeper(Way::Shim)), AtomicU32::new(0));
+            in_parallel(containers.len(), 4, |thread, _, below| {
+                let (container, verb) =
+                    (&containers[thread], ["attach --wait 0", "detach"][below(2) as usize]);
+                let longest = [10_000, 40_000, 400_000][below(3) as usize];
+                killed_after(&format!("rungpuctl {verb} {}", container.id()), below(longest));
+                let reachable = container.exec("gpus");
+                let status: serde_json::Value =
+                    serde_json::from_str(&sh("rungpuctl status --json")).unwrap();
+                for gpu in reachable.split(',').filter_map(|gpu| gpu.parse::<usize>().ok()) {
+                    let holders = status["gpus"][gpu]["holders"].as_array().unwrap();
+                    assert!(
+                        !holders.is_empty()
+                            && holders.iter().all(|holder| holder["name"] == container.id()),
+                        "{gpu}: {holders:?}"
+                    );
+                    seen.fetch_add(1, Ordering::Relaxed);
+                }
+            });
+            assert!(seen.into_inner() > 0, "no attach got far enough");
+            for container in &containers {
+                sh(&format!("rungpuctl detach {}", container.id()));
+                assert_eq!(container.exec("gpus"), "none");
+            }
+            assert_eq!(sim.states(), "free free free free");
+        });
+    }
+}
+
+fn setting(name: &str, default: u32) -> u32 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }

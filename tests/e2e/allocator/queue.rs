@@ -94,7 +94,9 @@ fn someone_at_a_terminal_sees_what_they_wait_for() {
             let screen =
                 run(terminal.arg(format!("{runtime} run mine")).current_dir(&bundle.dir)).stdout;
             assert!(
-                screen.contains("rungpu: waiting for 1 GPU: 0-1 are held by c0\r\n"),
+                screen.contains(
+                    "rungpu: waiting for 1 GPU: 0-1 are held by c0 (place 1 in the queue)\r\n"
+                ),
                 "{screen}"
             );
         }

@@ -105,7 +105,9 @@ fn a_container_joins_the_lease_and_both_must_end() {
             sh(&format!("kill {}", child.id()));
             child.wait().unwrap();
             at_once(sim, 1).refused(way, &["1-2 by c"]);
-            joining().refused(way, &["no `rungpuctl run` holds that"]);
+            joining().env("RUNGPU_WAIT=0").refused(way, &["2 GPUs requested, 0 free"]);
+            let stale = sim.bundle().env(&format!("RUNGPU_LEASE={}", "0f".repeat(16)));
+            stale.refused(way, &["no `rungpuctl run` holds that"]);
             drop(container);
             assert_eq!(sim.states(), "held free free");
         }
@@ -123,7 +125,7 @@ fn it_queues_beyond_max_wait_and_says_so() {
         let outcome = finish(waiter);
         assert_eq!(
             [outcome.stdout, outcome.stderr],
-            ["started", "rungpu: waiting for 1 GPU: 0 is held by c0"]
+            ["started", "rungpu: waiting for 1 GPU: 0 is held by c0 (place 1 in the queue)"]
         );
     });
 }

@@ -37,7 +37,9 @@ GPU 3 is kept for the waiter c2.";
             "hold": "exclusive", "state": "running", "since": null, "count": 1,
             "uuids": [sim.uuid(0)], "record": holder["record"],
         });
-        assert_eq!(holder, expected);
+        for (key, value) in expected.as_object().unwrap() {
+            assert_eq!(&holder[key], value, "{key}");
+        }
         waiter.kill().and_then(|()| waiter.wait()).unwrap();
     });
 }
@@ -75,7 +77,9 @@ fn it_shows_the_hooks_recent_failures_which_crun_discards() {
         assert!(!sim.bundle().gpus("5").runtime("crun").run(Way::Hook, "true").ok);
         let status = sh("rungpuctl status | tail -2 | tr -s ' ' | sed -E 's/ [0-9]+s / /'");
         assert!(
-            status.starts_with("FAILED AGO ERROR\nc0 NVIDIA_VISIBLE_DEVICES names GPU 5"),
+            status.starts_with(
+                "FAILED OWNER AGO ERROR\nc0 unknown NVIDIA_VISIBLE_DEVICES names GPU 5"
+            ),
             "{status}"
         );
     });

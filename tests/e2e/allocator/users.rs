@@ -21,7 +21,8 @@ fn rootless_and_rootful_containers_share_one_ledger() {
         let containers = Way::BOTH.map(rootless);
         let nodes = containers.each_ref().map(|container| container.exec("echo /dev/nvidia[0-9]"));
         assert_eq!(nodes, ["/dev/nvidia1", "/dev/nvidia2"]);
-        at_once(sim, 1).refused(Way::Hook, &["0 is held by c0, 1 by c1, 2 by c2"]);
+        at_once(sim, 1)
+            .refused(Way::Hook, &["GPU 0: unknown, 1 job (c0); GPUs 1-2: ", "2 jobs (c1, c2)"]);
         assert_eq!(sim.status()["gpus"][2]["holders"][0]["uid"], 1000);
         drop(containers);
         assert_eq!(sim.states(), "held free free");

@@ -102,12 +102,41 @@ static const char *load(const char *name, int want_path)
     return identity ? identity : "loaded";
 }
 
+/* Takes `need` of the `total` locks that have this name, or leaves a file. */
+static void take_slots(const char *name, unsigned total, unsigned need)
+{
+    char path[96];
+    /* A lock that was passed over may have become free. */
+    for (unsigned turn = 0; need && turn < 3 * total; turn++) {
+        snprintf(path, sizeof path, "/locks/%s.%u", name, turn % total);
+        need -= flock(open(path, O_RDWR | O_CREAT, 0600), LOCK_EX | LOCK_NB) == 0;
+    }
+    snprintf(path, sizeof path, "/locks/shared-%s", name);
+    if (need)
+        close(creat(path, 0600));
+}
+
+/* Takes that many of the two halves of its GPU, and of the four that its owner's quota has. */
+static int halves(const char *owner, unsigned need)
+{
+    for (unsigned minor = 0; minor < 32; minor++) {
+        char path[32];
+        snprintf(path, sizeof path, "/dev/nvidia%u", minor);
+        if (strcmp(try_open(path), "allowed") == 0)
+            take_slots(path + strlen("/dev/"), 2, need);
+    }
+    take_slots(owner, 4, need);
+    return usleep(60000);
+}
+
 int main(int argc, char **argv)
 {
     if (argc < 3)
         return 2;
     if (strcmp(argv[1], "gpus") == 0)
         return gpus((unsigned)strtoul(argv[2], NULL, 10));
+    if (strcmp(argv[1], "halves") == 0 && argc == 4)
+        return halves(argv[2], (unsigned)strtoul(argv[3], NULL, 10));
     if (strcmp(argv[1], "hold") == 0 && argc == 4) {
         int mode = strcmp(argv[2], "exclusive") == 0 ? LOCK_EX : strcmp(argv[2], "shared") == 0 ? LOCK_SH : 0;
         return hold(mode, (unsigned)strtoul(argv[3], NULL, 10));
