@@ -14,6 +14,9 @@ systemctl() {
     [ "$2" = docker ] || return 0
     kill -HUP $(cat /run/docker.pid)
     until docker info | grep -q rungpu; do sleep 0.1; done
+    if grep -q '"default-runtime": *"rungpu"' /etc/docker/daemon.json; then
+        until docker info | grep -q "Default Runtime: rungpu"; do sleep 0.1; done
+    fi
 }
 cd /run/sim/bundles/mine
 "#;
@@ -34,8 +37,8 @@ fn each_page_runs_from_top_to_bottom() {
         let _daemon = engines::dockerd();
         sh(&format!("docker tag {IMAGE} debian; podman tag {IMAGE} debian"));
         write("/usr/local/bin/python", "#!/bin/sh\necho training on $CUDA_VISIBLE_DEVICES");
-        sh("chmod 755 /usr/local/bin/python; mkdir -p /usr/local/share/rungpu /etc/tmpfiles.d; \
-            cp configs/* /usr/local/share/rungpu");
+        sh("chmod 755 /usr/local/bin/python; mkdir -p /usr/share/rungpu; \
+            cp configs/* /usr/share/rungpu");
         sim.bundle()
             .twin("mine")
             .gpus("7")
