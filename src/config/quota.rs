@@ -85,6 +85,11 @@ fn owners<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
 
 fn gpus<'de, D: Deserializer<'de>>(from: D) -> Result<Option<u64>, D::Error> {
     match f64::deserialize(from) {
+        #[expect(
+            clippy::cast_possible_truncation,
+            clippy::cast_sign_loss,
+            reason = "it is in range"
+        )]
         Ok(gpus) if (0.0..=1e6).contains(&gpus) => Ok(Some((gpus * WHOLE as f64).round() as u64)),
         _ => Err(D::Error::custom("max-gpus is a number from 0 up, such as 2 or 0.5")),
     }

@@ -243,9 +243,7 @@ impl<'a> Want<'a> {
         let smallest = devices.iter().filter_map(Device::memory).min().filter(|size| *size > 0);
         match self.share.zip(smallest) {
             _ if self.only_watches => 0,
-            Some((share, size)) => {
-                (u128::from(share.min(size)) * u128::from(WHOLE) / u128::from(size)) as u64
-            }
+            Some((share, size)) => share.min(size).saturating_mul(WHOLE) / size,
             None => WHOLE,
         }
     }

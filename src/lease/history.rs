@@ -96,7 +96,7 @@ pub fn collect(ledger: &Ledger) -> Result<()> {
 /// Without the timer nothing else would keep `/run` from filling up. One start in 256 counts the
 /// records, and collects them if there are thousands.
 pub(super) fn collect_if_overdue(ledger: &Ledger, token: Token) {
-    if token.0 % 256 == 0
+    if token.0.is_multiple_of(256)
         && user::is_admin()
         && fs::read_dir(ENDED_DIR).is_ok_and(|mut dir| dir.nth(4096).is_some())
         && let Err(error) = collect(ledger)

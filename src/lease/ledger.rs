@@ -110,7 +110,7 @@ impl Ledger {
     }
 
     /// The lock keeps requests from deciding at once and then having to try again. Safety does not
-    /// rest on it (see `ticket.rs`), so whoever sits on it only makes others wait this long.
+    /// rest on it (see `ticket/`), so whoever sits on it only makes others wait this long.
     pub(super) fn lock(&self) -> Option<File> {
         let lock = open_lock(&Path::new(DIR).join("lock"), OFlags::empty()).ok()?;
         file::lock_within(&lock, LOCK_PATIENCE).ok()?.then_some(lock)

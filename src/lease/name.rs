@@ -126,8 +126,8 @@ impl Name {
         self.tag().is_some_and(|tag| tag & 1 == 1)
     }
 
-    fn tag(&self) -> Option<u32> {
-        (self.token.0 >> 104 == TAGGED).then_some((self.token.0 >> 72) as u32)
+    fn tag(&self) -> Option<u128> {
+        (self.token.0 >> 104 == TAGGED).then_some(self.token.0 >> 72)
     }
 
     pub fn reserves_same_bundle(&self, other: &Self) -> bool {
@@ -138,7 +138,7 @@ impl Name {
 }
 
 pub fn new_token(owner: &Owner, is_share: bool) -> io::Result<Token> {
-    let tag = (SipHasher13::new().hash(owner.key().as_bytes()) as u32) << 1 | u32::from(is_share);
+    let tag = (SipHasher13::new().hash(owner.key().as_bytes()) >> 33) << 1 | u64::from(is_share);
     Ok(Token(TAGGED << 104 | u128::from(tag) << 72 | file::random()? >> 56))
 }
 

@@ -207,7 +207,7 @@ pub(super) fn others(
 /// Removes a few dead records, since nobody else would ever look at those of shared holders.
 /// Tokens are random, so the ones nearest to ours are a fair sample.
 pub(super) fn sweep(ledger: &Ledger, mut names: Vec<Name>, own: Token) {
-    names.sort_by_key(|name| (name.token.0 as u64).wrapping_sub(own.0 as u64).wrapping_sub(1));
+    names.sort_by_key(|name| name.token.0.wrapping_sub(own.0).wrapping_sub(1) << 64);
     names.into_iter().take(SWEPT_PER_GRANT).for_each(|name| drop(examine(ledger, name)));
 }
 

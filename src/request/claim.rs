@@ -135,6 +135,7 @@ pub fn parse_count(text: &str) -> Result<usize> {
 }
 
 /// `20GiB`, `1.5G` or `512MiB`. As in a requirement, `GB` means GiB.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]
 pub fn parse_memory(text: &str) -> Result<u64> {
     let text = text.trim().to_ascii_lowercase();
     let (number, unit) =

@@ -24,10 +24,7 @@ fn add_users() {
 
 /// The words that run a command as one of them.
 fn by(name: &str) -> String {
-    as_user(
-        3001 + ["ann", "bob", "cy"].iter().position(|its| *its == name).unwrap() as u32,
-        Some(2999),
-    )
+    as_user((3001..).zip(["ann", "bob", "cy"]).find(|user| user.1 == name).unwrap().0, Some(2999))
 }
 
 /// A container of a declared owner, which does not wait.

@@ -26,7 +26,7 @@ fn shares_are_packed_never_overbooked_and_keep_other_holders_out() {
         assert_eq!(sim.status()["owners"][0]["gpus"], 1.375);
 
         set_use(sim, 0, 97, 60_000);
-        let pid = held[0].pid() as u32;
+        let pid = held[0].pid().try_into().unwrap();
         sim.change(|host| host.gpus[0].process = Some(pid));
         let status = sh("rungpuctl status");
         assert!(

@@ -5,20 +5,21 @@
 //! that overlap in time, at least one sees the other. So a GPU is never granted twice, even if
 //! someone's turn with the lock outlasts the patience of the rest.
 
+mod waiting;
+
 use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use rustix::process::{Pid, getppid};
 
-use super::decide::{Cause, Decision, Obstacle, Policy, Snapshot, Want, decide};
+use super::decide::{Decision, Policy, Snapshot, Want, decide};
 use super::ledger::{DIR, Ledger};
-use super::life::State;
 use super::name::{self, Name, Phase};
 use super::party::{Party, Unit};
 use super::record::Record;
-use super::refusal::{self, Refusal};
-use super::sleep::{self, Bell};
+use super::refusal::Refusal;
+use super::sleep::Bell;
 use super::survey::{self, Depth, Entry};
 use super::{Holder, Lease, history};
 use crate::config::Order;
@@ -26,14 +27,8 @@ use crate::gpu::Device;
 use crate::linux::sys::since_boot;
 use crate::logging;
 use crate::request::{Hold, Token};
-use crate::text::OneLine;
+use waiting::LOOK_EVERY;
 
-/// How often the first waiter for some GPUs looks at the ledger, the host and the config, even if
-/// nothing has woken it.
-const LOOK_EVERY: Duration = Duration::from_secs(2);
-/// One that is behind another waiter looks less often the longer the queue is, so that the work of
-/// all of them together grows no faster than the queue.
-const LOOK_PER_RECORD: Duration = Duration::from_millis(300);
 /// The time between a shim and its hook is the runtime's: a fraction of a second.
 const BUNDLE_WAIT: Duration = Duration::from_secs(30);
 
@@ -207,123 +202,6 @@ impl Ticket {
             );
         }
         Ok(Some((devices, Some(Lease { ledger: ledger.clone(), name, record }))))
-    }
-
-    /// Joins the queue, or keeps the place and changes what it waits for.
-    fn enqueue(&mut self, name: &Name, party: Party, want: &Want, policy: &Policy) -> Result<()> {
-        let is_current = |(old, then): &(Name, Party)| {
-            old == name
-                && (&then.units, then.standing, then.max_gpus)
-                    == (&party.units, party.standing, party.max_gpus)
-        };
-        if !self.ledger.is_writable() || self.queued.as_ref().is_some_and(is_current) {
-            return Ok(());
-        }
-        let mut record = Record::new(&self.holder, want, &want.open(policy));
-        record.since -= since_boot().saturating_sub(self.arrival).as_secs();
-        (record.count, record.terms_mut().max_gpus) = (want.number(policy), policy.max_gpus);
-        self.leave_queue();
-        self.ledger.write(name, &record)?;
-        (self.queued, self.bell) = (Some((name.clone(), party)), Bell::hang(self.token));
-        Ok(())
-    }
-
-    fn leave_queue(&mut self) {
-        // The record goes first, so that those whom the bell wakes no longer find it.
-        self.queued.take().inspect(|(name, _)| self.ledger.remove(name));
-        self.bell = None;
-    }
-
-    /// Says what we wait for, whenever that has changed.
-    fn tell(
-        &mut self,
-        want: &Want,
-        policy: &Policy,
-        obstacle: &Obstacle,
-        seen: &[Entry],
-        names: &[Name],
-        own: &Name,
-    ) -> Result<()> {
-        // The decision needed only some of the holders and waiters, and a person wants them all.
-        let party = want.party(policy, (0, self.token));
-        let unseen = names.iter().filter(|name| {
-            !name.is_waiting()
-                && name.may_conflict(own)
-                && seen.iter().all(|entry| entry.name != **name)
-        });
-        let unseen =
-            Vec::from_iter(unseen.filter_map(|name| survey::examine(&self.ledger, name.clone())));
-        let named = seen.iter().filter(|entry| obstacle.jobs.contains(&entry.job()));
-        let more = unseen.iter().filter(|entry| {
-            obstacle.cause == Cause::Taken && entry.party().is_in_the_way_of(&party)
-        });
-        let earlier = names
-            .iter()
-            .filter(|name| name.is_waiting() && survey::place(name) < survey::place(own));
-        let place = if policy.order == Order::Fair { obstacle.place } else { earlier.count() + 1 };
-        let notice = refusal::notice(
-            want,
-            policy,
-            obstacle.cause,
-            &Vec::from_iter(more.chain(named)),
-            place,
-        );
-        if notice != self.last_told {
-            (self.waiting.tell)(&format!("rungpu: {}\n", OneLine(&notice)));
-            self.last_told = notice;
-        }
-        Ok(())
-    }
-
-    fn sleep(
-        &mut self,
-        obstacle: &Obstacle,
-        others: &[Entry],
-        is_reordered: bool,
-        records: usize,
-        limit: Duration,
-    ) -> Result<()> {
-        let in_the_way =
-            |job: &Token| Vec::from_iter(others.iter().filter(|entry| entry.job() == *job));
-        let in_the_way = Vec::from_iter(obstacle.jobs.iter().flat_map(in_the_way));
-        let waiters = Vec::from_iter(in_the_way.iter().copied().filter(|entry| entry.is_waiting()));
-        // A holder's end can move a waiter to the front without its knowing.
-        if let Some(first) = waiters.first().filter(|_| is_reordered && !self.was_rung) {
-            Bell::ring(first.token());
-        }
-        let own = self.queued.as_ref().map(|(_, party)| party);
-        let keeps_everything = |entry: &&&Entry| {
-            let other = entry.party();
-            obstacle.cause != Cause::Taken
-                || own.is_some_and(|own| own.units.iter().all(|unit| other.blocks(own, unit)))
-        };
-        let (watched, period) = match waiters.iter().rfind(keeps_everything) {
-            Some(&ahead) => (vec![ahead], LOOK_EVERY.max(LOOK_PER_RECORD * records as u32)),
-            None => (in_the_way, LOOK_EVERY),
-        };
-        let parent = self
-            .parent
-            .filter(|_| self.waiting.ends_with_parent)
-            .map(|pid| pid.as_raw_pid().unsigned_abs());
-        let pids = Vec::from_iter(parent.into_iter().chain(self.holder.life.pid()));
-        let is_someone_else = self.holder.life.pid() != Some(std::process::id());
-        let go_on = || {
-            let is_orphan = self.waiting.ends_with_parent && getppid() != self.parent;
-            ensure!(!is_orphan, "gave up waiting for GPUs: the caller is gone");
-            let has_ended =
-                is_someone_else && matches!(self.holder.life.state(), None | Some(State::Ending));
-            ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
-            Ok(())
-        };
-        self.was_rung = sleep::sleep(
-            &self.ledger,
-            &watched,
-            self.bell.as_ref(),
-            &pids,
-            limit.min(period),
-            go_on,
-        )?;
-        Ok(())
     }
 }
 
