@@ -36,7 +36,10 @@ pub fn main(usual: Reading) -> Result<Infallible> {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let call = &Call::scan(&args);
     logging::init(call.log.clone(), false);
-    let config = Loaded::read();
+    let mut config = Loaded::read();
+    if super::nvidia::called_as().ends_with(".cdi") {
+        config.expect_cdi_mode();
+    }
     let runtime = match env::args_os().next().and_then(|program| runtime::named_by(&program)) {
         Some(named) => runtime::find(&[named])?,
         None => runtime::find(&config.lenient().runtimes)?,

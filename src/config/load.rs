@@ -114,6 +114,22 @@ impl Loaded {
         self
     }
 
+    /// For `nvidia-container-runtime.cdi`. Our hook has another name, and would not know the mode.
+    pub fn expect_cdi_mode(&mut self) {
+        let is_other = |kind: &toml::Value| kind.as_str() != Some(nvidia::CDI_KIND);
+        if let Some(path) = self
+            .nvidia_path
+            .clone()
+            .filter(|_| self.nvidia.default_kind.as_ref().is_some_and(is_other))
+        {
+            let message = format!(
+                "{} sets default-kind, which counts only with mode = \"cdi\"; set that too",
+                path.display()
+            );
+            self.error.get_or_insert((path, message));
+        }
+    }
+
     /// What is enough to pass a call on, and to tell whether a container wants a GPU.
     pub fn lenient(&self) -> &Config {
         &self.config

@@ -43,8 +43,8 @@ pub struct Translation {
     /// Keys that are set, and that we cannot honour.
     pub dropped: Vec<String>,
     is_cdi_mode: bool,
-    /// It counts only in that mode.
-    default_kind: Option<Value>,
+    /// It is taken out in that mode, in which alone it counts.
+    pub default_kind: Option<Value>,
 }
 
 pub fn path() -> PathBuf {

@@ -24,6 +24,7 @@ use super::name::{Name, Phase};
 use super::owner::Owner;
 use super::record::Record;
 use super::{state_dir, survey};
+use crate::linux::sys::since_boot;
 use crate::linux::sys::unix_time;
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
@@ -172,7 +173,13 @@ fn unwritten(ledger: &Ledger) -> Result<Unwritten> {
         running.iter().filter(|entry| entry.record.is_err()).map(|entry| entry.token().to_string()),
     );
     for line in lines(&path("open")).into_iter().flatten() {
-        let ended = if damaged.contains(&line.lease) { Ending::Running } else { Ending::Reboot };
+        // An ordinary user cannot move root's records, and so does not find those that have just ended.
+        let is_just_over = !user::is_admin() && line.end + since_boot().as_secs() >= unix_time();
+        let ended = match (damaged.contains(&line.lease), is_just_over) {
+            (true, _) => Ending::Running,
+            (_, true) => Ending::Exited,
+            _ => Ending::Reboot,
+        };
         jobs.entry((line.lease.clone(), line.owner.clone()))
             .or_insert((Line { ended, ..line }, Vec::new()));
     }

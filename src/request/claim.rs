@@ -232,7 +232,7 @@ impl FromStr for Token {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::parse(text).context("a lease is the 32 digits that `rungpuctl run` sets")
+        Self::parse(text).context("the token of a lease is 32 hexadecimal digits")
     }
 }
 

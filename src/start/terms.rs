@@ -94,7 +94,8 @@ pub fn holder(
     if is_unknown && config.allocator.require_owner && !request.devices.is_none() {
         bail!(
             "this host wants to know whose job this is (require-owner in rungpu's config); set \
-             {OWNER}=NAME, add the label rungpu.owner=NAME, or start it through `rungpuctl run`"
+             {OWNER}=NAME, add the label rungpu.owner=NAME, or start it through `rungpuctl run` \
+             under your own account"
         );
     }
     if let Some((time, max)) =

@@ -61,6 +61,7 @@ fn a_members_job_is_charged_to_them_once_and_a_reboot_closes_open_jobs() {
         // As if the first had been killed before it removed the records.
         sh("rungpuctl enforce; cp -a /run/kept/. /run/rungpu/ended; rungpuctl enforce");
         drop(open);
+        assert!(!sh(&format!("{} rungpuctl history", by("cy"))).contains("reboot"));
         sh("rm -r /run/rungpu; rungpuctl warm; rungpuctl enforce");
         assert_eq!(endings(), ["bob mine exited", "cy c0 reboot"]);
     });
