@@ -3,8 +3,7 @@
 mod common;
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
-use std::process::{Child, ExitCode};
+use std::process::{Child, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use common::sim::{Host, Sim, Way, command, sh, spawn, wait_until, write};
@@ -33,7 +32,7 @@ fn main() -> ExitCode {
         let sharers: Vec<_> = (0..100).map(sharing).collect();
         report("grant of a count, 100 live leases", grant(sim, "RUNGPU_COUNT=2"));
         report("grant of a shared GPU, 100 live leases", grant(sim, "NVIDIA_VISIBLE_DEVICES=0"));
-        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 4");
+        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 8");
         report("grant of a count, 100 live leases, quotas", grant(sim, "RUNGPU_COUNT=2"));
         sim.config("");
         drop(sharers);

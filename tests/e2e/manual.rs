@@ -53,6 +53,7 @@ fn each_page_runs_from_top_to_bottom() {
         ] {
             let output = sh(&format!("{PRELUDE}{}", commands(page)));
             assert!(output.contains(expected), "{page}:\n{output}");
+            sh("docker ps --quiet | xargs -r docker rm --force");
         }
     });
 }

@@ -86,7 +86,7 @@ pub fn build(root: &Path, libc: &Libc) {
 fn add_tools(root: &Path, probe: &Path) {
     copy(probe, root.join("bin/probe"));
     copy("/bin/busybox", root.join("bin/busybox"));
-    link(root.join("bin/sh"), "busybox");
+    ["bin/sh", "bin/sleep"].iter().for_each(|name| link(root.join(name), "busybox"));
     write(root.join("bin/gpus"), format!("#!/bin/sh\nexec probe gpus {}\n", majors::NVIDIA));
     rustix::fs::chmod(root.join("bin/gpus"), 0o755.into()).unwrap();
 }
