@@ -140,7 +140,7 @@ impl Ledger {
 
     /// A record and its owner, or `None` if it has been removed meanwhile.
     pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
-        if name.unknown.is_some() {
+        if !name.is_understood {
             return Some((0, Err(anyhow!("its name is not one that this rungpu understands"))));
         }
         let node = match Node::child_of(self.dir.as_deref()?, name.to_string()) {

@@ -160,7 +160,7 @@ impl Lease {
     /// Binds the lease to another life. The old record goes only once the new one is there.
     pub fn pass_to(&mut self, life: Life) -> Result<()> {
         let old = self.name.clone();
-        self.name.phase = old.phase.next();
+        self.name = Name::new(old.token, old.hold, old.phase.next(), &self.record.units);
         self.record.life = life;
         self.ledger.write(&self.name, &self.record)?;
         self.ledger.remove(&old);

@@ -32,8 +32,9 @@ pub struct Name {
     /// The GPUs that it holds all or part of, or waits for. They are known by their device
     /// minors, since those are what a cgroup allows.
     pub minors: Vec<u32>,
-    /// The file's name, if it begins with a token but is otherwise not of our format.
-    pub unknown: Option<String>,
+    /// It is not if it begins with a token, but is otherwise not of our format.
+    pub is_understood: bool,
+    text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,7 +68,14 @@ impl Name {
         let mut minors = Vec::from_iter(units.iter().map(|unit| unit.minor));
         minors.sort_unstable();
         minors.dedup();
-        Self { token, phase, hold, minors, unknown: None }
+        let (word, number) = match phase {
+            Phase::Waiting { arrival } => ("waiting", arrival),
+            Phase::Reserved { bundle } => ("reserved", bundle),
+            Phase::Held { generation } => ("held", generation),
+        };
+        let text =
+            format!("{token}.{word}-{number}.{hold}.{}", text::ranges(minors.iter().copied()));
+        Self { token, phase, hold, minors, is_understood: true, text }
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -87,21 +95,20 @@ impl Name {
             minors.extend((text::number::<u8>(first)?..=text::number(last)?).map(u32::from));
         }
         let sound = parts.next().is_none() && minors.is_sorted_by(|a, b| a < b);
-        // We open a record by printing its name, so another spelling of it would never be found.
-        Some(Self { token, phase, hold, minors, unknown: None })
-            .filter(|name| sound && name.to_string() == text)
+        sound.then(|| Self { token, phase, hold, minors, is_understood: true, text: text.into() })
     }
 
     /// A newer release may have written this, for any GPU. So it counts as sharing them all.
     pub fn not_understood(text: &str) -> Option<Self> {
         let (token, _) = text.split_at_checked(32).filter(|(_, rest)| *rest != ENDING)?;
-        let (minors, unknown) = ((0..=255).collect(), Some(text.into()));
+
         Some(Self {
             token: Token::parse(token)?,
             phase: Phase::FIRST,
             hold: Hold::Shared,
-            minors,
-            unknown,
+            minors: (0..=255).collect(),
+            is_understood: false,
+            text: text.into(),
         })
     }
 
@@ -158,16 +165,7 @@ fn path_key(path: &Path) -> u64 {
 
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if let Some(text) = &self.unknown {
-            return f.write_str(text);
-        }
-        let (phase, number) = match self.phase {
-            Phase::Waiting { arrival } => ("waiting", arrival),
-            Phase::Reserved { bundle } => ("reserved", bundle),
-            Phase::Held { generation } => ("held", generation),
-        };
-        let minors = text::ranges(self.minors.iter().copied());
-        write!(f, "{}.{phase}-{number}.{}.{minors}", self.token, self.hold)
+        f.write_str(&self.text)
     }
 }
 
@@ -189,7 +187,9 @@ mod tests {
             text in "[0-9a-f]{32}\\.(waiting|reserved|held)-[1-9][0-9]{0,18}\\.\
                      (exclusive|shared|monitor)\\.(0|1-3)(,5|,7-8)?(,10-254)?",
         ) {
-            prop_assert_eq!(Name::parse(&text).unwrap().to_string(), text);
+            let name = Name::parse(&text).unwrap();
+            let units = Vec::from_iter(name.minors.iter().map(|&minor| Unit { minor, mig: None }));
+            prop_assert_eq!(Name::new(name.token, name.hold, name.phase, &units).to_string(), text);
         }
 
         #[test]

@@ -189,7 +189,10 @@ impl Ticket {
             std::thread::sleep(Duration::from_micros((name.token.0 % 4000) as u64));
             return Ok(None);
         }
-        survey::sweep(ledger, known, name.token);
+        // Under a quota, each owner's grants have just removed their own dead records.
+        if !has_quota {
+            survey::sweep(ledger, known, name.token);
+        }
         history::collect_if_overdue(ledger, name.token);
         log::debug!("{} gets GPUs {}, {}", record.label, Device::list(&devices), want.hold);
         log::debug!("granted in {} us", since_boot().saturating_sub(self.arrival).as_micros());
