@@ -120,21 +120,22 @@ impl Bundle {
         let added = &mut grant.added;
         added.nodes = new.iter().map(|node| node.path.clone()).collect();
         added.rules = nodes.numbers().iter().map(|number| [number.major, number.minor]).collect();
-        added.parents = [
-            self.append(DEVICES, new.iter().map(|node| device(node, container.user)))?,
-            self.append(RULES, nodes.numbers().into_iter().map(rule))?,
-            self.append(ENV, added.env.iter().map(|entry| json!(entry)))?,
-        ]
-        .concat();
+        let mut items = vec![
+            (DEVICES, listed(new.iter().map(|node| device(node, container.user)))),
+            (RULES, listed(nodes.numbers().into_iter().map(rule))),
+            (ENV, listed(added.env.iter().map(|entry| json!(entry)))),
+        ];
+        let of_specs = added.items.clone();
+        items.extend(of_specs.iter().map(|(array, item)| (array.as_str(), item.to_string())));
+        items.retain(|(_, text)| !text.is_empty());
 
-        for (array, item) in &added.items {
-            added.parents.extend(self.append(array, [item.clone()])?);
-        }
-
-        // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently. The
-        // array is made first, since the entry records that it was.
-        if self.json()?.get(PRESTART).is_none() {
-            added.parents.extend(json::insert(&mut self.text, PRESTART, 0, "")?);
+        // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently.
+        let (spec, arrays) =
+            (self.json()?, items.iter().map(|(array, _)| *array).chain([PRESTART]));
+        for path in arrays.flat_map(|array| spec.missing(array)) {
+            if added.parents.iter().all(|known| known != path) {
+                added.parents.push(path.into());
+            }
         }
         hook.env.extend((!removed.is_empty()).then(|| format!("{REMOVED}{}", json!(removed))));
         let entry = json!({
@@ -142,19 +143,8 @@ impl Bundle {
             "args": [HOOK_NAME, "prestart", GRANT_FLAG, serde_json::to_string(&grant)?],
             "env": hook.env,
         });
-        self.append(PRESTART, [entry]).map(drop)
-    }
-
-    /// Returns the paths that had to be made.
-    fn append(
-        &mut self,
-        array: &str,
-        items: impl IntoIterator<Item = Value>,
-    ) -> Result<Vec<String>> {
-        let items = Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(",");
-        let made =
-            (!items.is_empty()).then(|| json::insert(&mut self.text, array, usize::MAX, &items));
-        made.unwrap_or(Ok(Vec::new()))
+        items.push((PRESTART, entry.to_string()));
+        json::append(&mut self.text, items)
             .with_context(|| format!("cannot update {}", self.spec_path.display()))
     }
 
@@ -203,6 +193,10 @@ impl Grant {
             );
         }
     }
+}
+
+fn listed(items: impl Iterator<Item = Value>) -> String {
+    Vec::from_iter(items.map(|item| item.to_string())).join(",")
 }
 
 fn grant_of(hook: &Json) -> Option<String> {

@@ -6,6 +6,7 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::fmt;
 use std::ops::Range;
 
@@ -79,6 +80,43 @@ impl<'a> Json<'a> {
         self.key.and_then(unquote).unwrap_or_default()
     }
 
+    /// Those of `path` and its parents that do not exist, parents first.
+    pub fn missing<'p>(&self, path: &'p str) -> Vec<&'p str> {
+        let ends = path.match_indices('/').map(|(end, _)| end).chain([path.len()]);
+        ends.filter_map(|end| path.get(..end)).filter(|path| self.get(path).is_none()).collect()
+    }
+
+    /// The text that puts `item` into the array at `path`, and where in `document` that goes.
+    fn insertion(
+        &self,
+        document: &str,
+        path: &str,
+        index: usize,
+        item: &str,
+    ) -> Result<(usize, String)> {
+        let (mut here, mut item) = (path, item.to_owned());
+        let parent = loop {
+            if let Some(found) = self.get(here) {
+                break found;
+            }
+            let (above, key) = here.rsplit_once('/').unwrap_or_default();
+            item = if here == path {
+                format!("\"{key}\":[{item}]")
+            } else {
+                format!("\"{key}\":{{{item}}}")
+            };
+            here = above;
+        };
+        let (bracket, kind) = if here == path { ('[', "an array") } else { ('{', "an object") };
+        ensure!(parent.text.starts_with(bracket), "{here} is not {kind}");
+        let next = parent.children().get(index).filter(|_| here == path);
+        Ok(match (next, parent.children().last()) {
+            (Some(next), _) => (next.span(document).start, item + ","),
+            (None, Some(last)) => (last.span(document).end, format!(",{item}")),
+            (None, None) => (parent.span(document).end - parent.text.len() + 1, item),
+        })
+    }
+
     /// Where it stands in `document`, with its key.
     fn span(&self, document: &str) -> Range<usize> {
         let offset = |part: &str| part.as_ptr().addr() - document.as_ptr().addr();
@@ -86,34 +124,29 @@ impl<'a> Json<'a> {
     }
 }
 
-/// Puts `item` into the array at `path`, at `index` or else at the end. Returns the paths of the
-/// array and of its parents if they had to be made, parents first.
-pub fn insert(document: &mut String, path: &str, index: usize, item: &str) -> Result<Vec<String>> {
-    let root = Json::parse(document)?;
-    let (mut here, mut item, mut made) = (path, item.to_owned(), Vec::new());
-    let parent = loop {
-        if let Some(found) = root.get(here) {
-            break found;
-        }
-        made.insert(0, here.to_owned());
-        let (above, key) = here.rsplit_once('/').unwrap_or_default();
-        item = if here == path {
-            format!("\"{key}\":[{item}]")
-        } else {
-            format!("\"{key}\":{{{item}}}")
-        };
-        here = above;
-    };
-    let (bracket, kind) = if here == path { ('[', "an array") } else { ('{', "an object") };
-    ensure!(parent.text.starts_with(bracket), "{here} is not {kind}");
-    let next = parent.children().get(index).filter(|_| here == path);
-    let (at, text) = match (next, parent.children().last()) {
-        (Some(next), _) => (next.span(document).start, item + ","),
-        (None, Some(last)) => (last.span(document).end, format!(",{item}")),
-        (None, None) => (parent.span(document).end - parent.text.len() + 1, item),
-    };
+/// Puts `item` into the array at `path`, at `index` or else at the end. The array and its parents
+/// are made if they are missing.
+pub fn insert(document: &mut String, path: &str, index: usize, item: &str) -> Result<()> {
+    let (at, text) = Json::parse(document)?.insertion(document, path, index, item)?;
     document.insert_str(at, &text);
-    Ok(made)
+    Ok(())
+}
+
+/// Puts each item at the end of the array at its path. Parsing is most of what an edit costs, so
+/// that is done again only for items that go to the same place as an earlier one.
+pub fn append(document: &mut String, mut items: Vec<(&str, String)>) -> Result<()> {
+    while !items.is_empty() {
+        let (root, mut edits) = (Json::parse(document)?, BTreeMap::new());
+        for (path, item) in std::mem::take(&mut items) {
+            let (at, text) = root.insertion(document, path, usize::MAX, &item)?;
+            match edits.entry(at) {
+                Entry::Vacant(place) => drop(place.insert(text)),
+                Entry::Occupied(_) => items.push((path, item)),
+            }
+        }
+        edits.iter().rev().for_each(|(at, text)| document.insert_str(*at, text));
+    }
+    Ok(())
 }
 
 /// Takes out the last child of the array or object at `path` that is `chosen`, and returns its
@@ -205,13 +238,25 @@ mod tests {
         ) {
             let original = format!(" {{\"a\" : {{\"b\": [{}]}} }}\n", items.join(","));
             let mut document = original.clone();
-            prop_assert!(insert(&mut document, "/a/b", index, "7").unwrap().is_empty());
+            insert(&mut document, "/a/b", index, "7").unwrap();
             let tree: serde_json::Value = serde_json::from_str(&document).unwrap();
             let index = index.min(items.len());
             prop_assert_eq!(tree.pointer(&format!("/a/b/{index}")).unwrap(), 7);
             let removed = remove(&mut document, "/a/b", |item| item.text == "7");
             prop_assert_eq!(removed, Some((index, "7".into())));
             prop_assert_eq!(document, original);
+        }
+
+        #[test]
+        fn appending_at_once_gives_what_appending_one_by_one_does(
+            original in r#"\{("a": ?\{("b":\[1?\])?\})?\}"#,
+            paths in prop::collection::vec("/a/b|/a/c|/d/e|/f", 0..6),
+        ) {
+            let items = Vec::from_iter(paths.iter().zip(0..).map(|(path, n)| (&**path, format!("{n}"))));
+            let (mut at_once, mut one_by_one) = (original.clone(), original);
+            items.iter().for_each(|(path, item)| insert(&mut one_by_one, path, usize::MAX, item).unwrap());
+            append(&mut at_once, items).unwrap();
+            prop_assert_eq!(at_once, one_by_one);
         }
 
         #[test]
