@@ -12,6 +12,7 @@ use super::rootfs::Rootfs;
 use super::{apply, image, prepare};
 use crate::lease::{CgroupId, Life};
 use crate::linux::device_filter::{self, DeviceNumber};
+use crate::linux::tree::Node;
 use crate::linux::{mountinfo, processes, user};
 use crate::plan::{Access, Action, Plan, Step};
 use crate::request::Container;
@@ -29,28 +30,21 @@ impl<'a> Target<'a> {
     /// A container that we reach from the host, through its first process.
     pub fn process(pid: u32, container: &'a Container) -> Result<Self> {
         let process = Process::open(pid)?;
-        let rootfs = Rootfs::new(process.root(&Rootfs::path(container)?)?, container);
-        Ok(Self {
-            rootfs,
-            container,
-            cgroup: Cgroup::of(&process)?,
-            process: Some(process),
-            takes_nodes: true,
-        })
+        let root = process.root(&Rootfs::path(container)?)?;
+        Self::through(process, root, container)
     }
 
     /// A container that has long had its root, which the host may no longer show at any path.
     pub fn running(pid: u32, container: &'a Container) -> Result<Self> {
         let process =
             Process::open(pid).with_context(|| format!("process {pid} is in no container"))?;
-        let rootfs = Rootfs::new(process.own_root()?, container);
-        Ok(Self {
-            rootfs,
-            container,
-            cgroup: Cgroup::of(&process)?,
-            process: Some(process),
-            takes_nodes: true,
-        })
+        let root = process.own_root()?;
+        Self::through(process, root, container)
+    }
+
+    fn through(process: Process, root: Node, container: &'a Container) -> Result<Self> {
+        let (rootfs, cgroup) = (Rootfs::new(root, container), Cgroup::of(&process)?);
+        Ok(Self { rootfs, container, cgroup, process: Some(process), takes_nodes: true })
     }
 
     /// A container in whose mount namespace we were started, before its `pivot_root`.

@@ -40,8 +40,16 @@ impl Search {
         })
     }
 
+    /// Each start checks these. A missing name cannot appear without its directory changing, so it
+    /// is left out where that is among them, and it is still missing now that both are stamped.
     pub fn consulted(self) -> Vec<(PathBuf, Stamp)> {
-        self.consulted.into_inner().into_iter().collect()
+        let all = self.consulted.into_inner();
+        let is_covered = |path: &Path| {
+            path.parent().is_some_and(|dir| all.contains_key(dir))
+                && path.symlink_metadata().is_err()
+        };
+        let needed = all.iter().filter(|(path, stamp)| stamp.is_some() || !is_covered(path));
+        needed.map(|(path, stamp)| (path.clone(), *stamp)).collect()
     }
 
     /// A directory, as its path in the driver root without links, and the names in it.
