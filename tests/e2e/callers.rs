@@ -42,9 +42,14 @@ fn apptainer_nvccli() {
     with_nvidias_names(|sim| {
         let apptainer = downloaded("apptainer/bin/apptainer").expect("run `make test-engines`");
         let root = sim.bundle().rootfs;
+        // Every real host and image has these.
         sh(
             "cd /dev; ln -sf /proc/self/fd/0 stdin; ln -sf /proc/self/fd/1 stdout; ln -sf /proc/self/fd/2 stderr",
         );
+        sh(&format!(
+            "cd {}; mkdir -p dev proc sys tmp var/tmp; touch etc/passwd etc/group",
+            root.display()
+        ));
         let seen = sh(&format!(
             "NVIDIA_VISIBLE_DEVICES=1 HOME=/run {} -q exec --userns --writable --contain --no-home --nv --nvccli {} \
              sh -c 'ls /dev/nvidia[0-9]; probe load libcuda.so.1'",
