@@ -117,15 +117,11 @@ impl Loaded {
     /// For `nvidia-container-runtime.cdi`. Our hook has another name, and would not know the mode.
     pub fn expect_cdi_mode(&mut self) {
         let is_other = |kind: &toml::Value| kind.as_str() != Some(nvidia::CDI_KIND);
-        if let Some(path) = self
-            .nvidia_path
-            .clone()
-            .filter(|_| self.nvidia.default_kind.as_ref().is_some_and(is_other))
+        if let Some(path) = self.nvidia_path.clone()
+            && self.nvidia.default_kind.as_ref().is_some_and(is_other)
         {
-            let message = format!(
-                "{} sets default-kind, which counts only with mode = \"cdi\"; set that too",
-                path.display()
-            );
+            let advice = "which counts only with mode = \"cdi\"; set that too";
+            let message = format!("{} sets default-kind, {advice}", path.display());
             self.error.get_or_insert((path, message));
         }
     }

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::process::Process;
@@ -34,10 +34,8 @@ impl Cgroup {
         let memberships = process.read("cgroup")?;
         let member_of = |wanted: &str| {
             let mut lines =
-                memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-            lines
-                .find(|(controllers, _)| controllers.split(',').any(|c| c == wanted))
-                .map(|line| line.1)
+                memberships.lines().filter_map(|it| it.split_once(':')?.1.split_once(':'));
+            Some(lines.find(|(controllers, _)| controllers.split(',').any(|c| c == wanted))?.1)
         };
         let only_v2 = Cgroupfs::filtering() == Some(Cgroupfs::V2);
         let (name, unified) = match (member_of("devices").filter(|_| !only_v2), member_of("")) {
@@ -56,24 +54,19 @@ impl Cgroup {
         let found = usual.or_else(|| mounted_at(name, unified).into_iter().find_map(members));
         // A process that has run for a while may have children with mounts of their own, and one
         // may have ended since it was listed.
-        let pids_of = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let is_its_own = |pid: u32| {
-            let mut line =
-                std::iter::successors(Some(pid), |&pid| processes::stat(pid)?.ppid.try_into().ok());
-            pids_of(pid).is_none()
-                || line.any(|ancestor| ancestor != 0 && process.has_member(ancestor))
+        let is_its_own = |&pid: &u32| {
+            processes::lineage(pid).any(|pid| process.has_member(pid))
+                || processes::mounts(pid).is_none()
         };
-        let own = found
-            .filter(|(_, pids)| pids.iter().all(|&pid| process.has_member(pid) || is_its_own(pid)));
+        let own = found.filter(|(_, pids)| pids.iter().all(is_its_own));
         Ok(own.map(|(path, _)| Self { path, unified }))
     }
 
     /// Whether there is any device that it may not open.
     pub fn is_filtered(&self) -> Result<bool> {
         if !self.unified {
-            return Ok(
-                !fs::read_to_string(self.path.join("devices.list"))?.starts_with("a *:* rwm")
-            );
+            let allowed = fs::read_to_string(self.path.join("devices.list"))?;
+            return Ok(!allowed.starts_with("a *:* rwm"));
         }
         let has_program =
             |path: &Path| anyhow::Ok(!bpf::query(File::open(path)?.as_fd())?.ids.is_empty());
@@ -92,10 +85,9 @@ impl Cgroup {
         // First, because it may attach a new program of its own.
         if let Err(error) = systemd::change(scope.unwrap_or(&self.path), change) {
             // Its next reload would give the container GPUs that others hold.
-            ensure!(
-                change.deny.is_empty(),
-                "cannot take GPUs out of the container's unit: {error:#}"
-            );
+            if !change.deny.is_empty() {
+                return Err(error.context("cannot take GPUs out of the container's unit"));
+            }
             log::warn!(
                 "the container will lose its GPUs at the next `systemctl daemon-reload`: {error:#}"
             );
@@ -118,9 +110,9 @@ fn write_rules(cgroup: &Path, change: &Change) -> Result<()> {
     for (file, devices) in [("devices.deny", &change.deny), ("devices.allow", &change.allow)] {
         let mut rules = File::options().write(true).open(cgroup.join(file))?;
         // The kernel takes one rule from each write.
-        devices
-            .iter()
-            .try_for_each(|number| rules.write_all(format!("c {number} rwm").as_bytes()))?;
+        for number in devices {
+            rules.write_all(format!("c {number} rwm").as_bytes())?;
+        }
     }
     Ok(())
 }
@@ -170,14 +162,11 @@ fn raise_memlock_limit() {
 
 /// The paths that the cgroup `name` has under the mounts of its hierarchy.
 fn mounted_at(name: &Path, unified: bool) -> Vec<PathBuf> {
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
-    let mounts = mountinfo::parse(&table).filter(|mount| match unified {
+    let mounts = mountinfo::of("self").into_iter().filter(|mount| match unified {
         true => mount.fs_type == "cgroup2",
         false => mount.fs_type == "cgroup" && mount.options.split(',').any(|o| o == "devices"),
     });
-    mounts
-        .filter_map(|mount| Some(mount.point.join(name.strip_prefix(&mount.root).ok()?)))
-        .collect()
+    mounts.filter_map(|it| Some(it.point.join(name.strip_prefix(&it.root).ok()?))).collect()
 }
 
 fn is_denied(error: &anyhow::Error) -> bool {

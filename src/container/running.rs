@@ -1,7 +1,7 @@
 //! What the host's processes tell of running containers, without any record.
 
 use std::collections::HashSet;
-use std::fs;
+
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -23,22 +23,14 @@ pub struct Running {
 pub fn served() -> Vec<Running> {
     let mut all = Vec::from_iter(processes::all().filter(|(_, stat)| !processes::is_dead(stat)));
     all.sort_by_key(|(pid, stat)| (stat.starttime, *pid));
-    let mut seen = HashSet::from([fs::read_link("/proc/self/ns/mnt").unwrap_or_default()]);
-    let is_first =
-        |pid: &u32| fs::read_link(format!("/proc/{pid}/ns/mnt")).is_ok_and(|ns| seen.insert(ns));
-    let firsts = all.into_iter().map(|(pid, _)| pid).filter(is_first);
-    firsts
-        .filter(|pid| has_our_mount(*pid))
-        .map(|pid| Running { pid, minors: minors(pid).unwrap_or_default() })
-        .collect()
-}
-
-fn has_our_mount(pid: u32) -> bool {
-    let table = fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default();
-    let is_ours = |mount: mountinfo::Mount| {
+    let mut seen = HashSet::from([processes::mounts("self"), None]);
+    let firsts =
+        all.into_iter().map(|(pid, _)| pid).filter(|pid| seen.insert(processes::mounts(pid)));
+    let is_ours = |mount: &mountinfo::Mount| {
         mount.fs_type == "tmpfs" && LINK_DIRS.iter().any(|dir| mount.point == Path::new(dir))
     };
-    mountinfo::parse(&table).any(is_ours)
+    let ours = firsts.filter(|pid| mountinfo::of(*pid).iter().any(is_ours));
+    ours.map(|pid| Running { pid, minors: minors(pid).unwrap_or_default() }).collect()
 }
 
 fn minors(pid: u32) -> Option<Vec<u32>> {
@@ -60,27 +52,21 @@ pub fn describe(pid: u32) -> Result<Container> {
     let bounding =
         text::field(&status, "CapBnd").and_then(|bits| u64::from_str_radix(bits, 16).ok());
     let mounts = Vec::from_iter(mountinfo::parse(&read("mountinfo")?));
-    let context = mounts
-        .iter()
-        .find(|mount| mount.point == Path::new("/dev"))
-        .and_then(|dev| dev.options.split_once("context=\"")?.1.split('"').next());
+    let dev = mounts.iter().find(|mount| mount.point == Path::new("/dev"));
+    let context = dev.and_then(|dev| dev.options.split_once("context=\"")?.1.split('"').next());
+    let mut parents = mounts.iter().filter_map(|mount| mount.point.parent());
     // Engines name a container's cgroup after its id.
     let id = cgroups.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64);
-    let pod = [("io.kubernetes.pod.namespace", "unknown"), ("io.kubernetes.pod.name", "unknown")];
+    let pod =
+        ["namespace", "name"].map(|key| (format!("io.kubernetes.pod.{key}"), "unknown".into()));
     Ok(Container {
         id: Some(id.map_or(pid.to_string(), str::to_owned)),
         name: Some(format!("{}[{pid}]", processes::name(pid))),
         env: Environment::new(environ.split('\0')),
         privileged: bounding.is_none_or(|bits| bits & CAP_SYS_ADMIN != 0),
-        annotations: pod
-            .iter()
-            .filter(|_| cgroups.contains("kubepods"))
-            .map(|(key, value)| (key.to_string(), value.to_string()))
-            .collect(),
+        annotations: pod.into_iter().filter(|_| cgroups.contains("kubepods")).collect(),
         mount_label: context.map(str::to_owned),
-        has_uncovered_proc: !mounts
-            .iter()
-            .any(|mount| mount.point.parent().is_some_and(|dir| dir.starts_with("/proc"))),
+        has_uncovered_proc: !parents.any(|dir| dir.starts_with("/proc")),
         ..Container::with_root(format!("/proc/{pid}/root").into())
     })
 }

@@ -50,12 +50,13 @@ impl<'a> Target<'a> {
     /// A container in whose mount namespace we were started, before its `pivot_root`.
     pub fn current_namespace(container: &'a Container) -> Result<Self> {
         let rootfs = Rootfs::open(container)?;
-        let mounts = |pid: &str| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+
         // On the host, nothing would be mounted on the root's /proc, unless it is used as a chroot.
         ensure!(
-            rootfs.in_procfs("/proc".as_ref())?.is_some() && mounts("self") != mounts("1"),
-            "this is not a container with its /proc mounted: this must run in its mount namespace, as a \
-             createContainer hook does, or be given --pid"
+            rootfs.in_procfs("/proc".as_ref())?.is_some()
+                && processes::mounts("self") != processes::mounts(1),
+            "this is not a container with its /proc mounted: this must run in its mount namespace, \
+             as a createContainer hook does, or be given --pid"
         );
         Ok(Self { rootfs, container, process: None, cgroup: None, takes_nodes: true })
     }
@@ -72,11 +73,7 @@ impl<'a> Target<'a> {
 
     /// The processes whose end is the container's end.
     pub fn life(&self) -> Result<Life> {
-        let pid = self
-            .process
-            .as_ref()
-            .map(|process| process.pid)
-            .or_else(processes::first_in_our_mounts);
+        let pid = self.pid().or_else(processes::first_in_our_mounts);
         let pid = pid.context("cannot find the container's process")?;
         Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))
     }
@@ -109,22 +106,19 @@ impl<'a> Target<'a> {
     /// The pids and start times of its processes that have one of these devices open.
     pub fn processes_with(&self, numbers: &[DeviceNumber]) -> Vec<(u32, u64)> {
         let cgroup = self.cgroup.as_ref().and_then(|cgroup| CgroupId::at(&cgroup.path));
-        let users = cgroup
-            .iter()
-            .flat_map(CgroupId::members)
-            .filter(|pid| processes::has_open(*pid, numbers));
+        let members = cgroup.iter().flat_map(CgroupId::members);
+        let users = members.filter(|pid| processes::has_open(*pid, numbers));
         users.filter_map(|pid| Some((pid, processes::stat(pid)?.starttime))).collect()
     }
 
     /// Where we have mounted a file system in it.
     pub fn our_mounts(&self) -> Vec<PathBuf> {
-        let table = self
-            .process
-            .as_ref()
-            .and_then(|process| std::fs::read(format!("/proc/{}/mountinfo", process.pid)).ok());
-        let ours = mountinfo::parse(table.as_deref().unwrap_or_default())
-            .filter(|mount| mount.source == Path::new(SOURCE));
-        ours.map(|mount| mount.point).collect()
+        let mounts = self.pid().into_iter().flat_map(mountinfo::of);
+        mounts.filter(|mount| mount.source == Path::new(SOURCE)).map(|mount| mount.point).collect()
+    }
+
+    fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(|process| process.pid)
     }
 
     fn change_devices(&self, plan: &Plan, is_allowed: impl Fn(DeviceNumber) -> bool) -> Result<()> {

@@ -9,7 +9,7 @@
 //! stale, damaged, or from another release is made anew.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -197,7 +197,6 @@ fn checksum(text: &str) -> u64 {
 
 /// Without the lock we only ask NVML once more than was needed.
 fn lock(dir: &Path, patience: Duration) -> Option<File> {
-    let mut options = File::options();
-    let lock = options.append(true).create(true).mode(0o600).open(dir.join("host.lock")).ok()?;
+    let lock = file::open_lock(&dir.join("host.lock")).ok()?;
     file::lock_within(&lock, patience).ok()?.then_some(lock)
 }

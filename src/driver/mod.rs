@@ -151,6 +151,10 @@ impl Host {
         self.missing.iter().filter(|gpu| gpu.is_lost())
     }
 
+    pub fn device(&self, uuid: &str) -> Option<Device<'_>> {
+        self.devices().find(|device| device.uuid() == uuid)
+    }
+
     /// Every GPU, each followed by its MIG devices.
     pub fn devices(&self) -> impl Iterator<Item = Device<'_>> {
         self.gpus.iter().flat_map(|gpu| [gpu.whole()].into_iter().chain(gpu.slices()))

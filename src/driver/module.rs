@@ -3,15 +3,14 @@
 use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::libraries;
 use crate::config::Config;
-use crate::linux::file::STANDARD_PATH;
+
 use crate::linux::sys::child;
-use crate::linux::user;
+use crate::linux::{file, user};
 use crate::text;
 use crate::version::Version;
 
@@ -58,16 +57,8 @@ pub(super) fn load(config: &Config, module: &str) -> Result<()> {
             std::os::unix::fs::chroot(&config.driver_root)
                 .context("cannot enter the driver root")?;
         }
-        let output = Command::new("modprobe")
-            .arg(module)
-            .current_dir("/")
-            .env_clear()
-            .env("PATH", STANDARD_PATH)
-            .stdin(stdin)
-            .stdout(stdout)
-            .stderr(Stdio::piped())
-            .output()
-            .context("cannot run modprobe")?;
+        let output = file::program("modprobe").arg(module).stdin(stdin).stdout(stdout).output();
+        let output = output.context("cannot run modprobe")?;
         let said = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "{}", said.lines().last().unwrap_or("modprobe failed"));
         Ok(())

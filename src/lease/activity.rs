@@ -26,12 +26,9 @@ pub struct Activity {
 
 impl Activity {
     pub fn read() -> Self {
-        let stored = file::read(path(), 4 << 20)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice::<Self>(&bytes).ok());
-        stored
-            .filter(|stored| since_boot().saturating_sub(stored.sampled) <= MAX_GAP)
-            .unwrap_or_default()
+        let stored = serde_json::from_slice(&file::read(path(), 4 << 20).unwrap_or_default()).ok();
+        let is_recent = |stored: &Self| since_boot().saturating_sub(stored.sampled) <= MAX_GAP;
+        stored.filter(is_recent).unwrap_or_default()
     }
 
     /// Adds what `host`, which is fresh from the driver, shows. A job is idle only if each of its
@@ -39,7 +36,7 @@ impl Activity {
     pub fn with_sample(self, jobs: &[Job], host: &Host) -> Self {
         let now = since_boot();
         let sample = |job: &Job| {
-            let devices = select::by_uuids(&job.main().record.as_ref().ok()?.devices, host).ok()?;
+            let devices = select::by_uuids(&job.main().record()?.devices, host).ok()?;
             let used = devices.iter().filter_map(|device| device.usage().memory).sum();
             let then = self.idle.get(&key(job)).filter(|(_, before)| *before == used);
             let is_idle = devices.iter().all(|device| device.usage().percent == Some(0));

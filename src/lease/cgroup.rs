@@ -30,11 +30,7 @@ impl CgroupId {
     }
 
     pub fn is_populated(&self) -> bool {
-        let mut visits = 0;
-        match self
-            .open()
-            .and_then(|dir| dir.map_or(Ok(false), |dir| is_populated(&dir, &mut visits)))
-        {
+        match self.open().and_then(|dir| dir.map_or(Ok(false), |dir| is_populated(&dir, &mut 0))) {
             // It was removed while we looked, which only an empty one can be.
             Err(error) => {
                 !matches!(Errno::from_io_error(&error), Some(Errno::NODEV | Errno::NOENT))
@@ -53,12 +49,8 @@ impl CgroupId {
         let (mut dirs, mut members) = (Vec::from_iter(self.open().ok().flatten()), Vec::new());
         for _ in 0..MAX_VISITS {
             let Some(dir) = dirs.pop() else { break };
-            members.extend(
-                read(&dir, "cgroup.procs")
-                    .unwrap_or_default()
-                    .lines()
-                    .filter_map(text::number::<u32>),
-            );
+            let listed = read(&dir, "cgroup.procs").unwrap_or_default();
+            members.extend(listed.lines().filter_map(text::number::<u32>));
             let children =
                 dir.names().into_iter().flatten().filter_map(|name| dir.child(name).ok()?);
             dirs.extend(children.filter(Node::is_dir));

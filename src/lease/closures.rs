@@ -2,8 +2,7 @@
 //! `/var/lib/rungpu/closures.json`, which only root writes and every start reads.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -13,12 +12,13 @@ use super::owner::Owner;
 use super::refusal::short;
 use super::state_dir;
 use crate::gpu::Device;
+use crate::linux::file;
 use crate::linux::sys::unix_time;
-use crate::linux::{file, user};
 use crate::text;
 
 /// The format of [`Closures`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
+const NAME: &str = "closures.json";
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Closures {
@@ -41,26 +41,19 @@ impl Closures {
     /// Those that are in force now. A disk that cannot be read stops no start, but a file that
     /// cannot be understood does: it may be all that keeps jobs off a broken GPU.
     pub fn read() -> Result<Self> {
-        let bytes = match file::read(path(), 1 << 20) {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                if ![ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) {
-                    log::warn!("cannot tell which GPUs are drained: {}: {error}", path().display());
-                }
-                return Ok(Self::default());
-            }
-        };
+        let path = state_dir::path(NAME);
+        let (bytes, path) = (file::read(&path, 1 << 20), path.display());
+        if let Some(error) = bytes.as_ref().err().filter(|error| !file::is_absent(error)) {
+            log::warn!("cannot tell which GPUs are drained: {path}: {error}");
+        }
+        let Ok(bytes) = bytes else { return Ok(Self::default()) };
         let parse = || {
             let all: Self = serde_json::from_str(&text::decode(&bytes))?;
             ensure!(all.version == VERSION, "a newer rungpu wrote it (version {})", all.version);
             Ok(all)
         };
-        let mut all = parse().with_context(|| {
-            format!(
-                "{} is damaged; remove it, and drain or reserve those GPUs again",
-                path().display()
-            )
-        })?;
+        let advice = "remove it, and drain or reserve those GPUs again";
+        let mut all = parse().with_context(|| format!("{path} is damaged; {advice}"))?;
         all.gpus.retain(|_, closure| closure.until.is_none_or(|until| until > unix_time()));
         Ok(all)
     }
@@ -69,7 +62,7 @@ impl Closures {
         let _lock = state_dir::lock()?;
         let mut all = Self { version: VERSION, ..Self::read()? };
         edit(&mut all.gpus)?;
-        state_dir::save(&path(), &serde_json::to_vec_pretty(&all)?)
+        state_dir::save(&state_dir::path(NAME), &serde_json::to_vec_pretty(&all)?)
     }
 
     /// That of the device, of the GPU that it is a part of, or of one of its own parts. A drain
@@ -77,9 +70,8 @@ impl Closures {
     pub fn of(&self, device: &Device) -> Option<&Closure> {
         let parts = device.gpu.slices().filter(|_| device.mig.is_none());
         let related = [*device, device.gpu.whole()].into_iter().chain(parts);
-        related
-            .filter_map(|device| self.gpus.get(device.uuid()))
-            .min_by_key(|closure| closure.owner.is_some())
+        let closures = related.filter_map(|device| self.gpus.get(device.uuid()));
+        closures.min_by_key(|closure| closure.owner.is_some())
     }
 
     pub fn admit(&self, device: &Device, owner: &Owner) -> bool {
@@ -96,22 +88,11 @@ impl Closure {
     /// `drained (fan is broken)`, or `reserved for alice for another 3h`.
     pub fn describe(&self) -> String {
         let owner = self.owner.as_ref().map(|owner| format!(" for {owner}"));
-        let left = self.until.map(|until| {
-            format!(
-                " for another {}",
-                short(Duration::from_secs(until.saturating_sub(unix_time())))
-            )
-        });
+        let left = self.until.map(|until| Duration::from_secs(until.saturating_sub(unix_time())));
+        let left = left.map(|left| format!(" for another {}", short(left)));
         let reason = self.reason.as_ref().map(|reason| format!(" ({reason})"));
-        [owner, left, reason]
-            .into_iter()
-            .flatten()
-            .fold(self.state().into(), |text, part| text + &part)
+        [Some(self.state().into()), owner, left, reason].into_iter().flatten().collect()
     }
-}
-
-fn path() -> PathBuf {
-    Path::new(user::STATE_DIR).join("closures.json")
 }
 
 #[cfg(test)]

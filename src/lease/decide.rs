@@ -95,11 +95,8 @@ pub enum Cause {
 pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Decision<'a> {
     let me = Party { is_overdue: snapshot.is_overdue, ..want.party(policy, snapshot.arrival) };
     let memory = |unit: &Unit| {
-        want.candidates
-            .iter()
-            .find(|device| Unit::of(device) == *unit)
-            .and_then(Device::memory)
-            .unwrap_or(0)
+        let device = want.candidates.iter().find(|device| Unit::of(device) == *unit);
+        device.and_then(Device::memory).unwrap_or(0)
     };
     let everyone = Vec::from_iter(snapshot.others.iter().chain([&me]));
     let (turn, ahead, behind) = standing_of(&me, &everyone, policy.order);
@@ -109,14 +106,8 @@ pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Deci
         return Decision::Grant { passed: overtaken(&me, &behind), devices };
     }
 
-    let own = Vec::from_iter(
-        everyone
-            .iter()
-            .copied()
-            .filter(|party| party.owner == me.owner && party.arrival != me.arrival),
-    );
-    let (own_holders, mut own_waiters): (Vec<&Party>, Vec<_>) =
-        own.iter().partition(|party| party.wants().is_none());
+    let own = snapshot.others.iter().filter(|party| party.owner == me.owner);
+    let (own_holders, mut own_waiters): (Vec<_>, Vec<_>) = own.partition(|it| it.wants().is_none());
     own_waiters.retain(|party| party.arrival < me.arrival);
     own_waiters.sort_by_key(|party| party.arrival);
     let (cause, jobs) = match turn {
@@ -134,12 +125,8 @@ pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Deci
         ),
     };
     let place = everyone.iter().filter(|party| party.wants().is_some()).count() - behind.len();
-    let obstacle = Obstacle {
-        cause,
-        jobs: jobs.iter().map(|party| party.job).collect(),
-        free: available.len(),
-        place,
-    };
+    let jobs = jobs.iter().map(|party| party.job).collect();
+    let obstacle = Obstacle { cause, jobs, free: available.len(), place };
     // `docker restart` must not fail only because the old container is slow to end.
     let has_grace = || {
         policy.wait.is_none()
@@ -193,17 +180,15 @@ fn is_nearly_met(
     let (turn, ahead, _) = standing_of(me, &staying, order);
     let mut then: Vec<Party> = Vec::new();
     for &other in &ahead {
-        let mut units = other
-            .wants()
-            .map(|_| other.available(&Vec::from_iter(&then), memory))
-            .unwrap_or_default();
-        let is_served = other.is_met_by(&units);
-        units.truncate(other.wants().unwrap_or(0));
-        then.push(if is_served {
-            Party { units, standing: Standing::Holds, ..other.clone() }
-        } else {
-            other.clone()
-        });
+        let mut party = other.clone();
+        if let Some(count) = other.wants() {
+            let mut units = other.available(&Vec::from_iter(&then), memory);
+            if other.is_met_by(&units) {
+                units.truncate(count);
+                (party.units, party.standing) = (units, Standing::Holds);
+            }
+        }
+        then.push(party);
     }
     turn == Turn::Due && me.is_met_by(&me.available(&Vec::from_iter(&then), memory))
 }
@@ -250,20 +235,15 @@ impl<'a> Want<'a> {
 
     pub fn party(&self, policy: &Policy, arrival: (u64, Token)) -> Party {
         let open = self.open(policy);
-        let plain = Party::new(
-            self.hold,
-            open.iter().map(Unit::of).collect(),
-            Standing::Wants(self.number(policy)),
-            arrival.1,
-        );
-
+        let (units, wants) =
+            (open.iter().map(Unit::of).collect(), Standing::Wants(self.number(policy)));
         Party {
             share: self.share,
             owner: self.owner.key(),
             weight: self.weight(&open),
             max_gpus: policy.max_gpus,
             arrival,
-            ..plain
+            ..Party::new(self.hold, units, wants, arrival.1)
         }
     }
 

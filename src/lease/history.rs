@@ -23,12 +23,13 @@ use super::ledger::{ENDED_DIR, Ledger};
 use super::name::{Name, Phase};
 use super::owner::Owner;
 use super::record::Record;
-use super::{state_dir, survey};
-use crate::linux::sys::since_boot;
-use crate::linux::sys::unix_time;
+use super::state_dir::{self, path};
+use super::survey;
+use crate::linux::sys::{since_boot, unix_time};
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
 use crate::request::Token;
+use crate::text::cut;
 
 /// The format of [`Line`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -110,18 +111,17 @@ pub(super) fn collect_if_overdue(ledger: &Ledger, token: Token) {
 }
 
 /// Calls `each` for every job, the oldest first and the running last, and holds few in memory.
-pub fn read(ledger: &Ledger, mut each: impl FnMut(Line) -> Result<()>) -> Result<()> {
+pub fn read(ledger: &Ledger, mut each: impl FnMut(Line)) -> Result<()> {
     let Unwritten { mut ended, open, .. } = unwritten(ledger)?;
-    for name in ["history.1", "history"] {
-        for line in
-            lines(&path(name)).with_context(|| format!("cannot read {}", path(name).display()))?
-        {
+    for path in ["history.1", "history"].map(path) {
+        for line in lines(&path).with_context(|| format!("cannot read {}", path.display()))? {
             // Root may have collected it meanwhile.
             ended.retain(|its| (&its.lease, &its.owner) != (&line.lease, &line.owner));
-            each(line)?;
+            each(line);
         }
     }
-    ended.into_iter().chain(open).try_for_each(each)
+    ended.into_iter().chain(open).for_each(each);
+    Ok(())
 }
 
 struct Unwritten {
@@ -136,9 +136,7 @@ fn unwritten(ledger: &Ledger) -> Result<Unwritten> {
     let running = survey::everyone(ledger)?;
     let mut jobs: BTreeMap<(String, String), (Line, Vec<PathBuf>)> = BTreeMap::new();
     let mut add = |line: Line, is_container: bool, mut files: Vec<PathBuf>| {
-        let (job, all) = jobs
-            .entry((line.lease.clone(), line.owner.clone()))
-            .or_insert((line.clone(), Vec::new()));
+        let (job, all) = jobs.entry(line.key()).or_insert((line.clone(), Vec::new()));
         (job.start, job.end, job.ended) =
             (job.start.min(line.start), job.end.max(line.end), job.ended.max(line.ended));
         if is_container {
@@ -146,42 +144,34 @@ fn unwritten(ledger: &Ledger) -> Result<Unwritten> {
         }
         all.append(&mut files);
     };
+    let mut damaged = BTreeSet::new();
     for entry in running.iter().filter(|entry| !entry.is_waiting()) {
-        if let Ok(record) = &entry.record {
-            add(
-                Line::new(record, entry.token(), entry.uid, unix_time(), Ending::Running),
-                !record.is_run,
-                Vec::new(),
-            );
-        }
+        let Some(record) = entry.record() else {
+            damaged.insert(entry.token().to_string());
+            continue;
+        };
+        let line = Line::new(record, entry.token(), entry.uid, unix_time(), Ending::Running);
+        add(line, !record.is_run, Vec::new());
     }
     let mut files = Vec::new();
+    let is_old = |file: fs::Metadata| file.ctime().unsigned_abs() + 86_400 < unix_time();
     for file in file::names(ENDED_DIR).iter().map(|name| Path::new(ENDED_DIR).join(name)) {
         match ended_line(&file) {
             Some((line, is_container, note)) => add(line, is_container, vec![file, note]),
             // A note whose job refused to end, or anything else that a member has left here.
-            None if file
-                .symlink_metadata()
-                .is_ok_and(|file| file.ctime().unsigned_abs() + 86_400 < unix_time()) =>
-            {
-                files.push(file)
-            }
+            None if file.symlink_metadata().is_ok_and(is_old) => files.push(file),
             None => {}
         }
     }
-    let damaged = BTreeSet::from_iter(
-        running.iter().filter(|entry| entry.record.is_err()).map(|entry| entry.token().to_string()),
-    );
     for line in lines(&path("open")).into_iter().flatten() {
-        // An ordinary user cannot move root's records, and so does not find those that have just ended.
+        // An ordinary user cannot move root's records, so does not find those that have just ended.
         let is_just_over = !user::is_admin() && line.end + since_boot().as_secs() >= unix_time();
         let ended = match (damaged.contains(&line.lease), is_just_over) {
             (true, _) => Ending::Running,
             (_, true) => Ending::Exited,
             _ => Ending::Reboot,
         };
-        jobs.entry((line.lease.clone(), line.owner.clone()))
-            .or_insert((Line { ended, ..line }, Vec::new()));
+        jobs.entry(line.key()).or_insert((Line { ended, ..line }, Vec::new()));
     }
     let (open, mut ended): (Vec<_>, Vec<_>) =
         jobs.into_values().partition(|(line, _)| line.ended == Ending::Running);
@@ -199,11 +189,8 @@ fn ended_line(file: &Path) -> Option<(Line, bool, PathBuf)> {
     let is_trusted = note.symlink_metadata().is_ok_and(|note| [0, uid].contains(&note.uid()));
     let noted = fs::read_link(&note).ok().filter(|_| is_trusted);
     let noted = noted.and_then(|word| serde_json::from_value(word.to_str()?.into()).ok());
-    let usual = if matches!(name.phase, Phase::Reserved { .. }) {
-        Ending::FailedToStart
-    } else {
-        Ending::Exited
-    };
+    let has_started = !matches!(name.phase, Phase::Reserved { .. });
+    let usual = if has_started { Ending::Exited } else { Ending::FailedToStart };
     // Moving the record set this time.
     let end = node.stat.st_ctime.unsigned_abs();
     let ending = noted.filter(|ending| *ending < Ending::Reboot).unwrap_or(usual);
@@ -211,21 +198,21 @@ fn ended_line(file: &Path) -> Option<(Line, bool, PathBuf)> {
 }
 
 impl Line {
+    /// What the lines of one job have in common.
+    fn key(&self) -> (String, String) {
+        (self.lease.clone(), self.owner.clone())
+    }
+
     fn new(record: &Record, token: Token, uid: u32, end: u64, ended: Ending) -> Self {
-        let (terms, cut) =
-            (record.terms(), |text: &String| String::from_iter(text.chars().take(256)));
+        let terms = record.terms();
+
         Self {
             version: VERSION,
             lease: terms.joins.as_deref().and_then(Token::parse).unwrap_or(token).to_string(),
             owner: Owner::of_file(uid, terms.owner.as_ref()).name,
-            holder: cut(&record.label),
-            id: record.id.as_ref().map(cut),
-            gpus: record
-                .devices
-                .iter()
-                .take(256)
-                .map(|uuid| uuid.chars().take(64).collect())
-                .collect(),
+            holder: cut(&record.label, 256),
+            id: record.id.as_ref().map(|id| cut(id, 256)),
+            gpus: record.devices.iter().take(256).map(|uuid| cut(uuid, 64)).collect(),
             weight: record.weight(),
             wait: terms.waited,
             start: record.since.min(end),
@@ -247,13 +234,9 @@ fn append(lines: &[Line]) -> io::Result<()> {
     let mut tail = Vec::new();
     file.seek(io::SeekFrom::Start(size.saturating_sub(2 << 20)))?;
     file.read_to_end(&mut tail)?;
-    let recent = tail
-        .split(|&byte| byte == b'\n')
-        .filter_map(|line| serde_json::from_slice::<Line>(line).ok());
-    let recent = BTreeSet::from_iter(recent.map(|line| (line.lease, line.owner)));
-    let mut text = to_text(
-        lines.iter().filter(|line| !recent.contains(&(line.lease.clone(), line.owner.clone()))),
-    )?;
+    let recent = tail.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice::<Line>);
+    let recent = BTreeSet::from_iter(recent.map(|line| line.key()));
+    let mut text = to_text(lines.iter().filter(|line| !recent.contains(&line.key())))?;
     if size + text.len() as u64 > MAX_SIZE {
         fs::rename(path("history"), path("history.1"))?;
         file = open()?;
@@ -277,29 +260,17 @@ fn to_text<'a>(lines: impl Iterator<Item = &'a Line>) -> io::Result<Vec<u8>> {
 /// A line that was cut off, or is of a newer version, is passed over.
 fn lines(path: &Path) -> io::Result<impl Iterator<Item = Line> + use<>> {
     let mut reader = match File::open(path) {
-        Err(error)
-            if [io::ErrorKind::NotFound, io::ErrorKind::NotADirectory].contains(&error.kind()) =>
-        {
-            None
-        }
+        Err(error) if file::is_absent(&error) => None,
         file => Some(BufReader::with_capacity(64 << 10, file?)),
     };
     let mut text = Vec::new();
     let next = move || {
         text.clear();
-        reader
-            .as_mut()?
-            .take(MAX_LINE)
-            .read_until(b'\n', &mut text)
-            .ok()
-            .filter(|size| *size > 0)?;
+        let size = reader.as_mut()?.take(MAX_LINE).read_until(b'\n', &mut text);
+        size.ok().filter(|size| *size > 0)?;
         Some(serde_json::from_slice::<Line>(&text).ok().filter(|line| line.version == VERSION))
     };
     Ok(std::iter::from_fn(next).flatten())
-}
-
-fn path(name: &str) -> PathBuf {
-    Path::new(user::STATE_DIR).join(name)
 }
 
 fn note_path(token: Token) -> PathBuf {
@@ -318,10 +289,14 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_torn_line_costs_no_other(length in 0..VERSION_1.len(), junk in prop::collection::vec(any::<u8>(), 0..9)) {
+        fn a_torn_line_costs_no_other(
+            length in 0..VERSION_1.len(),
+            junk in prop::collection::vec(any::<u8>(), 0..9),
+        ) {
             let mut file = tempfile::NamedTempFile::new().unwrap();
             let whole = format!("{VERSION_1}\n");
-            file.write_all(&[whole.as_bytes(), &whole.as_bytes()[..length], &junk, b"\n", whole.as_bytes()].concat()).unwrap();
+            let line = whole.as_bytes();
+            file.write_all(&[line, &line[..length], &junk, b"\n", line].concat()).unwrap();
             let read = Vec::from_iter(lines(file.path()).unwrap());
             prop_assert_eq!(to_text(read.iter()).unwrap(), whole.repeat(2).into_bytes());
         }

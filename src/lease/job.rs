@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 use rustix::process::Signal;
 
 use super::history::{self, Ending};
@@ -47,12 +47,9 @@ impl<'a> Job<'a> {
 
     /// The limits on its time and on its idle time. The quota is the config's of today.
     pub fn limits(&self, config: &Config) -> Limits {
-        let (main, record) = (self.main(), self.main().record.as_ref().ok());
-        let quota = if record.is_some_and(|record| record.weight() > 0) {
-            main.owner.limits(config)
-        } else {
-            Limits::default()
-        };
+        let (main, record) = (self.main(), self.main().record());
+        let counts = record.is_some_and(|record| record.weight() > 0);
+        let quota = if counts { main.owner.limits(config) } else { Limits::default() };
         let asked = record.and_then(|record| record.terms().time).map(Duration::from_secs);
         let idle = quota.idle.filter(|_| main.hold() != Hold::Monitor);
         Limits { time: asked.into_iter().chain(quota.time).min(), idle, ..quota }
@@ -71,7 +68,7 @@ pub fn named<'a>(entries: &'a [Entry], name: &str) -> Vec<Job<'a>> {
     // What was attached to a container is a job of its own in the history, but not to a person.
     let mut found: Vec<Job> = Vec::new();
     for job in jobs(entries).into_iter().filter(|job| job.parts().any(matches)) {
-        let life = |job: &Job<'a>| Some((job.main().uid, &job.main().record.as_ref().ok()?.life));
+        let life = |job: &Job<'a>| Some((job.main().uid, &job.main().record()?.life));
         let is_same = |other: &&mut Job<'a>| {
             life(other).zip(life(&job)).is_some_and(|(a, b)| a.0 == b.0 && a.1.is_same_as(b.1))
         };
@@ -91,10 +88,7 @@ pub fn end<'j, 'a>(
     jobs: &[(&'j Job<'a>, Ending)],
     grace: Duration,
 ) -> Result<Vec<&'j Job<'a>>> {
-    ensure!(
-        processes::pidfd(std::process::id()).is_some(),
-        "ending a job takes Linux 5.3 or later"
-    );
+    processes::pidfd(std::process::id()).context("ending a job takes Linux 5.3 or later")?;
     for (job, ending) in jobs {
         job.parts().for_each(|part| history::note_ending(part.token(), *ending));
         job.parts().try_for_each(|part| signal(part, Signal::TERM).map(drop))?;
@@ -110,21 +104,18 @@ pub fn end<'j, 'a>(
         });
         let mut left = Vec::from_iter(names.filter_map(|name| survey::examine(ledger, name)));
         left.retain(|entry| jobs.iter().any(|(job, _)| is_part_of(entry, job)));
-        let is_late = began.elapsed() >= grace;
-        let killed = left
-            .iter()
-            .filter(|_| is_late)
-            .map(|entry| signal(entry, Signal::KILL))
-            .collect::<Result<Vec<_>>>()?;
+        let mut has_killed = false;
+        for entry in left.iter().filter(|_| began.elapsed() >= grace) {
+            has_killed |= signal(entry, Signal::KILL)?;
+        }
         // Nothing would come of waiting long for a job whose processes we may not signal.
-        let patience = if killed.contains(&true) { KILL_PATIENCE } else { Duration::from_secs(2) };
+        let patience = if has_killed { KILL_PATIENCE } else { Duration::from_secs(2) };
         if left.is_empty() || began.elapsed() > grace.saturating_add(patience) {
             let is_left = |job: &&Job| left.iter().any(|entry| is_part_of(entry, job));
             return Ok(jobs.iter().map(|(job, _)| *job).filter(is_left).collect());
         }
-        std::thread::sleep(
-            (began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)),
-        );
+        let pause = began.elapsed() / 8;
+        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(200)));
     }
 }
 
@@ -135,18 +126,14 @@ pub fn end<'j, 'a>(
 fn signal(entry: &Entry, signal: Signal) -> Result<bool> {
     let Ok(record) = &entry.record else { return Ok(false) };
     let (mut targets, all) = (record.life.living(), Vec::from_iter(processes::all()));
-    let with_start = |pid: u32| {
-        all.iter().find(|(its, _)| *its == pid).map(|(pid, stat)| (*pid, stat.starttime))
-    };
+    let stat_of = |pid: u32| all.iter().find(|(its, _)| *its == pid).map(|(_, stat)| stat);
+    let with_start = |pid: u32| Some((pid, stat_of(pid)?.starttime));
     // A container's first process is told to stop, as its engine would do it.
     if signal == Signal::KILL || record.is_run || targets.is_empty() {
         let cgroup = record.life.cgroup().filter(|_| entry.uid == 0);
         let members = cgroup.into_iter().flat_map(|cgroup| cgroup.members());
         // `rungpuctl run` must outlive its command, to adopt what that leaves behind.
-        let parent = all
-            .iter()
-            .find(|(pid, _)| Some(*pid) == record.life.pid())
-            .map(|(_, stat)| stat.ppid.unsigned_abs());
+        let parent = record.life.pid().and_then(stat_of).map(|stat| stat.ppid.unsigned_abs());
         let family = processes::family(targets.iter().map(|(pid, _)| *pid).chain(members), &all);
         targets =
             family.into_iter().filter(|pid| Some(*pid) != parent).filter_map(with_start).collect();

@@ -13,11 +13,11 @@
 //! Any member of the group can put anything here, so all of it is untrusted input.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -195,9 +195,8 @@ impl Ledger {
     pub(super) fn remove(&self, name: &Name) {
         let mut files = vec![name.to_string(), ending_mark(name.token)];
         if name.is_waiting() {
-            files.extend(
-                (0..MAX_PASSES).map(|n| passed_mark(name.token, n)).chain([bell(name.token)]),
-            );
+            files.extend((0..MAX_PASSES).map(|n| passed_mark(name.token, n)));
+            files.push(bell(name.token));
         }
         files.iter().for_each(|file| self.unlink(file));
     }
@@ -213,22 +212,14 @@ impl Ledger {
         files.iter().filter(is_orphan).for_each(|file| self.unlink(file));
     }
 
-    pub(super) fn unlink(&self, file: &str) {
+    fn unlink(&self, file: &str) {
         if let Some(dir) = self.dir.as_deref().filter(|_| self.is_writable()) {
             let _ = rustix::fs::unlinkat(dir, file, AtFlags::empty());
         }
     }
 
     pub(super) fn note_passed(&self, waiter: Token) {
-        let make = |n| {
-            rustix::fs::mknodat(
-                CWD,
-                format!("{DIR}/{}", passed_mark(waiter, n)),
-                FileType::RegularFile,
-                Mode::RUSR,
-                0,
-            )
-        };
+        let make = |n| make_mark(&passed_mark(waiter, n));
         let _ = (0..MAX_PASSES).find(|&n| make(n) != Err(Errno::EXIST));
     }
 
@@ -239,23 +230,15 @@ impl Ledger {
     /// How long ago someone first saw that this holder is ending. That may be now.
     pub(super) fn ending_for(&self, name: &Name) -> Duration {
         let mark = ending_mark(name.token);
-        let seen = self.dir.as_deref().and_then(|dir| {
-            if self.is_writable() {
-                let _ = rustix::fs::mknodat(
-                    dir,
-                    &mark,
-                    rustix::fs::FileType::RegularFile,
-                    Mode::RUSR,
-                    0,
-                );
-            }
-            rustix::fs::statat(dir, OsStr::new(&mark), AtFlags::SYMLINK_NOFOLLOW).ok()
-        });
+        if self.is_writable() {
+            let _ = make_mark(&mark);
+        }
+        let seen = Path::new(DIR).join(mark).symlink_metadata();
         // If the record went while we made the mark, nobody else would remove that.
         if self.read(name).is_none() {
             self.remove(name);
         }
-        let seen = seen.and_then(|mark| u64::try_from(mark.st_mtime).ok());
+        let seen = seen.ok().and_then(|mark| u64::try_from(mark.mtime()).ok());
         Duration::from_secs(seen.map_or(0, |seen| unix_time().saturating_sub(seen)))
     }
 }
@@ -263,6 +246,10 @@ impl Ledger {
 fn open_lock(path: &Path, create: OFlags) -> io::Result<File> {
     let flags = create | OFlags::RDWR | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open(path, flags, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+fn make_mark(name: &str) -> rustix::io::Result<()> {
+    rustix::fs::mknodat(CWD, Path::new(DIR).join(name), FileType::RegularFile, Mode::RUSR, 0)
 }
 
 fn ending_mark(token: Token) -> String {

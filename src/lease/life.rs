@@ -102,10 +102,7 @@ impl Life {
     /// It becomes readable when the main process ends. `None` if that has ended, or is not ours to see.
     pub fn main_pidfd(&self) -> Option<OwnedFd> {
         let main = self.processes.first().filter(|_| self.pid_namespace == *PID_NAMESPACE)?;
-        processes::pidfd(main.pid).filter(|_| {
-            stat(main.pid)
-                .is_some_and(|now| now.starttime == main.start && !processes::is_dead(&now))
-        })
+        processes::pidfd(main.pid).filter(|_| processes::lives((main.pid, main.start)))
     }
 
     /// The listed processes that still run, by the pids that we know them by and their start times.
@@ -130,9 +127,7 @@ impl Life {
 
     /// Whether a process is one of these, descends from one, or is in their cgroup.
     pub fn includes(&self, pid: u32) -> bool {
-        let mut line =
-            std::iter::successors(Some(pid), |&pid| stat(pid)?.ppid.try_into().ok()).take(256);
-        line.any(|pid| self.processes.iter().any(|process| process.pid == pid))
+        processes::lineage(pid).any(|pid| self.processes.iter().any(|process| process.pid == pid))
             || self.cgroup.as_ref().is_some_and(|cgroup| cgroup.has_member(pid))
     }
 

@@ -35,7 +35,6 @@ pub use ledger::{DIR, GROUP, Ledger};
 pub use life::{Life, State};
 pub use name::Phase;
 pub use owner::{Basis, Owner};
-
 pub use record::{Record, Terms};
 pub use refusal::{Refusal, short};
 pub use survey::{Entry, everyone};
@@ -46,6 +45,7 @@ use anyhow::{Context, Result, ensure};
 use crate::gpu::Minor;
 use crate::linux::file;
 use crate::request::{Hold, LeaseKey, Token};
+use crate::text;
 use name::Name;
 use party::Unit;
 
@@ -93,7 +93,7 @@ impl Lease {
 
     /// Its owner is the one that counts, whatever the record says.
     pub fn of(ledger: &Ledger, entry: &Entry) -> Option<Self> {
-        let mut record = entry.record.as_ref().ok()?.clone();
+        let mut record = entry.record()?.clone();
         record.terms_mut().owner = Some(entry.owner.clone());
         Some(Self { ledger: ledger.clone(), name: entry.name.clone(), record })
     }
@@ -109,7 +109,7 @@ impl Lease {
         let mut lease =
             found.iter().filter(is_shims).find_map(|entry| Self::of(&ledger, entry)).context(
                 "the GPUs in config.json were granted to an earlier start; run this bundle through \
-             rungpu, which takes them out again",
+                 rungpu, which takes them out again",
             )?;
         lease.pass_to(life).map(|()| lease)
     }
@@ -117,12 +117,8 @@ impl Lease {
     /// The lease of a `rungpuctl run`, for a container to join. `None` if it has ended.
     pub fn of_run(key: &LeaseKey) -> Result<Option<Self>> {
         let (ledger, found) = Self::find(key.token)?;
-        let mut runs = Vec::from_iter(
-            found
-                .iter()
-                .filter_map(|entry| Self::of(&ledger, entry))
-                .filter(|lease| lease.record.is_run),
-        );
+        let mut runs = Vec::from_iter(found.iter().filter_map(|entry| Self::of(&ledger, entry)));
+        runs.retain(|lease| lease.record.is_run);
         ensure!(
             runs.iter().all(|run| key.opens(run.record.terms().secret.as_deref())),
             "RUNGPU_LEASE lacks the secret of that lease; pass on the whole value that `rungpuctl \
@@ -138,9 +134,8 @@ impl Lease {
         let token = name::new_token(&self.owner(), self.share().is_some())?;
         let name = Name::new(token, self.name.hold, phase, &self.record.units);
         let mut record = self.record.clone();
-        (record.label, record.id, record.is_run) =
-            (holder.label.chars().take(128).collect(), holder.id.clone(), false);
-        (record.life, record.wants_all) = (holder.life.clone(), false);
+        (record.label, record.id) = (text::cut(&holder.label, 128), holder.id.clone());
+        (record.life, record.is_run, record.wants_all) = (holder.life.clone(), false, false);
         let terms = record.terms_mut();
         (terms.joins, terms.secret) = (Some(self.name.token.to_string()), None);
         terms.origin = holder.terms.origin.clone();

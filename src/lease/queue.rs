@@ -77,11 +77,8 @@ impl<'a> Usage<'a> {
             return;
         }
         let units = self.units.entry(&party.owner).or_default();
-        for unit in party
-            .units
-            .iter()
-            .filter(|unit| self.seen.insert((&party.owner, party.job, unit.minor, unit.mig)))
-        {
+        let key = |unit: &Unit| (party.owner.as_str(), party.job, unit.minor, unit.mig);
+        for unit in party.units.iter().filter(|unit| self.seen.insert(key(unit))) {
             match units.iter_mut().find(|(its, _)| its == unit) {
                 Some((_, weight)) => *weight = WHOLE.min(*weight + party.weight),
                 None => units.push((*unit, party.weight)),

@@ -16,6 +16,7 @@ use crate::config::WHOLE;
 use crate::gpu::Device;
 use crate::linux::sys::unix_time;
 use crate::linux::tree::Node;
+use crate::text::cut;
 
 /// The format of [`Record`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -76,8 +77,8 @@ impl Record {
         let weight = Some(want.weight(devices)).filter(|weight| *weight != WHOLE);
         Self {
             version: VERSION,
-            label: holder.label.chars().take(128).collect(),
-            id: holder.id.as_ref().map(|id| id.chars().take(256).collect()),
+            label: cut(&holder.label, 128),
+            id: holder.id.as_ref().map(|id| cut(id, 256)),
             since: unix_time(),
             devices: devices.iter().map(|device| device.uuid().into()).collect(),
             units: devices.iter().map(Unit::of).collect(),

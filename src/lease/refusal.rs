@@ -40,32 +40,30 @@ impl Refusal {
             Vec::from_iter(others.iter().filter(|entry| obstacle.jobs.contains(&entry.job())));
         let mut advice = Vec::new();
         if want.is_all && want.hold != Hold::Monitor {
-            advice.push(
-                "it asks for all GPUs, as CUDA images do, so set RUNGPU_COUNT=1 to get a free one"
-                    .into(),
-            );
+            let why = "it asks for all GPUs, as CUDA images do";
+            advice.push(format!("{why}, so set RUNGPU_COUNT=1 to get a free one"));
         }
-        advice.push(match policy.max_wait.filter(|cap| policy.wait.is_some_and(|wait| wait > *cap)) {
+        let cap = policy.max_wait.filter(|cap| policy.wait.is_some_and(|wait| wait > *cap));
+        advice.push(match cap.map(short) {
             _ if obstacle.cause == Cause::TooLarge => "ask for fewer".into(),
-            Some(cap) => format!("an engine cannot wait longer than {} (max-wait): queue with `rungpuctl run --wait forever`", short(cap)),
+            Some(cap) => format!(
+                "an engine cannot wait longer than {cap} (max-wait): queue with `rungpuctl run \
+                 --wait forever`"
+            ),
             None => format!("set {option} to queue"),
         });
         if let Some(damaged) = in_the_way.iter().find(|entry| entry.state == State::Damaged) {
-            advice.push(format!(
-                "`rungpuctl doctor` says whether it is safe to remove the damaged record {}",
-                damaged.path()
-            ));
+            let doctor = "`rungpuctl doctor` says whether it is safe to remove the damaged record";
+            advice.push(format!("{doctor} {}", damaged.path()));
         }
         let shares_all = |entry: &&&Entry| {
             entry.hold() == Hold::Shared && entry.record.as_ref().is_ok_and(|r| r.wants_all)
         };
         if want.is_all && want.hold == Hold::Shared {
             advice.push("if this container only watches the GPUs, set RUNGPU_HOLD=monitor".into());
-        } else if let Some(entry) = in_the_way.iter().find(shares_all) {
-            advice.push(format!(
-                "if {} only watches the GPUs, start it with RUNGPU_HOLD=monitor",
-                entry.label()
-            ));
+        } else if let Some(it) = in_the_way.iter().find(shares_all).map(|entry| entry.label()) {
+            advice
+                .push(format!("if {it} only watches the GPUs, start it with RUNGPU_HOLD=monitor"));
         }
         let after =
             if waited.as_secs() == 0 { String::new() } else { format!(" after {}", short(waited)) };
@@ -82,14 +80,11 @@ pub fn notice(
     want: &Want,
     policy: &Policy,
     cause: Cause,
-    in_the_way: &[&Entry],
+    others: &[&Entry],
     place: usize,
 ) -> String {
-    format!(
-        "waiting for {}: {} (place {place} in the queue)",
-        wanted(want),
-        why(want, policy, cause, in_the_way)
-    )
+    let (wanted, why) = (wanted(want), why(want, policy, cause, others));
+    format!("waiting for {wanted}: {why} (place {place} in the queue)")
 }
 
 /// A duration in its largest unit, as far as that says enough: `59s`, `4m`, `30h`, `12d`.
@@ -119,25 +114,16 @@ fn why(want: &Want, policy: &Policy, cause: Cause, in_the_way: &[&Entry]) -> Str
     let (owner, max) = (&want.owner.name, in_gpus(policy.max_gpus.unwrap_or(0)));
     let quota = format!("the quota of {owner} is max-gpus = {max}");
     let mut closed: BTreeMap<String, Vec<Device>> = BTreeMap::new();
-    for device in
-        want.candidates.iter().filter(|device| !policy.closures.admit(device, &want.owner))
-    {
-        closed
-            .entry(policy.closures.of(device).map(Closure::describe).unwrap_or_default())
-            .or_default()
-            .push(*device);
+    for device in want.candidates.iter().filter(|it| !policy.closures.admit(it, &want.owner)) {
+        let how = policy.closures.of(device).map(Closure::describe).unwrap_or_default();
+        closed.entry(how).or_default().push(*device);
     }
-    let closed = closed.iter().map(|(how, devices)| {
-        format!("{} {} {how}", gpus(devices), if devices.len() == 1 { "is" } else { "are" })
-    });
+    let closed = closed.iter().map(|(how, them)| format!("{} {} {how}", gpus(them), verb(them)));
     match cause {
         Cause::TooLarge => quota,
         Cause::Quota { held } => {
-            let earlier = if in_the_way.iter().any(|entry| entry.is_waiting()) {
-                " and has earlier jobs in the queue"
-            } else {
-                ""
-            };
+            let has_waiters = in_the_way.iter().any(|entry| entry.is_waiting());
+            let earlier = if has_waiters { " and has earlier jobs in the queue" } else { "" };
             format!("{quota}, and {owner} already holds {}{earlier}", in_gpus(held))
         }
         Cause::Closed => Vec::from_iter(closed).join(", "),
@@ -145,6 +131,18 @@ fn why(want: &Want, policy: &Policy, cause: Cause, in_the_way: &[&Entry]) -> Str
             Vec::from_iter([holders(want, policy, in_the_way)].into_iter().chain(closed)).join(", ")
         }
     }
+}
+
+fn verb(devices: &[Device]) -> &'static str {
+    if devices.len() == 1 { "is" } else { "are" }
+}
+
+/// Joins the first few parts, and says how many more there are.
+fn listed(parts: impl Iterator<Item = String>, between: &str) -> String {
+    let mut parts = Vec::from_iter(parts);
+    let more = parts.drain(MAX_NAMED.min(parts.len())..).count();
+    parts.extend((more > 0).then(|| format!("and {more} more")));
+    parts.join(between)
 }
 
 /// `0-5 are held by train-a, 6 by eval-b (stuck for 4m), 7 is kept for waiting sweep-c`.
@@ -180,10 +178,9 @@ fn holders(want: &Want, policy: &Policy, in_the_way: &[&Entry]) -> String {
         return by_owner(want, &groups);
     }
     let describe = |(position, (devices, entry)): (usize, &(Vec<Device>, &Entry))| {
-        let verb = if devices.len() == 1 { "is" } else { "are" };
         let link = match position {
-            _ if entry.name.is_waiting() => format!("{verb} kept for waiting"),
-            0 => format!("{verb} held by"),
+            _ if entry.name.is_waiting() => format!("{} kept for waiting", verb(devices)),
+            0 => format!("{} held by", verb(devices)),
             _ => "by".into(),
         };
         let note = match entry.state {
@@ -191,18 +188,16 @@ fn holders(want: &Want, policy: &Policy, in_the_way: &[&Entry]) -> String {
             State::Ending => " (ending)".into(),
             _ => String::new(),
         };
-        let owner = if entry.owner.basis == Basis::Unknown {
-            String::new()
-        } else {
-            format!(" of {}", entry.owner.name)
-        };
-        format!("{} {link} {}{owner}{note}", Device::list(devices), entry.label())
+        let owner =
+            (entry.owner.basis != Basis::Unknown).then(|| format!(" of {}", entry.owner.name));
+        format!(
+            "{} {link} {}{}{note}",
+            Device::list(devices),
+            entry.label(),
+            owner.unwrap_or_default()
+        )
     };
-    let mut parts: Vec<String> = groups.iter().enumerate().take(MAX_NAMED).map(describe).collect();
-    parts.extend(
-        (groups.len() > MAX_NAMED).then(|| format!("and {} more", groups.len() - MAX_NAMED)),
-    );
-    parts.join(", ")
+    listed(groups.iter().enumerate().map(describe), ", ")
 }
 
 /// `GPUs 0-3: alice, 4 jobs; GPU 4: unknown, 1 job (train)`.
@@ -218,23 +213,14 @@ fn by_owner(want: &Want, groups: &[(Vec<Device>, &Entry)]) -> String {
         }
     }
     let describe = |(devices, entries): &(Vec<Device>, Vec<&Entry>)| {
-        let devices = Vec::from_iter(
-            want.candidates.iter().copied().filter(|device| devices.contains(device)),
-        );
+        let mut held = want.candidates.clone();
+        held.retain(|device| devices.contains(device));
         let (first, count) = (entries.first()?, entries.len());
         let state = if first.is_waiting() { "waiting " } else { "" };
         let mut names = Vec::from_iter(entries.iter().take(3).map(|entry| entry.label()));
         names.extend((count > 3).then_some("..."));
         let (owner, plural) = (&first.owner.name, if count == 1 { "" } else { "s" });
-        Some(format!(
-            "{}: {owner}, {count} {state}job{plural} ({})",
-            gpus(&devices),
-            names.join(", ")
-        ))
+        Some(format!("{}: {owner}, {count} {state}job{plural} ({})", gpus(&held), names.join(", ")))
     };
-    let mut parts = Vec::from_iter(owners.iter().take(MAX_NAMED).filter_map(describe));
-    parts.extend(
-        (owners.len() > MAX_NAMED).then(|| format!("and {} more", owners.len() - MAX_NAMED)),
-    );
-    parts.join("; ")
+    listed(owners.iter().filter_map(describe), "; ")
 }

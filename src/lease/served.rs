@@ -63,8 +63,9 @@ fn living(name: &str) -> Option<Record> {
         Record::read(&Node::child_of(Node::at(rustix::fs::CWD, DIR).ok()?, name).ok()??).ok()?;
     if record.life.state().is_none() {
         let _ = fs::remove_file(Path::new(DIR).join(name));
+        return None;
     }
-    Some(record).filter(|record| record.life.state().is_some())
+    Some(record)
 }
 
 /// All of root's running containers that we know.
@@ -72,23 +73,16 @@ pub fn all() -> Result<Vec<Served>> {
     let ledger = Ledger::open()?;
     let entries = survey::everyone(&ledger)?;
     let is_roots = |entry: &&Entry| entry.uid == 0 && matches!(entry.phase(), Phase::Held { .. });
-    let leases = entries
-        .iter()
-        .filter(is_roots)
-        .filter_map(|entry| Lease::of(&ledger, entry))
-        .filter(|lease| !lease.record.is_run);
-    let leases = leases.map(|lease| (lease.record.clone(), Some(lease)));
+    let leases = entries.iter().filter(is_roots).filter_map(|entry| Lease::of(&ledger, entry));
+    let leases = leases.filter(|lease| !lease.record.is_run);
+    let with_gpus = leases.map(|lease| (lease.record.clone(), Some(lease)));
+    let without = file::names(DIR).into_iter().filter_map(|name| Some((living(&name)?, None)));
     let mut all: Vec<Served> = Vec::new();
-    for (record, lease) in
-        leases.chain(file::names(DIR).iter().filter_map(|name| Some((living(name)?, None))))
-    {
+    for (record, lease) in with_gpus.chain(without) {
+        let owner = record.terms().owner.clone().unwrap_or_default();
         match all.iter_mut().find(|served| served.record.life.is_same_as(&record.life)) {
             Some(served) => served.leases.extend(lease),
-            None => all.push(Served {
-                owner: record.terms().owner.clone().unwrap_or_default(),
-                record,
-                leases: Vec::from_iter(lease),
-            }),
+            None => all.push(Served { owner, record, leases: Vec::from_iter(lease) }),
         }
     }
     Ok(all)
@@ -120,8 +114,6 @@ pub fn named(name: &str) -> Result<Served> {
 impl Served {
     /// The UUIDs of all that it holds.
     pub fn devices(&self) -> Vec<String> {
-        BTreeSet::from_iter(self.leases.iter().flat_map(Lease::devices).cloned())
-            .into_iter()
-            .collect()
+        Vec::from_iter(BTreeSet::from_iter(self.leases.iter().flat_map(Lease::devices).cloned()))
     }
 }

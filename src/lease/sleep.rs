@@ -9,8 +9,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::AsRawFd;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -55,15 +54,8 @@ impl Bell {
 
 /// A member of the group can put anything under that name, so it is opened only if it is a FIFO.
 fn open(token: Token, access: OFlags) -> Option<File> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let node =
-        Node::new(rustix::fs::open(format!("{DIR}/{}", bell(token)), flags, Mode::empty()).ok()?)
-            .ok()?;
-    let path =
-        node.kind().is_fifo().then(|| format!("/proc/self/fd/{}", node.as_fd().as_raw_fd()))?;
-    rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-        .ok()
-        .map(File::from)
+    let node = Node::child_of(CWD, format!("{DIR}/{}", bell(token))).ok()??;
+    node.kind().is_fifo().then(|| node.reopen(access).ok())?
 }
 
 /// Returns once one of `watched` has changed, our bell has rung, or `limit` is over, and says
@@ -80,7 +72,7 @@ pub fn sleep(
     let signal = |entry: &&Entry| match entry.is_waiting() {
         true => open(entry.token(), OFlags::RDONLY)
             .map(|fifo| (OwnedFd::from(fifo), PollFlags::empty())),
-        false => Some((entry.record.as_ref().ok()?.life.main_pidfd()?, PollFlags::IN)),
+        false => Some((entry.record()?.life.main_pidfd()?, PollFlags::IN)),
     };
     let mut signals = Vec::from_iter(watched.iter().take(MAX_WATCHED).filter_map(signal));
     let mut is_deaf = signals.len() < watched.len().min(MAX_WATCHED);
@@ -92,11 +84,8 @@ pub fn sleep(
     while watched.iter().all(is_unchanged) && began.elapsed() < limit {
         go_on()?;
         // A holder that is ending is usually gone in a moment.
-        let check = if is_deaf {
-            (began.elapsed() / 4).clamp(Duration::from_millis(2), QUICK_CHECK)
-        } else {
-            SLOW_CHECK
-        };
+        let soon = (began.elapsed() / 4).clamp(Duration::from_millis(2), QUICK_CHECK);
+        let check = if is_deaf { soon } else { SLOW_CHECK };
         let timeout = Timespec::try_from(check.min(limit.saturating_sub(began.elapsed())))?;
         let mut fds = Vec::from_iter(signals.iter().map(|(fd, events)| PollFd::new(fd, *events)));
         fds.extend(bell.map(|bell| PollFd::new(&bell.0, PollFlags::IN)));

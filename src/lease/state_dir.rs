@@ -2,27 +2,24 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::linux::file;
 use crate::linux::user::{self, STATE_DIR};
 
+pub fn path(name: &str) -> PathBuf {
+    Path::new(STATE_DIR).join(name)
+}
+
 /// Makes the directory, and keeps other writers out of it. Readers need no lock.
 pub fn lock() -> Result<File> {
     ensure!(user::is_admin(), "only root can change what is in {STATE_DIR}; use sudo");
-    let lock = || {
-        file::create_dir(Path::new(STATE_DIR), 0o755)?;
-        let lock = File::options()
-            .append(true)
-            .create(true)
-            .mode(0o600)
-            .open(Path::new(STATE_DIR).join("lock"))?;
-        lock.lock().map(|()| lock)
-    };
-    lock().with_context(|| format!("cannot write to {STATE_DIR}"))
+    let dir = Path::new(STATE_DIR);
+    let lock = file::create_dir(dir, 0o755).and_then(|()| file::lock(&dir.join("lock")));
+    lock.with_context(|| format!("cannot write to {STATE_DIR}"))
 }
 
 /// Replaces a file, so that after a power cut it is the old or the new one, whole.

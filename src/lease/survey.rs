@@ -39,6 +39,10 @@ impl Entry {
         self.name.phase
     }
 
+    pub fn record(&self) -> Option<&Record> {
+        self.record.as_ref().ok()
+    }
+
     pub fn label(&self) -> &str {
         self.record.as_ref().map_or("an unknown holder", |record| &record.label)
     }
@@ -80,16 +84,12 @@ impl Entry {
 
     /// The token of the `rungpuctl run` that it has joined, or else its own.
     pub fn job(&self) -> Token {
-        let joined = self
-            .record
-            .as_ref()
-            .ok()
-            .and_then(|record| Token::parse(record.terms().joins.as_ref()?));
+        let joined = self.record().and_then(|record| Token::parse(record.terms().joins.as_ref()?));
         joined.unwrap_or(self.name.token)
     }
 
     pub fn party(&self) -> Party {
-        let record = self.record.as_ref().ok();
+        let record = self.record();
         let whole = || self.name.minors.iter().map(|&minor| Unit { minor, mig: None }).collect();
         let standing = match (record, self.state) {
             (Some(record), _) if self.name.is_waiting() => Standing::Wants(record.count),

@@ -4,12 +4,19 @@
 //! the minor. It returns 1 to allow.
 
 use std::collections::VecDeque;
+use std::os::unix::fs::MetadataExt;
 
 /// The number of a character device.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub struct DeviceNumber {
     pub major: u32,
     pub minor: u32,
+}
+
+impl DeviceNumber {
+    pub fn of(node: &std::fs::Metadata) -> Self {
+        Self { major: rustix::fs::major(node.rdev()), minor: rustix::fs::minor(node.rdev()) }
+    }
 }
 
 impl std::fmt::Display for DeviceNumber {

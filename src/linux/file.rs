@@ -4,10 +4,18 @@ use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 /// Where programs are when `PATH` does not say: engines call a runtime with little or none.
 pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// One of the host's programs, to be run with nothing of our caller's: that may be an image's.
+pub fn program(name: &str) -> Command {
+    let mut command = Command::new(name);
+    command.current_dir("/").env_clear().env("PATH", STANDARD_PATH);
+    command
+}
 
 /// The content of a file, unless it has more than `limit` bytes.
 pub fn read(path: impl AsRef<Path>, limit: usize) -> io::Result<Vec<u8>> {
@@ -19,6 +27,11 @@ pub fn read_limited(source: impl Read, limit: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(limit.min(16 << 10));
     source.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit { Err(too_large(limit)) } else { Ok(bytes) }
+}
+
+/// Whether the error only says that there is no such file.
+pub fn is_absent(error: &io::Error) -> bool {
+    [io::ErrorKind::NotFound, io::ErrorKind::NotADirectory].contains(&error.kind())
 }
 
 pub fn too_large(limit: usize) -> io::Error {
@@ -102,6 +115,16 @@ pub fn create_dir(path: &Path, mode: u32) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
         created => created.and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode))),
     }
+}
+
+/// Opens a file that is only there to be locked, and makes it if it is missing.
+pub fn open_lock(path: &Path) -> io::Result<File> {
+    File::options().append(true).create(true).mode(0o600).open(path)
+}
+
+/// Waits for the exclusive lock on such a file.
+pub fn lock(path: &Path) -> io::Result<File> {
+    open_lock(path).and_then(|file| file.lock().map(|()| file))
 }
 
 /// Takes an exclusive lock, or says that it could not in time. `flock` has no deadline of its own.

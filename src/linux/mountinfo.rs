@@ -15,6 +15,11 @@ pub struct Mount {
     pub options: String,
 }
 
+/// The mounts that a process sees. One that has ended sees none.
+pub fn of(pid: impl std::fmt::Display) -> Vec<Mount> {
+    parse(&std::fs::read(format!("/proc/{pid}/mountinfo")).unwrap_or_default()).collect()
+}
+
 pub fn parse(bytes: &[u8]) -> impl Iterator<Item = Mount> {
     bytes.split(|&byte| byte == b'\n').filter_map(|line| {
         let mut fields = line.split(|&byte| byte == b' ').skip(3);

@@ -1,6 +1,8 @@
 //! The host's processes, as procfs shows them.
 
+use std::fmt::Display;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use procfs_core::FromRead;
 use procfs_core::process::StatFlags;
@@ -32,28 +34,39 @@ pub fn is_dead(stat: &Stat) -> bool {
     matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1
 }
 
+/// Whether the process that started at that time has yet to end.
+pub fn lives((pid, start): (u32, u64)) -> bool {
+    stat(pid).is_some_and(|now| now.starttime == start && !is_dead(&now))
+}
+
 /// Whether it has SIGKILL pending, or has begun to exit.
 pub fn is_dying(stat: &Stat) -> bool {
     stat.signal & SIGKILL_BIT != 0 || stat.flags & StatFlags::PF_EXITING.bits() != 0
 }
 
+/// The process, its parent, and so on.
+pub fn lineage(pid: u32) -> impl Iterator<Item = u32> {
+    let parent = |&pid: &u32| Some(stat(pid)?.ppid.unsigned_abs()).filter(|parent| *parent != 0);
+    std::iter::successors(Some(pid), parent).take(256)
+}
+
+/// What tells its mount namespace from others.
+pub fn mounts(pid: impl Display) -> Option<PathBuf> {
+    std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok()
+}
+
 /// The oldest of our ancestors that is in our mount namespace, by its number in procfs. In a new
 /// pid namespace that is not the number which `getppid` would give.
 pub fn first_in_our_mounts() -> Option<u32> {
-    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
     let us = text::number(std::fs::read_link("/proc/self").ok()?.to_str()?)?;
-    let line = std::iter::successors(Some(us), |&pid| stat(pid)?.ppid.try_into().ok());
-    line.take_while(|&pid| mounts(pid) == mounts(us)).last()
+    lineage(us).take_while(|&pid| mounts(pid) == mounts(us)).last()
 }
 
 /// The oldest process that is in the same mount namespace as `pid`.
 pub fn first_beside(pid: u32) -> Option<u32> {
-    let mounts = |pid| std::fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
     let its = mounts(pid)?;
-    all()
-        .filter(|(other, _)| mounts(*other).as_ref() == Some(&its))
-        .min_by_key(|(pid, stat)| (stat.starttime, *pid))
-        .map(|(pid, _)| pid)
+    let members = all().filter(|(other, _)| mounts(other).as_ref() == Some(&its));
+    members.min_by_key(|(pid, stat)| (stat.starttime, *pid)).map(|(pid, _)| pid)
 }
 
 /// Whether it has one of these character devices open or mapped, under whatever name.
@@ -68,9 +81,8 @@ pub fn has_open(pid: u32, numbers: &[DeviceNumber]) -> bool {
         FileType::from_raw_mode(file.stx_mode.into()).is_char_device() && numbers.contains(&number)
     };
     // Threads can have descriptors of their own, and outlive the first.
-    let threads = file::names(format!("/proc/{pid}/task"))
-        .into_iter()
-        .map(|thread| format!("/proc/{pid}/task/{thread}/fd"));
+    let threads = file::names(format!("/proc/{pid}/task")).into_iter();
+    let threads = threads.map(|thread| format!("/proc/{pid}/task/{thread}/fd"));
     let mut dirs = threads.chain([format!("/proc/{pid}/map_files")]);
     dirs.any(|dir| file::names(&dir).iter().any(|name| is_one(format!("{dir}/{name}"))))
 }
@@ -83,10 +95,9 @@ pub fn pidfd(pid: u32) -> Option<OwnedFd> {
 pub fn family(roots: impl IntoIterator<Item = u32>, all: &[(u32, Stat)]) -> Vec<u32> {
     let (mut family, mut next) = (Vec::from_iter(roots), 0);
     while let Some(&parent) = family.get(next) {
-        let children = all
-            .iter()
-            .filter(|(pid, stat)| stat.ppid.unsigned_abs() == parent && !family.contains(pid));
-        family.extend(Vec::from_iter(children.map(|(pid, _)| *pid)));
+        let children = all.iter().filter(|(_, stat)| stat.ppid.unsigned_abs() == parent);
+        let new = Vec::from_iter(children.map(|(pid, _)| *pid).filter(|pid| !family.contains(pid)));
+        family.extend(new);
         next += 1;
     }
     family

@@ -188,9 +188,13 @@ impl Node {
         if !self.kind().is_file() || self.stat.st_size == 0 {
             return Ok(None);
         }
-        // Without NONBLOCK, whoever holds a lease on the file could hold us up.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        Ok(Some(fs::open(self.proc_path(), flags, Mode::empty())?.into()))
+        self.reopen(OFlags::RDONLY).map(Some)
+    }
+
+    /// Without NONBLOCK, a FIFO or whoever holds a lease on a file could hold us up.
+    pub fn reopen(&self, access: OFlags) -> io::Result<File> {
+        let flags = access | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        Ok(fs::open(self.proc_path(), flags, Mode::empty())?.into())
     }
 
     /// The content of this file, which is empty unless it is a regular one.

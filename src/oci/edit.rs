@@ -178,10 +178,10 @@ impl Grant {
             let options = Vec::from_iter(
                 options.iter().map(String::as_str).chain(lacks_bind.then_some("rbind")),
             );
-            add(
-                MOUNTS,
-                json!({"destination": container_path, "type": kind, "source": host_path, "options": options}),
-            );
+            let mount = json!({
+                "destination": container_path, "type": kind, "source": host_path, "options": options,
+            });
+            add(MOUNTS, mount);
         }
         for cdi::Hook { hook_name, path, args, env, timeout } in hooks {
             // Without variables of its own, a hook would be given the image's.

@@ -252,9 +252,12 @@ mod tests {
             original in r#"\{("a": ?\{("b":\[1?\])?\})?\}"#,
             paths in prop::collection::vec("/a/b|/a/c|/d/e|/f", 0..6),
         ) {
-            let items = Vec::from_iter(paths.iter().zip(0..).map(|(path, n)| (&**path, format!("{n}"))));
+            let numbers = (0..).map(|number: u32| number.to_string());
+            let items = Vec::from_iter(paths.iter().map(String::as_str).zip(numbers));
             let (mut at_once, mut one_by_one) = (original.clone(), original);
-            items.iter().for_each(|(path, item)| insert(&mut one_by_one, path, usize::MAX, item).unwrap());
+            for (path, item) in &items {
+                insert(&mut one_by_one, path, usize::MAX, item).unwrap();
+            }
             append(&mut at_once, items).unwrap();
             prop_assert_eq!(at_once, one_by_one);
         }

@@ -19,8 +19,7 @@ pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
 
 use crate::config::Config;
 use crate::driver::module::PROC;
-use crate::driver::nodes::DeviceNode;
-use crate::driver::nodes::Nodes;
+use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{DriverFile, Host, Kind, Library, table};
 use crate::gpu::Device;
 use crate::linux::elf::Abi;
@@ -91,7 +90,6 @@ pub struct Inputs<'a> {
     pub host: &'a Host,
     pub config: &'a Config,
     pub devices: &'a [Device<'a>],
-
     /// The text of the kernel module's `params` and its like, by name.
     pub module_files: &'a [(&'a str, String)],
 }

@@ -38,21 +38,15 @@ impl FromStr for LeaseKey {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let parse = || match Vec::from_iter(text.split('.'))[..] {
-            [token] => {
-                Some(Self { token: Token::parse(token)?, secret: None, request: Vec::new() })
-            }
-            [token, secret, request] => {
-                let request =
-                    String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(request).ok()?).ok()?;
-                let request = request.split_terminator('\0').map(str::to_owned).collect();
-                Some(Self {
-                    token: Token::parse(token)?,
-                    secret: Some(Token::parse(secret)?),
-                    request,
-                })
-            }
-            _ => None,
+        let parse = || {
+            let (token, secret, request) = match Vec::from_iter(text.split('.'))[..] {
+                [token] => (token, None, ""),
+                [token, secret, request] => (token, Some(Token::parse(secret)?), request),
+                _ => return None,
+            };
+            let request = String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(request).ok()?).ok()?;
+            let request = request.split_terminator('\0').map(str::to_owned).collect();
+            Some(Self { token: Token::parse(token)?, secret, request })
         };
         parse().context("a lease is the value that `rungpuctl run` sets, passed on whole")
     }
@@ -75,16 +69,15 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_key_is_read_as_it_was_written(token: u128, secret: u128, request in prop::collection::vec("[A-Z_]{1,9}=[^\0]{0,9}", 0..4)) {
+        fn a_key_is_read_as_it_was_written(
+            token: u128,
+            secret: u128,
+            request in prop::collection::vec("[A-Z_]{1,9}=[^\0]{0,9}", 0..4),
+        ) {
             let key = LeaseKey { token: Token(token), secret: Some(Token(secret)), request };
             prop_assert_eq!(key.to_string().parse::<LeaseKey>().unwrap(), key.clone());
-            prop_assert!(key.opens(Some(&hash(Token(secret)))) && !key.opens(Some(&hash(Token(!secret)))));
-        }
-
-        #[test]
-        fn a_share_is_read_in_any_spelling(size in 1..100_000u64, unit in " ?[mM]([iI]?[bB]|i)?", other in "\\PC{0,12}") {
-            prop_assert_eq!(crate::request::parse_memory(&format!("{size}{unit}")).unwrap(), size << 20);
-            prop_assert!(crate::request::parse_memory(&other).ok().is_none_or(|bytes| bytes >= 1 << 20));
+            prop_assert!(key.opens(Some(&hash(Token(secret)))));
+            prop_assert!(!key.opens(Some(&hash(Token(!secret)))));
         }
     }
 }

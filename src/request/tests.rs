@@ -210,4 +210,14 @@ proptest! {
     fn a_requirement_without_a_known_key_never_holds(text in "[xy][xy<>=!,. 0-9é]{0,20}") {
         prop_assert!(!holds(&text));
     }
+
+    #[test]
+    fn a_share_is_read_in_any_spelling(
+        size in 1..100_000u64,
+        unit in " ?[mM]([iI]?[bB]|i)?",
+        other in "\\PC{0,12}",
+    ) {
+        prop_assert_eq!(parse_memory(&format!("{size}{unit}")).unwrap(), size << 20);
+        prop_assert!(parse_memory(&other).ok().is_none_or(|bytes| bytes >= 1 << 20));
+    }
 }

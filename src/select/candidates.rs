@@ -42,11 +42,8 @@ pub fn candidates<'a>(
     // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
     let asks_for_mig = request.devices.names_mig() || matching.is_some_and(|m| m.names_profile());
     if !asks_for_mig && found.iter().any(|device| device.mig.is_none()) {
-        narrow(
-            "the rule that a count takes MIG devices only if it names a profile",
-            &mut found,
-            &|device| device.mig.is_none(),
-        );
+        let rule = "the rule that a count takes MIG devices only if it names a profile";
+        narrow(rule, &mut found, &|device| device.mig.is_none());
     }
     if let Some(matching) = matching {
         narrow(&matching.origin, &mut found, &|device| matching.holds(&facts(host, Some(*device))));

@@ -6,7 +6,7 @@ mod requirements;
 pub use candidates::{candidates, is_in_pool, within_lease};
 pub use requirements::{check, holds_by};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 
 use crate::driver::Host;
 use crate::gpu::{Device, MissingGpu};
@@ -29,41 +29,28 @@ pub fn named<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec<
             |device: &Device| device.mig.is_some() || device.gpu.slices().next().is_none();
         return Ok(host.devices().filter(undivided).collect());
     };
-    let named = selectors.iter().map(|selector| {
-        one(selector, host).map_err(|why| {
-            let kind =
-                if matches!(selector, Selector::Index(_) | Selector::Bus(_)) { "GPU " } else { "" };
-            anyhow!("{origin} names {kind}{selector}, {why} (see `rungpuctl list`)")
-        })
-    });
+    let named = selectors.iter().map(|selector| one(selector, origin, host));
     let named = named.collect::<Result<Vec<_>>>()?;
     Ok(host.devices().filter(|device| named.contains(device)).collect())
 }
 
 /// For an admin's list. A GPU that needs repair, or must be taken from a container, may be lost.
 pub fn uuids_even_if_lost(selectors: &[Selector], host: &Host) -> Result<Vec<String>> {
-    let find = |selector: &Selector| match host
-        .missing
-        .iter()
-        .find(|gpu| matches_missing(selector, gpu))
-        .and_then(|gpu| gpu.uuid.clone())
-    {
-        Some(uuid) => Ok(vec![uuid]),
-        None => anyhow::Ok(
-            named(&DeviceList::These(vec![selector.clone()]), "the list", host)?
-                .iter()
-                .map(|device| device.uuid().into())
-                .collect(),
-        ),
-    };
-    Ok(selectors.iter().map(find).collect::<Result<Vec<_>>>()?.concat())
+    let mut uuids = Vec::new();
+    for selector in selectors {
+        let lost = host.missing.iter().find(|gpu| matches_missing(selector, gpu));
+        match lost.and_then(|gpu| gpu.uuid.clone()) {
+            Some(uuid) => uuids.push(uuid),
+            None => uuids.push(one(selector, "the list", host)?.uuid().into()),
+        }
+    }
+    Ok(uuids)
 }
 
 /// The devices of an earlier decision.
 pub fn by_uuids<'a>(uuids: &[String], host: &'a Host) -> Result<Vec<Device<'a>>> {
-    let find = |uuid| host.devices().find(|device| device.uuid() == uuid);
     let gone = |uuid| format!("{uuid} was granted, but is gone (see `rungpuctl list`)");
-    uuids.iter().map(|uuid| find(uuid).with_context(|| gone(uuid))).collect()
+    uuids.iter().map(|uuid| host.device(uuid).with_context(|| gone(uuid))).collect()
 }
 
 /// Whether `list` names this device, or the GPU that it is a part of.
@@ -83,15 +70,17 @@ pub fn without_missing(list: &DeviceList, host: &Host) -> DeviceList {
     list
 }
 
-fn one<'a>(selector: &Selector, host: &'a Host) -> Result<Device<'a>> {
+fn one<'a>(selector: &Selector, origin: &str, host: &'a Host) -> Result<Device<'a>> {
     let found: Vec<Device> = host.devices().filter(|device| matches(selector, device)).collect();
     let lost = host.missing.iter().find(|gpu| matches_missing(selector, gpu));
-    match (found.as_slice(), lost) {
-        ([device], None) => Ok(*device),
-        ([], Some(gpu)) => bail!("which is {}: {}", gpu.state(), gpu.reason()),
-        ([], None) => bail!("but this host has {}", inventory(selector, host)),
-        _ => bail!("which is the start of more than one UUID; give more of it"),
-    }
+    let why = match (found.as_slice(), lost) {
+        ([device], None) => return Ok(*device),
+        ([], Some(gpu)) => format!("which is {}: {}", gpu.state(), gpu.reason()),
+        ([], None) => format!("but this host has {}", inventory(selector, host)),
+        _ => "which is the start of more than one UUID; give more of it".into(),
+    };
+    let kind = if matches!(selector, Selector::Index(_) | Selector::Bus(_)) { "GPU " } else { "" };
+    bail!("{origin} names {kind}{selector}, {why} (see `rungpuctl list`)")
 }
 
 fn matches(selector: &Selector, device: &Device) -> bool {

@@ -75,9 +75,7 @@ fn queue(
         let want = Want { busy: busy(resolved), ..want(resolved, owner)? };
         let policy = policy(&resolved.requested, owner)?;
         if let Some((devices, lease)) = ticket.attempt(&want, &policy)? {
-            for device in
-                want.candidates.iter().filter(|device| want.is_all && !devices.contains(device))
-            {
+            for device in want.candidates.iter().filter(|it| want.is_all && !devices.contains(it)) {
                 let why = policy.closures.of(device).map(Closure::describe).unwrap_or_default();
                 log::warn!("leaving out GPU {device}, which is {why}");
             }
@@ -115,9 +113,7 @@ fn want<'a>(resolved: &'a Resolved, owner: &Owner) -> Result<Want<'a>> {
         None if candidates.is_empty() => Hold::Monitor,
         None => config.allocator.hold_for(request)?,
     };
-    // Under CDI, `all` arrives as the nodes of every GPU.
-    let has_every_node = host.gpus.len() > 1
-        && host.gpus.iter().all(|gpu| request.nodes.contains(&gpu.node().into()));
+    let has_every_node = host.gpus.len() > 1 && resolve::has_every_node(request, host);
     Ok(Want {
         hold,
         count: request.claim.number(),
@@ -191,9 +187,8 @@ fn busy(Resolved { requested, host, .. }: &Resolved) -> Vec<Device<'_>> {
     }
     let now = Host::load(&requested.config, Refresh::Always);
     let now = now.inspect_err(|error| log::warn!("cannot tell which GPUs are busy: {error:#}"));
-    let busy = Vec::from_iter(
-        now.iter().flat_map(Host::devices).filter(|gpu| !gpu.usage().processes.is_empty()),
-    );
+    let mut busy = Vec::from_iter(now.iter().flat_map(Host::devices));
+    busy.retain(|gpu| !gpu.usage().processes.is_empty());
     host.devices().filter(|device| busy.contains(device)).collect()
 }
 

@@ -5,7 +5,7 @@
 //! process has them open.
 
 use std::fs::File;
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::gpu::Device;
 use crate::lease::served::{self, Served};
 use crate::lease::{Life, Owner, State};
 use crate::linux::device_filter::{self, DeviceNumber};
-use crate::linux::{processes, user};
+use crate::linux::{file, processes, user};
 use crate::oci::bundle::Bundle;
 use crate::plan::{self, Image, Inputs, Plan};
 use crate::request::{Container, Environment, Policy, Reading, Request, VISIBLE_DEVICES};
@@ -96,11 +96,9 @@ impl Running {
         let given = self.give(&assignment.resolved, &assignment.uuids);
         if given.is_err() && assignment.lease.is_some() {
             // Some of it may be in place, so the lease cannot simply be dropped.
-            let undone = self.detach(|_| Ok(assignment.uuids.clone()), false, config);
-            undone
-                .err()
-                .iter()
-                .for_each(|error| log::warn!("the container keeps its lease: {error:#}"));
+            if let Err(error) = self.detach(|_| Ok(assignment.uuids.clone()), false, config) {
+                log::warn!("the container keeps its lease: {error:#}");
+            }
         }
         given.map(|()| assignment.uuids)
     }
@@ -154,9 +152,8 @@ impl Running {
         target.set_all_devices(&plan)?;
         if let Err(opened_meanwhile) = refuse_if_open() {
             let nodes = Nodes { nodes: plan.withdrawn, ..Nodes::default() };
-            return target
-                .set_all_devices(&Plan { nodes, ..Plan::default() })
-                .and(Err(opened_meanwhile));
+            target.set_all_devices(&Plan { nodes, ..Plan::default() })?;
+            return Err(opened_meanwhile);
         }
         end_users(&target, &numbers)?;
         // If that has ended the container, its leases have ended too.
@@ -174,7 +171,8 @@ impl Running {
         let name = Quoted(self.name());
         ensure!(
             container.pod().is_none(),
-            "{name} belongs to Kubernetes, whose kubelet decides which GPUs it has; change the pod instead"
+            "{name} belongs to Kubernetes, whose kubelet decides which GPUs it has; change the pod \
+             instead"
         );
         let any_gpu = nodes::gpu_major()?.map(|major| DeviceNumber { major, minor: 253 });
         let has_any =
@@ -185,7 +183,8 @@ impl Running {
         );
         ensure!(
             target.filters_devices()?,
-            "nothing filters the devices of {name}, so a GPU could not be taken from it again; it is rootless, or has no cgroup of its own"
+            "nothing filters the devices of {name}, so a GPU could not be taken from it again; it \
+             is rootless, or has no cgroup of its own"
         );
         ensure!(target.owns_dev()?, "the /dev of {name} is a volume, which rungpu does not change");
         Ok(target)
@@ -202,15 +201,11 @@ impl Running {
         config: &Config,
         held: Vec<String>,
     ) -> Result<Resolved> {
-        let own =
-            self.container.env.with_prefix("").filter(|(name, _)| !name.starts_with("RUNGPU_"));
+        let Container { env, has_uncovered_proc, .. } = self.container.clone();
+        let own = env.with_prefix("").filter(|(name, _)| !name.starts_with("RUNGPU_"));
         let env =
             Environment::new(own.map(|(name, value)| format!("{name}={value}"))).with(variables);
-        let asking = Container {
-            env,
-            has_uncovered_proc: self.container.has_uncovered_proc,
-            ..Container::default()
-        };
+        let asking = Container { env, has_uncovered_proc, ..Container::default() };
         // Root is asking, so it does not matter whose variables the host accepts.
         let policy = Policy {
             accept_env_when_unprivileged: true,
@@ -259,20 +254,14 @@ fn end_users(target: &Target, numbers: &[DeviceNumber]) -> Result<()> {
     let mut killed = Vec::new();
     loop {
         // A process that is exiting shows no descriptors before it has closed them.
-        killed.retain(|(pid, start)| {
-            processes::stat(*pid)
-                .is_some_and(|now| now.starttime == *start && !processes::is_dead(&now))
-        });
-        killed.extend(
-            target
-                .processes_with(numbers)
-                .into_iter()
-                .filter(|process| processes::signal(*process, Signal::KILL)),
-        );
+        killed.retain(|process| processes::lives(*process));
+        let users = target.processes_with(numbers).into_iter();
+        killed.extend(users.filter(|process| processes::signal(*process, Signal::KILL)));
         let Some((pid, _)) = killed.first() else { return Ok(()) };
         ensure!(
             began.elapsed().as_secs() < 60,
-            "process {pid} was killed and has not ended, so the container keeps its lease; look in `dmesg`"
+            "process {pid} was killed and has not ended, so the container keeps its lease; look \
+             in `dmesg`"
         );
         std::thread::sleep(Duration::from_millis(5));
     }
@@ -281,7 +270,5 @@ fn end_users(target: &Target, numbers: &[DeviceNumber]) -> Result<()> {
 /// Keeps two of us from changing containers at once. It is not held while waiting for GPUs.
 fn lock() -> Result<File> {
     let path = Path::new(user::RUN_DIR).join("attach.lock");
-    let file = File::options().append(true).create(true).mode(0o600).open(&path);
-    file.and_then(|file| file.lock().map(|()| file))
-        .with_context(|| format!("cannot lock {}", path.display()))
+    file::lock(&path).with_context(|| format!("cannot lock {}", path.display()))
 }

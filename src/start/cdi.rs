@@ -1,13 +1,12 @@
 //! What a CDI spec gives beyond GPUs and the driver, when a container names its devices to us.
 
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::driver::nodes::DeviceNode;
 use crate::driver::{Host, Library, table};
-use crate::linux::device_filter::DeviceNumber;
+
 use crate::logging::TO_USER;
 use crate::oci::cdi::{self, Edits};
 use crate::oci::edit::{CDI_HOOKS, HOOK_NAME};
@@ -39,24 +38,15 @@ pub fn keep_extras(edits: &mut Edits, container: &Container, host: &Host) -> Res
         is_socket || is_file || Library::looks_like_one(name.as_encoded_bytes())
     };
     // A spec that wants a file of the driver at a path of its own choosing gets it there too.
-    let is_as_on_host = |mount: &cdi::Mount| {
-        mount
-            .host_path
-            .ends_with(mount.container_path.strip_prefix("/").unwrap_or(&mount.container_path))
+    let is_needless = |mount @ cdi::Mount { host_path, container_path, .. }: &cdi::Mount| {
+        let inside = container_path.strip_prefix("/").unwrap_or(container_path);
+        is_drivers(mount) && (host_path.ends_with(inside) || !host_path.exists())
+            || container.mounts.iter().any(|old| old.destination == *container_path)
     };
-    edits.mounts.retain(|mount| {
-        !(is_drivers(mount) && (is_as_on_host(mount) || !mount.host_path.exists()))
-    });
-    edits
-        .mounts
-        .retain(|mount| container.mounts.iter().all(|old| old.destination != mount.container_path));
-    if let Some(gone) =
-        edits.mounts.iter().find(|mount| is_bind(mount) && !mount.host_path.exists())
-    {
-        bail!(
-            "the CDI spec mounts {}, which this host does not have; correct the spec",
-            gone.host_path.display()
-        );
+    edits.mounts.retain(|mount| !is_needless(mount));
+    let mut sources = edits.mounts.iter().filter(|mount| is_bind(mount)).map(|it| &it.host_path);
+    if let Some(gone) = sources.find(|path| !path.exists()).map(|path| path.display()) {
+        bail!("the CDI spec mounts {gone}, which this host does not have; correct the spec");
     }
     Ok(())
 }
@@ -77,13 +67,7 @@ pub fn foreign_hooks(edits: &Edits) -> impl Iterator<Item = &cdi::Hook> {
 pub fn nodes(edits: &Edits, of_gpus: &[DeviceNode]) -> Vec<DeviceNode> {
     let found = edits.device_nodes.iter().filter_map(|node| {
         let source = node.host_path.as_ref().unwrap_or(&node.path).canonicalize().ok()?;
-        let file = source.metadata().ok().filter(|file| file.file_type().is_char_device())?;
-        let number = DeviceNumber {
-            major: rustix::fs::major(file.rdev()),
-            minor: rustix::fs::minor(file.rdev()),
-        };
-        let (path, mode, group) = (node.path.clone(), file.mode() & 0o777, file.gid());
-        Some(DeviceNode { path, source, number, mode, group, alias: None })
+        DeviceNode::at(&node.path, source)
     });
     found.filter(|node| of_gpus.iter().all(|gpus| gpus.number != node.number)).collect()
 }
@@ -92,20 +76,17 @@ pub fn nodes(edits: &Edits, of_gpus: &[DeviceNode]) -> Vec<DeviceNode> {
 pub fn steps(edits: &Edits) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     for mount in &edits.mounts {
-        let (shown, is_read_only) =
-            (mount.container_path.display(), mount.options.iter().any(|option| option == "ro"));
+        let shown = mount.container_path.display();
         ensure!(is_bind(mount), "the CDI spec mounts a file system on {shown}, {USE_THE_SHIM}");
-        let source = mount
-            .host_path
-            .canonicalize()
-            .with_context(|| format!("cannot find the source of {shown}"))?;
+        let source = mount.host_path.canonicalize();
+        let source = source.with_context(|| format!("cannot find the source of {shown}"))?;
+        let is_read_only = mount.options.iter().any(|option| option == "ro");
         let access = if is_read_only { Access::ReadOnly } else { Access::Writable };
         steps.push(Step::new(&mount.container_path, Action::Bind { source, access }));
     }
     let arguments = edits.hooks.iter().filter(|hook| is_nvidias(hook)).flat_map(|hook| &hook.args);
-    for (target, link) in
-        arguments.filter_map(|arg| arg.trim_start_matches("--link=").split_once("::"))
-    {
+    let links = arguments.filter_map(|arg| arg.trim_start_matches("--link=").split_once("::"));
+    for (target, link) in links {
         let name = Path::new(target).file_name().unwrap_or_default();
         if !link.starts_with("/dev/") && !Library::looks_like_one(name.as_encoded_bytes()) {
             steps.push(Step::new(link, Action::LinkIfMissing(PathBuf::from(target))).optional());
@@ -114,7 +95,8 @@ pub fn steps(edits: &Edits) -> Result<Vec<Step>> {
     Ok(steps)
 }
 
-const USE_THE_SHIM: &str = "which a hook cannot do; use rungpu as the runtime, or give the device to the engine with --device";
+const USE_THE_SHIM: &str = "which a hook cannot do; use rungpu as the runtime, or give the \
+                            device to the engine with --device";
 
 /// For a caller that cannot edit `config.json`.
 pub fn check_without_shim(edits: &Edits) -> Result<()> {

@@ -39,28 +39,23 @@ pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
         return Ok(false);
     };
     let host = Host::load(loaded.strict()?, Refresh::Never)?;
-    let devices = select::by_uuids(&served.devices(), &host)?
-        .iter()
-        .map(|device| (device.uuid().into(), device.gpu.minor.0))
-        .collect();
-    let note =
-        serde_json::to_vec(&Note { version: VERSION, driver: host.driver.clone(), devices })?;
-    file::save(&dir.join(NAME), &note)
-        .with_context(|| format!("cannot write to {}", dir.display()))
-        .map(|()| true)
+    let devices = select::by_uuids(&served.devices(), &host)?;
+    let devices = devices.iter().map(|device| (device.uuid().into(), device.gpu.minor.0)).collect();
+    let note = Note { version: VERSION, driver: host.driver.clone(), devices };
+    file::save(&dir.join(NAME), &serde_json::to_vec(&note)?)
+        .with_context(|| format!("cannot write to {}", dir.display()))?;
+    Ok(true)
 }
 
 /// A config for CRIU under which it takes the driver's mounts from the host, as it does those that
 /// `config.json` lists. The admin's own settings come first.
 pub fn criu_config() -> Result<PathBuf> {
-    let mut text = std::env::var_os(CRIU_CONFIG)
-        .and_then(|path| file::read(path, 1 << 20).ok())
-        .unwrap_or_default();
-    text.extend(b"\nexternal mnt[]\n");
+    let admins = std::env::var_os(CRIU_CONFIG).and_then(|path| file::read(path, 1 << 20).ok());
+    let text = [&admins.unwrap_or_default(), &b"\nexternal mnt[]\n"[..]].concat();
     let path = user::run_dir().context("there is no place for CRIU's config")?.join("criu.conf");
     file::replace(&path, &text, None)
-        .with_context(|| format!("cannot write {}", path.display()))
-        .map(|()| path)
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path)
 }
 
 impl Note {
@@ -71,37 +66,32 @@ impl Note {
             ensure!(note.version == VERSION, "a newer rungpu wrote it (version {})", note.version);
             Ok(note)
         };
-        path.exists()
-            .then(read)
-            .transpose()
-            .with_context(|| format!("cannot read {}", path.display()))
+        let note = path.exists().then(read).transpose();
+        note.with_context(|| format!("cannot read {}", path.display()))
     }
 
     /// Turns the container's request into one for the GPUs that it had.
     pub fn pin(&self, Resolved { requested, host, run, .. }: &mut Resolved) -> Result<()> {
+        const ANEW: &str = "start the container anew";
         let (then, now) = (&self.driver, &host.driver);
-        ensure!(
-            then == now,
-            "the checkpoint was made with the driver {then}, and this host has {now}; start the container anew"
-        );
-        let has = |(uuid, minor): &(String, u32)| {
-            host.devices().any(|device| device.uuid() == uuid && device.gpu.minor.0 == *minor)
-        };
-        if let Some((uuid, minor)) = self.devices.iter().find(|device| !has(device)) {
+        if then != now {
             bail!(
-                "the checkpoint has {uuid} as /dev/nvidia{minor}, and this host does not; start the container anew"
+                "the checkpoint was made with the driver {then}, and this host has {now}; {ANEW}"
             );
         }
-        let (request, uuids) = (
-            &mut requested.request,
-            Vec::from_iter(self.devices.iter().map(|(uuid, _)| uuid.as_str())),
-        );
-        request.claim.hold =
-            Some(requested.config.allocator.hold_for(request)?).filter(|_| run.is_none());
-        (request.devices, request.origin) =
-            (DeviceList::parse("the checkpoint", &uuids)?, "the checkpoint");
+        for (uuid, minor) in &self.devices {
+            ensure!(
+                host.device(uuid).is_some_and(|device| device.gpu.minor.0 == *minor),
+                "the checkpoint has {uuid} as /dev/nvidia{minor}, and this host does not; {ANEW}"
+            );
+        }
+        let uuids = Vec::from_iter(self.devices.iter().map(|(uuid, _)| uuid.as_str()));
+        let (request, allocator) = (&mut requested.request, &requested.config.allocator);
+        request.claim.hold = Some(allocator.hold_for(request)?).filter(|_| run.is_none());
         request.claim.count =
-            request.claim.number().and(Some(uuids.len()).filter(|count| *count > 0));
+            request.claim.number().and((!uuids.is_empty()).then_some(uuids.len()));
+        request.origin = "the checkpoint";
+        request.devices = DeviceList::parse(request.origin, &uuids)?;
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use crate::linux::{file, sys, user};
 use crate::oci::bundle::Bundle;
 use crate::oci::engine;
 use crate::request::{OWNER, parse_owner};
+use crate::text::cut;
 
 const NAME: &str = "failures";
 const KEPT: usize = 5;
@@ -31,10 +32,8 @@ pub struct Failure {
 
 /// Two failures at once may lose one. The system's log has them all.
 pub fn record(id: &str, bundle: &Path, spec: &Path, error: &anyhow::Error) {
-    let command: Vec<String> = std::env::args_os()
-        .take(64)
-        .map(|arg| arg.to_string_lossy().chars().take(256).collect())
-        .collect();
+    let command =
+        std::env::args_os().take(64).map(|arg| cut(&arg.to_string_lossy(), 256)).collect();
     log::debug!("failed as {command:?}");
     let Some(dir) = user::run_dir() else { return };
     let container = Bundle::open(bundle, spec).and_then(|bundle| bundle.container(id)).ok();
@@ -46,11 +45,11 @@ pub fn record(id: &str, bundle: &Path, spec: &Path, error: &anyhow::Error) {
     let mut failures = read(&dir);
     failures.push(Failure {
         time: sys::unix_time(),
-        container: id.chars().take(256).collect(),
-        name: identity.map(|identity| identity.name.chars().take(128).collect()),
+        container: cut(id, 256),
+        name: identity.map(|identity| cut(&identity.name, 128)),
         owner: owner.map(|owner| owner.name),
         command,
-        message: format!("{error:#}").chars().take(2000).collect(),
+        message: cut(&format!("{error:#}"), 2000),
     });
     failures.drain(..failures.len().saturating_sub(KEPT));
     if let Ok(json) = serde_json::to_vec(&failures) {

@@ -142,21 +142,22 @@ impl Resolved {
         let mut plan = Plan { nodes, withdrawn, ..Plan::default() };
         if let Some(image) = image {
             let module_files = &module::status_files();
-            plan.fill(
-                &Inputs { request, host, config, devices, module_files },
-                cdi::steps(&self.extras)?,
-                image,
-            );
+            let inputs = Inputs { request, host, config, devices, module_files };
+            plan.fill(&inputs, cdi::steps(&self.extras)?, image);
         }
         Ok(plan)
     }
 
     fn plan_for(&self, devices: &[Device], rootfs: &Rootfs) -> Result<Plan> {
-        let (cache_file, Requested { container, request, .. }) =
-            (container::cache_file(rootfs)?, &self.requested);
-        let image = container::read_image(rootfs, &cache_file, request.capabilities)?;
-        container::ensure_driver_is_found(rootfs, &image, &container.env)?;
-        self.plan(devices, Some(image))
+        let cache_file = container::cache_file(rootfs)?;
+        self.plan(devices, Some(self.image(rootfs, &cache_file)?))
+    }
+
+    /// What a plan must know of the image. Fails if its programs could not find the driver.
+    pub fn image<'a>(&self, rootfs: &Rootfs, cache_file: &'a [u8]) -> Result<Image<'a>> {
+        let image = container::read_image(rootfs, cache_file, self.requested.request.capabilities)?;
+        container::ensure_driver_is_found(rootfs, &image, &self.requested.container.env)?;
+        Ok(image)
     }
 
     /// The devices that the request names, whether or not they are free.

@@ -19,22 +19,17 @@ pub fn request(container: &Container, caller: &Caller, policy: &Policy) -> Resul
     let mut request = Request::read(container, caller.reading, policy)?;
     // A host that is set to CDI and has no spec of the usual kind gets its GPUs all the same.
     let has_spec = || {
-        cdi::installed(&policy.cdi_spec_dirs)
-            .iter()
-            .flat_map(|(_, spec)| spec)
-            .any(|spec| spec.kind == cdi::KIND)
+        let specs = cdi::installed(&policy.cdi_spec_dirs);
+        specs.iter().flat_map(|(_, spec)| spec).any(|spec| spec.kind == cdi::KIND)
     };
     if request.is_some() && policy.cdi_default_kind == cdi::KIND && !has_spec() {
         let policy = Policy { cdi_default_kind: String::new(), ..policy.clone() };
         request = Request::read(container, caller.reading, &policy)?;
     }
     match &request {
-        Some(request) => log::debug!(
-            "{} asks for {:?} with {}",
-            request.origin,
-            request.devices,
-            request.capabilities
-        ),
+        Some(Request { origin, devices, capabilities, .. }) => {
+            log::debug!("{origin} asks for {devices:?} with {capabilities}")
+        }
         None => log::debug!("the container asks for no GPU"),
     }
     let has_count = container.env.filled(COUNT).is_some() && !container.is_sandbox();
@@ -94,13 +89,18 @@ pub fn freshness(request: &Request) -> Refresh {
     }
 }
 
+/// Under CDI, this is how `all` arrives.
+pub fn has_every_node(request: &Request, host: &Host) -> bool {
+    host.gpus.iter().all(|gpu| request.nodes.contains(&gpu.node().into()))
+}
+
 /// Fails for a count that could not be kept to, because the container can open GPUs anyway.
 pub fn ensure_count_holds(reaches_gpus: bool) -> Result<()> {
     ensure!(
         !reaches_gpus,
         "RUNGPU_COUNT cannot be honoured, and neither can a share or the host's default-count: \
-         config.json already gives the container GPUs \
-         (--privileged, --device or a volume of /dev); drop one or the other"
+         config.json already gives the container GPUs (--privileged, --device or a volume of /dev); \
+         drop one or the other"
     );
     Ok(())
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Requested;
 use super::caller::Leasing;
+use super::resolve::has_every_node;
 use crate::driver::Host;
 use crate::lease::served::Origin;
 use crate::lease::{Basis, Lease, Owner, Terms};
@@ -16,7 +17,7 @@ use crate::oci::engine::{self, Identity};
 use crate::request::{
     COUNT, Claim, Container, DeviceList, LEASE, OWNER, Request, hash_secret, parse_owner,
 };
-use crate::text::Quoted;
+use crate::text::{Quoted, cut};
 
 /// The lease that the request joins. If that has ended, the request asks anew for what it was for.
 pub fn joined_lease(request: &mut Request) -> Result<Option<Lease>> {
@@ -42,7 +43,7 @@ pub fn apply_default_counts(
     Requested { container, request, config, caller }: &mut Requested,
     host: &Host,
 ) -> Result<()> {
-    let (settings, claim) = (&config.allocator, &mut request.claim);
+    let settings = &config.allocator;
     let is_wanted = settings.engine_counts || settings.default_count.is_some();
     if is_wanted
         && !matches!(caller.leasing, Leasing::Add { .. })
@@ -51,23 +52,19 @@ pub fn apply_default_counts(
         && !request.devices.is_none()
     {
         let asked = engine::gpu_count(container);
-        if let Some(count) =
-            asked.and_then(|count| usize::try_from(count).ok()).filter(|_| settings.engine_counts)
-        {
+        if let Some(Ok(count)) = asked.filter(|_| settings.engine_counts).map(usize::try_from) {
             request.devices = DeviceList::All;
+            let claim = &mut request.claim;
             claim.count = claim.count.or(Some(count).filter(|_| claim.lease.is_none()));
         }
-        // Under CDI, `all` arrives as the nodes of every GPU.
-        let has_every_node =
-            || host.gpus.iter().all(|gpu| request.nodes.contains(&gpu.node().into()));
         let is_all = request.devices == DeviceList::All
-            || asked.is_none_or(|count| count < 0) && has_every_node();
-        if is_all && claim.hold.is_none() && !claim.assigns() {
-            claim.count = settings.default_count.map(Into::into);
+            || asked.is_none_or(|count| count < 0) && has_every_node(request, host);
+        if is_all && request.claim.hold.is_none() && !request.claim.assigns() {
+            request.claim.count = settings.default_count.map(Into::into);
         }
     }
     ensure!(
-        claim.matching.is_none() || claim.number().is_some(),
+        request.claim.matching.is_none() || request.claim.number().is_some(),
         "RUNGPU_MATCH says which GPUs a count may take, but {COUNT} is not set"
     );
     Ok(())
@@ -79,16 +76,12 @@ pub fn holder(
     run: Option<&Lease>,
 ) -> Result<(String, Owner, Terms)> {
     let identity = engine::identity(container);
-    let owner = match (run, &caller.leasing) {
-        (Some(run), _) => run.owner(),
+    let owner = match (run, &caller.leasing, request.claim.owner.clone()) {
+        (Some(run), ..) => run.owner(),
         // It is the container's owner who gets the GPUs, and not the admin who attaches them.
-        (_, Leasing::Add { owner: Some(owner), .. }) if request.claim.owner.is_none() => {
-            owner.clone()
-        }
-        (_, Leasing::Add { .. }) if request.claim.owner.is_some() => {
-            Owner { name: request.claim.owner.clone().unwrap_or_default(), basis: Basis::Declared }
-        }
-        _ => owner(container, request.claim.owner.clone(), &identity)?,
+        (_, Leasing::Add { owner: Some(owner), .. }, None) => owner.clone(),
+        (_, Leasing::Add { .. }, Some(name)) => Owner { name, basis: Basis::Declared },
+        (.., declared) => owner(container, declared, &identity)?,
     };
     let is_unknown = owner.basis == Basis::Unknown;
     if is_unknown && config.allocator.require_owner && !request.devices.is_none() {
@@ -98,25 +91,21 @@ pub fn holder(
              under your own account"
         );
     }
-    if let Some((time, max)) =
-        request.claim.time.and_then(|time| Some((time, owner.limits(config).time?)))
+    if let Some(time) = request.claim.time
+        && let Some(max) = owner.limits(config).time.filter(|max| time > *max)
     {
         let [asked, allowed] = [time, max].map(humantime::format_duration);
-        ensure!(
-            time <= max,
-            "the time limit asked for is {asked}, but the quota of {} is max-time = {allowed}; ask for less",
+        bail!(
+            "the time limit asked for is {asked}, but the quota of {} is max-time = {allowed}; ask \
+             for less",
             owner.name
         );
     }
     let hint = is_unknown.then(|| hint(container, &identity)).flatten();
-    let origin = Origin {
-        bundle: container.bundle.clone(),
-        spec: container.spec.clone(),
-        reading: caller.reading,
-    };
+    let (bundle, spec) = (container.bundle.clone(), container.spec.clone());
+    let can_store = spec.is_absolute() && spec.to_str().is_some();
     let terms = Terms {
-        origin: Some(origin)
-            .filter(|origin| origin.spec.is_absolute() && origin.spec.to_str().is_some()),
+        origin: can_store.then_some(Origin { bundle, spec, reading: caller.reading }),
         hint,
         time: request.claim.time.map(|time| time.as_secs()),
         secret: request.secret.map(hash_secret),
@@ -151,15 +140,10 @@ pub fn owner(
 
 /// Whom to ask about a container: the one user whose directories it has, or its Compose project.
 fn hint(container: &Container, identity: &Identity) -> Option<String> {
-    let dirs =
-        container.bound().filter_map(|path| path.metadata().ok()).filter(|file| file.is_dir());
+    let dirs = container.bound().flat_map(|path| path.metadata()).filter(|file| file.is_dir());
     let uids = BTreeSet::from_iter(dirs.map(|dir| dir.uid()).filter(|uid| *uid != 0));
-    let only_user = uids
-        .first()
-        .filter(|_| uids.len() == 1)
-        .map(|uid| format!("has directories of {}", user::name(*uid)));
-    let project = identity.labels.get("com.docker.compose.project");
-    only_user
-        .or(project
-            .map(|name| format!("Compose project {}", String::from_iter(name.chars().take(64)))))
+    if let [uid] = Vec::from_iter(uids)[..] {
+        return Some(format!("has directories of {}", user::name(uid)));
+    }
+    Some(format!("Compose project {}", cut(identity.labels.get("com.docker.compose.project")?, 64)))
 }

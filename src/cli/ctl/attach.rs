@@ -83,10 +83,9 @@ pub fn attach(args: &Attach, config: &Config) -> Result<ExitCode> {
         ("RUNGPU_WAIT", args.wait.clone()),
         (OWNER, args.owner.clone()),
     ];
-    let variables = Vec::from_iter(
-        values.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?))),
-    );
-    let new = running.attach(&variables, config)?;
+    let variables =
+        values.into_iter().filter_map(|(name, value)| Some(format!("{name}={}", value?)));
+    let new = running.attach(&Vec::from_iter(variables), config)?;
     let Some((program, arguments)) = args.command.split_first() else {
         return report(&running, "now also has", &new, config).map(|()| ExitCode::SUCCESS);
     };
@@ -105,12 +104,10 @@ pub fn detach(args: &Detach, config: &Config) -> Result<()> {
     let choose = |host: &Host| {
         let DeviceList::These(selectors) = &list else { return Ok(held) };
         let uuids = select::uuids_even_if_lost(selectors, host)?;
-        match uuids.iter().find(|uuid| !held.contains(uuid)) {
-            Some(other) => {
-                bail!("{} does not have {other} (see `rungpuctl status`)", Quoted(running.name()))
-            }
-            None => Ok(uuids),
+        if let Some(other) = uuids.iter().find(|uuid| !held.contains(uuid)) {
+            bail!("{} does not have {other} (see `rungpuctl status`)", Quoted(running.name()));
         }
+        Ok(uuids)
     };
     let gone = running.detach(choose, args.force, config)?;
     report(&running, "no longer has", &gone, config)
@@ -118,16 +115,10 @@ pub fn detach(args: &Detach, config: &Config) -> Result<()> {
 
 fn report(running: &Running, verb: &str, uuids: &[String], config: &Config) -> Result<()> {
     let (host, name) = (Host::load(config, Refresh::JustChecked)?, OneLine(running.name()));
-    let shown = |uuid: &String| {
-        host.devices()
-            .find(|device| device.uuid() == uuid)
-            .map_or(uuid.clone(), |device| format!("GPU {device} ({uuid})"))
-    };
-    match uuids {
-        [] => print(&format!("The GPUs of {name} are as they were.\n")),
-        _ => print(&format!(
-            "{name} {verb} {}.\n",
-            Vec::from_iter(uuids.iter().map(shown)).join(", ")
-        )),
+    let shown =
+        |uuid: &String| host.device(uuid).map_or(uuid.clone(), |it| format!("GPU {it} ({uuid})"));
+    match Vec::from_iter(uuids.iter().map(shown)).join(", ").as_str() {
+        "" => print(&format!("The GPUs of {name} are as they were.\n")),
+        list => print(&format!("{name} {verb} {list}.\n")),
     }
 }

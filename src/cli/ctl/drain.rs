@@ -9,8 +9,7 @@ use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::lease::{Closure, Closures};
 use crate::linux::sys::unix_time;
-use crate::request::DeviceList;
-use crate::request::{parse_owner, parse_time};
+use crate::request::{DeviceList, parse_owner, parse_time};
 use crate::select;
 use crate::text::{self, OneLine};
 
@@ -47,38 +46,29 @@ pub fn drain(args: &Drain, config: &Config) -> Result<()> {
 
 pub fn reserve(args: &Reserve, config: &Config) -> Result<()> {
     let until = Some(unix_time().saturating_add(args.time.as_secs()));
-    close(
-        &args.drain,
-        Closure { owner: Some(args.owner.clone()), until, ..Closure::default() },
-        config,
-    )
+    let closure = Closure { owner: Some(args.owner.clone()), until, ..Closure::default() };
+    close(&args.drain, closure, config)
 }
 
 fn close(args: &Drain, closure: Closure, config: &Config) -> Result<()> {
-    ensure!(
-        args.reason.as_ref().is_none_or(|reason| reason.chars().count() <= 200),
-        "--reason is longer than 200 characters"
-    );
+    let length = args.reason.as_ref().map_or(0, |reason| reason.chars().count());
+    ensure!(length <= 200, "--reason is longer than 200 characters");
     let closure = Closure { since: unix_time(), reason: args.reason.clone(), ..closure };
     let named = args.gpus.find(config, &[])?;
     Closures::change(|all| {
         for (name, uuid) in &named {
             // When the reservation ran out, the GPU would be back in use.
-            let is_drained = all.get(uuid).is_some_and(|old| old.owner.is_none());
-            ensure!(
-                closure.owner.is_none() || !is_drained,
-                "GPU {name} is drained; resume it before you reserve it"
-            );
+            if closure.owner.is_some() && all.get(uuid).is_some_and(|old| old.owner.is_none()) {
+                bail!("GPU {name} is drained; resume it before you reserve it");
+            }
             all.insert(uuid.clone(), closure.clone());
         }
         Ok(())
     })?;
+    let state = OneLine(&closure.describe()).to_string();
     let lines =
-        named.iter().map(|(name, _)| format!("GPU {name} is {}.\n", OneLine(&closure.describe())));
-    print(
-        &(String::from_iter(lines)
-            + "Jobs that are running there go on; `rungpuctl status` shows them.\n"),
-    )
+        String::from_iter(named.iter().map(|(name, _)| format!("GPU {name} is {state}.\n")));
+    print(&(lines + "Jobs that are running there go on; `rungpuctl status` shows them.\n"))
 }
 
 pub fn resume(args: &Gpus, config: &Config) -> Result<()> {
@@ -101,38 +91,25 @@ impl Gpus {
     /// `closed` and have since been taken out of the machine.
     fn find(&self, config: &Config, closed: &[String]) -> Result<Vec<(String, String)>> {
         let host = Host::load(config, Refresh::IfMigIsOn).or_else(|error| {
-            Some(Host::last_known())
-                .filter(|host| !host.gpus.is_empty() || !closed.is_empty())
-                .ok_or(error)
+            let known = Host::last_known();
+            if known.gpus.is_empty() && closed.is_empty() { Err(error) } else { Ok(known) }
         })?;
-        let lost = host.missing.iter().filter_map(|gpu| gpu.uuid.clone());
-        let name = |uuid: &String| {
-            host.devices()
-                .find(|device| device.uuid() == uuid)
-                .map_or(uuid.clone(), |device| device.to_string())
-        };
+        let list = DeviceList::parse("the list", &text::items(&self.gpus))?;
+        ensure!(!list.is_none(), "the list names no GPU");
         let mut uuids = Vec::new();
-        match DeviceList::parse("the list", &text::items(&self.gpus))? {
-            DeviceList::All => uuids.extend(
-                host.gpus
-                    .iter()
-                    .map(|gpu| gpu.uuid.clone())
-                    .chain(lost)
-                    .chain(closed.iter().cloned()),
-            ),
-            DeviceList::These(selectors) if selectors.is_empty() => bail!("the list names no GPU"),
-            DeviceList::These(selectors) => {
-                for selector in selectors {
-                    match closed
-                        .iter()
-                        .find(|uuid| uuid.eq_ignore_ascii_case(&selector.to_string()))
-                    {
-                        Some(uuid) => uuids.push(uuid.clone()),
-                        None => uuids.extend(select::uuids_even_if_lost(&[selector], &host)?),
-                    }
+        if let DeviceList::These(selectors) = list {
+            for selector in selectors {
+                let typed = selector.to_string();
+                match closed.iter().find(|uuid| uuid.eq_ignore_ascii_case(&typed)) {
+                    Some(uuid) => uuids.push(uuid.clone()),
+                    None => uuids.extend(select::uuids_even_if_lost(&[selector], &host)?),
                 }
             }
+        } else {
+            let (present, lost) = (host.gpus.iter().map(|gpu| &gpu.uuid), host.missing.iter());
+            uuids.extend(present.chain(lost.flat_map(|gpu| &gpu.uuid)).chain(closed).cloned());
         }
+        let name = |uuid: &str| host.device(uuid).map_or(uuid.into(), |device| device.to_string());
         Ok(uuids.into_iter().map(|uuid| (name(&uuid), uuid)).collect())
     }
 }

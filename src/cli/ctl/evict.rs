@@ -1,7 +1,5 @@
 //! `rungpuctl evict` and `enforce`.
 
-use std::process::ExitCode;
-
 use anyhow::{Result, bail, ensure};
 
 use crate::cli::print;
@@ -9,7 +7,7 @@ use crate::config::{Config, Limits, Loaded};
 use crate::driver::{Host, Refresh};
 use crate::lease::history::Ending;
 use crate::lease::job::{self, Job};
-use crate::lease::{self, Activity, Ledger, short};
+use crate::lease::{self, Activity, Entry, Ledger, short};
 use crate::linux::user;
 use crate::logging;
 use crate::text::{OneLine, Quoted};
@@ -42,33 +40,26 @@ pub fn evict(args: &Evict, config: &Config) -> Result<()> {
         [job] => job,
         [] => bail!("no job has the name or id {name} (see `rungpuctl status`)"),
         several => {
-            let each = several
-                .iter()
-                .take(8)
-                .map(|job| format!("{} of {}", job.main().token(), job.main().owner.name));
+            let show = |main: &Entry| format!("{} of {}", main.token(), main.owner.name);
+            let each = Vec::from_iter(several.iter().take(8).map(Job::main).map(show)).join(", ");
+            let count = several.len();
             bail!(
-                "{} jobs have the name or id {name}; give one of their tokens instead: {}",
-                several.len(),
-                Vec::from_iter(each).join(", ")
+                "{count} jobs have the name or id {name}; give one of their tokens instead: {each}"
             )
         }
     };
     ensure!(is_ours(job), "you did not start {name} as yourself, so only root can evict it");
-    ensure!(
-        job.main().record.is_ok(),
-        "the record of {name} is damaged; `rungpuctl doctor` says what to do"
-    );
-    let why = format!(
-        "{} has evicted it",
-        user::behind_sudo().filter(|_| us == 0).unwrap_or_else(|| user::name(us))
-    );
+    let is_whole = job.main().record.is_ok();
+    ensure!(is_whole, "the record of {name} is damaged; `rungpuctl doctor` says what to do");
+    let who = user::behind_sudo().filter(|_| us == 0).unwrap_or_else(|| user::name(us));
+    let why = format!("{who} has evicted it");
     end(&ledger, &[(job, Ending::Evicted, why)], config, args.how.dry_run)?;
     super::history::collect_if_root(&ledger);
     Ok(())
 }
 
 /// A fault in one part must not keep the others from being done.
-pub fn enforce(args: &Enforce, loaded: &Loaded) -> Result<ExitCode> {
+pub fn enforce(args: &Enforce, loaded: &Loaded) -> Result<()> {
     ensure!(
         user::is_admin() || args.dry_run,
         "only root can enforce the limits; use sudo, or --dry-run"
@@ -78,7 +69,7 @@ pub fn enforce(args: &Enforce, loaded: &Loaded) -> Result<ExitCode> {
     if !args.dry_run {
         super::history::collect_if_root(&ledger);
     }
-    ended.map(|()| ExitCode::SUCCESS)
+    ended
 }
 
 fn end_overdue(ledger: &Ledger, config: &Config, dry_run: bool) -> Result<()> {
@@ -98,24 +89,16 @@ fn end_overdue(ledger: &Ledger, config: &Config, dry_run: bool) -> Result<()> {
         }
     }
     let verdict = |(job, limits): (_, &Limits)| {
-        let (age, idle) = (Job::main(job).record.as_ref().ok()?.age(), activity.idle_for(job));
+        let (age, idle) = (Job::main(job).record()?.age(), activity.idle_for(job));
         if let Some(limit) = limits.time.filter(|limit| age >= *limit) {
-            return Some((
-                job,
-                Ending::MaxTime,
-                format!("it has run for {}, and its time limit is {}", short(age), short(limit)),
-            ));
+            let (age, limit) = (short(age), short(limit));
+            let why = format!("it has run for {age}, and its time limit is {limit}");
+            return Some((job, Ending::MaxTime, why));
         }
         let (idle, limit) = idle.zip(limits.idle).filter(|(idle, limit)| idle >= limit)?;
-        Some((
-            job,
-            Ending::MaxIdle,
-            format!(
-                "its GPUs have been idle for {}, and max-idle is {}",
-                short(idle),
-                short(limit)
-            ),
-        ))
+        let (idle, limit) = (short(idle), short(limit));
+        let why = format!("its GPUs have been idle for {idle}, and max-idle is {limit}");
+        Some((job, Ending::MaxIdle, why))
     };
     end(ledger, &Vec::from_iter(jobs.iter().zip(&limits).filter_map(verdict)), config, dry_run)
 }
@@ -139,11 +122,8 @@ fn end(
     if dry_run || jobs.is_empty() {
         return Ok(());
     }
-    let left = job::end(
-        ledger,
-        &Vec::from_iter(jobs.iter().map(|(job, ending, _)| (*job, *ending))),
-        config.allocator.grace,
-    )?;
+    let jobs = Vec::from_iter(jobs.iter().map(|(job, ending, _)| (*job, *ending)));
+    let left = job::end(ledger, &jobs, config.allocator.grace)?;
     let left = Vec::from_iter(left.iter().map(|job| job.main().label())).join(", ");
     ensure!(
         left.is_empty(),

@@ -43,6 +43,8 @@ pub fn collect_if_root(ledger: &Ledger) {
 }
 
 pub fn history(args: &Args) -> Result<()> {
+    const KEYS: [&str; 9] =
+        ["owner", "holder", "id", "gpus", "gpu_hours", "wait_seconds", "start", "end", "ended"];
     let mut lines = Vec::new();
     args.each(|line| lines.extend(Some(line).filter(|line| line.ended != Ending::Running)))?;
     if args.json {
@@ -55,83 +57,53 @@ pub fn history(args: &Args) -> Result<()> {
         };
         return print_json(&json!({"jobs": lines.iter().map(job).collect::<Value>()}));
     }
-    if args.csv {
-        let mut table = Table::new([
-            "owner",
-            "holder",
-            "id",
-            "gpus",
-            "gpu_hours",
-            "wait_seconds",
-            "start",
-            "end",
-            "ended",
-        ]);
-        for line in &lines {
-            let (id, used) =
-                (line.id.as_deref().unwrap_or_default(), hours(args.gpu_seconds(line)));
-            table.row([
-                &line.owner,
-                &line.holder,
-                &id,
-                &line.gpus.join(" "),
-                &used,
-                &line.wait,
-                &date(line.start),
-                &date(line.end),
-                &line.ended.name(),
-            ]);
-        }
-        return print(&table.csv()?);
-    }
+    let mut csv = Table::new(KEYS);
     let mut table = Table::new(["OWNER", "HOLDER", "GPUS", "WAITED", "START", "RAN", "ENDED"]);
-    for line in &lines {
-        let [waited, ran] = [line.wait, line.end.saturating_sub(line.start)]
-            .map(|time| short(Duration::from_secs(time)));
-        let gpus = in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64);
-        table.row([
-            &line.owner,
-            &line.holder,
-            &gpus,
-            &waited,
-            &date(line.start),
-            &ran,
-            &line.ended.name(),
-        ]);
+    for line @ Line { owner, holder, wait, .. } in &lines {
+        let (start, ended) = (&date(line.start), &line.ended.name());
+        if args.csv {
+            let (id, gpus) = (line.id.as_deref().unwrap_or_default(), line.gpus.join(" "));
+            let used = hours(args.gpu_seconds(line));
+            csv.row([owner, holder, &id, &gpus, &used, wait, start, &date(line.end), ended]);
+        } else {
+            let gpus = in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64);
+            let ran = span(line.end.saturating_sub(line.start));
+            table.row([owner, holder, &gpus, &span(*wait), start, &ran, ended]);
+        }
     }
-    print(&table.render())
+    print(&if args.csv { csv.csv()? } else { table.render() })
+}
+
+#[derive(Default)]
+struct Sum {
+    jobs: u64,
+    gpu_seconds: f64,
+    wait: u64,
 }
 
 pub fn usage(args: &Args) -> Result<()> {
-    let mut sums: BTreeMap<String, (u64, f64, u64)> = BTreeMap::new();
+    let mut sums: BTreeMap<String, Sum> = BTreeMap::new();
     args.each(|line| {
-        let (used, wait) = (args.gpu_seconds(&line), line.wait);
-        let (jobs, seconds, waited) = sums.entry(line.owner).or_default();
-        (*jobs, *seconds, *waited) = (*jobs + 1, *seconds + used, waited.saturating_add(wait));
+        let (used, sum) = (args.gpu_seconds(&line), sums.entry(line.owner).or_default());
+        sum.jobs += 1;
+        sum.gpu_seconds += used;
+        sum.wait = sum.wait.saturating_add(line.wait);
     })?;
     let mut sums = Vec::from_iter(sums);
-    sums.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
+    sums.sort_by(|(_, a), (_, b)| b.gpu_seconds.total_cmp(&a.gpu_seconds));
+    let mut csv = Table::new(["owner", "jobs", "gpu_hours", "wait_seconds"]);
+    let (mut table, mut owners) =
+        (Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED"]), Vec::new());
+    for (owner, Sum { jobs, gpu_seconds, wait }) in &sums {
+        let used = &hours(*gpu_seconds);
+        owners.push(json!({"owner": owner, "jobs": jobs, "gpu_hours": used, "wait_seconds": wait}));
+        csv.row([owner, jobs, used, wait]);
+        table.row([owner, jobs, &format!("{used:.1}"), &span(*wait)]);
+    }
     if args.json {
-        let owner = |(owner, (jobs, seconds, waited)): &(String, (u64, f64, u64))| json!({"owner": owner, "jobs": jobs, "gpu_hours": hours(*seconds), "wait_seconds": waited});
-        return print_json(&json!({"owners": sums.iter().map(owner).collect::<Value>()}));
+        return print_json(&json!({"owners": owners}));
     }
-    let mut table = Table::new(if args.csv {
-        ["owner", "jobs", "gpu_hours", "wait_seconds"]
-    } else {
-        ["OWNER", "JOBS", "GPU-HOURS", "WAITED"]
-    });
-    for (owner, (jobs, seconds, waited)) in &sums {
-        match args.csv {
-            true => table.row([owner, jobs, &hours(*seconds), waited]),
-            false => table.row([
-                owner,
-                jobs,
-                &format!("{:.1}", seconds / 3600.0),
-                &short(Duration::from_secs(*waited)),
-            ]),
-        }
-    }
-    print(&if args.csv { table.csv()? } else { table.render() })
+    print(&if args.csv { csv.csv()? } else { table.render() })
 }
 
 impl Args {
@@ -146,16 +118,13 @@ impl Args {
             if is_in_time && owner.as_ref().is_none_or(|name| *name == line.owner.to_lowercase()) {
                 take(line);
             }
-            Ok(())
         })
     }
 
     /// Only the part of a job that lies between `--since` and `--until` counts.
     fn gpu_seconds(&self, line: &Line) -> f64 {
-        let seconds = line
-            .end
-            .min(self.until.unwrap_or(u64::MAX))
-            .saturating_sub(line.start.max(self.since.unwrap_or(0)));
+        let end = line.end.min(self.until.unwrap_or(u64::MAX));
+        let seconds = end.saturating_sub(line.start.max(self.since.unwrap_or(0)));
         seconds as f64 * line.gpus.len() as f64 * line.weight as f64 / WHOLE as f64
     }
 }
@@ -164,24 +133,24 @@ fn hours(seconds: f64) -> f64 {
     (seconds / 3600.0 * 1e6).round() / 1e6
 }
 
+fn span(seconds: u64) -> String {
+    short(Duration::from_secs(seconds))
+}
+
 fn date(time: u64) -> String {
     // The formatter ends with the year 9999.
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(time.min(253_402_300_799)))
-        .to_string()
+    let time = UNIX_EPOCH + Duration::from_secs(time.min(253_402_300_799));
+    humantime::format_rfc3339_seconds(time).to_string()
 }
 
 fn parse_moment(text: &str) -> Result<u64> {
     let text = text.trim().to_uppercase();
-    let absolute = ["", ":00", " 00:00:00"]
-        .iter()
-        .find_map(|rest| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok());
-    let absolute =
-        absolute.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).map(|time| time.as_secs());
-    let ago = || {
-        text::duration(text.trim_end_matches("AGO"))
-            .map(|ago| unix_time().saturating_sub(ago.as_secs()))
-    };
-    absolute
-        .or_else(ago)
-        .context("a time is a date such as 2026-12-01 or '2026-12-01 08:00', or a span such as 7d")
+    let completed = |rest: &&str| humantime::parse_rfc3339_weak(&format!("{text}{rest}")).ok();
+    if let Some(time) = ["", ":00", " 00:00:00"].iter().find_map(completed) {
+        return Ok(time.duration_since(UNIX_EPOCH)?.as_secs());
+    }
+    let ago = text::duration(text.trim_end_matches("AGO")).context(
+        "a time is a date such as 2026-12-01 or '2026-12-01 08:00', or a span such as 7d",
+    )?;
+    Ok(unix_time().saturating_sub(ago.as_secs()))
 }

@@ -122,7 +122,7 @@ pub fn main() -> Result<ExitCode> {
         Command::Attach(args) => return attach::attach(&args, config.strict()?),
         Command::Detach(args) => attach::detach(&args, config.lenient())?,
         Command::Evict(args) => evict::evict(&args, config.lenient())?,
-        Command::Enforce(args) => return evict::enforce(&args, config),
+        Command::Enforce(args) => evict::enforce(&args, config)?,
         Command::Drain(args) => drain::drain(&args, config.lenient())?,
         Command::Reserve(args) => drain::reserve(&args, config.lenient())?,
         Command::Resume(args) => drain::resume(&args, config.lenient())?,

@@ -29,7 +29,8 @@ pub fn run(loaded: &Loaded) -> Result<()> {
     Ok(())
 }
 
-/// Those that we wrote and nobody has changed, and NVIDIA's if we are installed in the place of its toolkit.
+/// Those that we wrote and nobody has changed, and NVIDIA's if we are installed in the place of its
+/// toolkit.
 fn our_specs(config: &Config) -> Result<Vec<PathBuf>> {
     let mut specs = oci::cdi::installed(&config.policy.cdi_spec_dirs);
     // A spec that calls our hook and has been adapted is the admin's.

@@ -36,7 +36,8 @@ pub enum Command {
 pub struct Generate {
     #[arg(long, value_name = "FILE", env = "NVIDIA_CTK_CDI_OUTPUT_FILE_PATH")]
     output: Option<PathBuf>,
-    #[arg(long, value_parser = ["yaml", "json"], ignore_case = true, default_value = "yaml", env = "NVIDIA_CTK_CDI_GENERATE_OUTPUT_FORMAT")]
+    #[arg(long, value_parser = ["yaml", "json"], ignore_case = true, default_value = "yaml",
+          env = "NVIDIA_CTK_CDI_GENERATE_OUTPUT_FORMAT")]
     format: String,
     #[arg(
         long,
@@ -62,7 +63,8 @@ pub struct Generate {
     vendor: String,
     #[arg(long, alias = "cdi-class", default_value = "gpu", env = "NVIDIA_CTK_CDI_GENERATE_CLASS")]
     class: String,
-    #[arg(long, aliases = ["device-ids", "device", "devices"], value_delimiter = ',', default_value = "all", env = "NVIDIA_CTK_CDI_GENERATE_DEVICE_IDS")]
+    #[arg(long, aliases = ["device-ids", "device", "devices"], value_delimiter = ',',
+          default_value = "all", env = "NVIDIA_CTK_CDI_GENERATE_DEVICE_IDS")]
     device_id: Vec<String>,
     #[arg(long, env = "NVIDIA_CTK_CDI_GENERATE_NO_ALL_DEVICE")]
     no_all_device: bool,
@@ -73,8 +75,8 @@ pub struct Generate {
     dev_root: Option<String>,
     /// These have no effect: the spec's one hook is rungpu's, and finds the driver at each start
     #[arg(long, value_name = "VALUE", aliases = [
-        "nvidia-ctk-path", "ldconfig-path", "library-search-path", "config-search-path", "enable-hook", "enable-hooks",
-        "feature-flag", "feature-flags",
+        "nvidia-ctk-path", "ldconfig-path", "library-search-path", "config-search-path",
+        "enable-hook", "enable-hooks", "feature-flag", "feature-flags",
     ])]
     nvidia_cdi_hook_path: Vec<String>,
     /// Has no effect either. To turn off forward compatibility, set cuda-compat in rungpu's config

@@ -1,7 +1,7 @@
 //! From what a container needs to the nodes that the host has for it.
 
 use std::fs;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -157,14 +157,8 @@ impl<'a> Finder<'a> {
         let number = number.context("its module is not loaded")?;
         if !self.may_make {
             self.found.missing.push(path.clone());
-            return Ok(DeviceNode {
-                path: path.into(),
-                source,
-                number,
-                mode: 0o666,
-                group: 0,
-                alias: None,
-            });
+            let path = path.into();
+            return Ok(DeviceNode { path, source, number, mode: 0o666, group: 0, alias: None });
         }
         recipe.make(&source, number).context("it cannot be created")?;
         self.existing(path).context("it was removed again")
@@ -179,19 +173,7 @@ impl<'a> Finder<'a> {
     }
 
     fn existing(&self, path: &str) -> Option<DeviceNode> {
-        let source = self.on_host(path);
-        let file = fs::symlink_metadata(&source).ok()?;
-        file.file_type().is_char_device().then(|| DeviceNode {
-            path: path.into(),
-            source,
-            number: DeviceNumber {
-                major: rustix::fs::major(file.rdev()),
-                minor: rustix::fs::minor(file.rdev()),
-            },
-            mode: file.mode() & 0o777,
-            group: file.gid(),
-            alias: None,
-        })
+        DeviceNode::at(path, self.on_host(path))
     }
 
     fn load(&mut self, module: &str) -> Result<()> {

@@ -5,6 +5,7 @@ mod find;
 mod recipe;
 
 use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -57,6 +58,16 @@ pub struct DeviceNode {
     pub group: u32,
     /// A link to it that programs look for.
     pub alias: Option<PathBuf>,
+}
+
+impl DeviceNode {
+    /// The host's `source`, if that is a character device, for a container to have at `path`.
+    pub fn at(path: impl Into<PathBuf>, source: PathBuf) -> Option<Self> {
+        let file =
+            source.symlink_metadata().ok().filter(|file| file.file_type().is_char_device())?;
+        let (number, mode) = (DeviceNumber::of(&file), file.mode() & 0o777);
+        Some(Self { path: path.into(), source, number, mode, group: file.gid(), alias: None })
+    }
 }
 
 #[derive(Debug, Default)]

@@ -105,35 +105,21 @@ impl Ticket {
                 _ => Depth::Enough,
             };
             let others = survey::others(&self.ledger, &names, &own, &party, &self.holder, depth);
-            let snapshot = Snapshot {
-                others: others
-                    .iter()
-                    .map(|entry| entry.party_in(&self.ledger, policy.order))
-                    .collect(),
-                is_overdue: is_reordered && self.ledger.is_overdue(self.token),
-                arrival,
-                waited,
-            };
+            let parties = others.iter().map(|entry| entry.party_in(&self.ledger, policy.order));
+            let is_overdue = is_reordered && self.ledger.is_overdue(self.token);
+            let snapshot = Snapshot { others: parties.collect(), is_overdue, arrival, waited };
             let obstacle = match decide(&snapshot, want, policy) {
                 Decision::Grant { devices, passed } => {
                     let Some(granted) = self.record(want, has_quota, devices, names, lock)? else {
                         continue;
                     };
-                    passed
-                        .into_iter()
-                        .filter(|_| granted.1.is_some())
-                        .for_each(|waiter| self.ledger.note_passed(waiter));
+                    let passed = passed.into_iter().filter(|_| granted.1.is_some());
+                    passed.for_each(|waiter| self.ledger.note_passed(waiter));
                     return Ok(Some(granted));
                 }
                 Decision::Refuse(obstacle) => {
-                    bail!(Refusal::new(
-                        want,
-                        &obstacle,
-                        &others,
-                        waited,
-                        policy,
-                        self.waiting.option
-                    ))
+                    let option = self.waiting.option;
+                    bail!(Refusal::new(want, &obstacle, &others, waited, policy, option))
                 }
                 Decision::Wait(obstacle) => obstacle,
             };
@@ -157,19 +143,16 @@ impl Ticket {
         let ledger = &self.ledger;
         let Some(phase) = self.holder.phase.filter(|_| ledger.is_writable()) else {
             if ledger.is_on_read_only_mount() {
-                log::warn!(target: logging::TO_USER, "{DIR} is read-only, so this container has no lease, and a count may take its GPUs");
+                let risk = "this container has no lease, and a count may take its GPUs";
+                log::warn!(target: logging::TO_USER, "{DIR} is read-only, so {risk}");
             }
             log::debug!("not recording a lease for {}", self.holder.label);
             return Ok(Some((devices, None)));
         };
         let mut record = Record::new(&self.holder, want, &devices);
         record.terms_mut().waited = since_boot().saturating_sub(self.arrival).as_secs();
-        let name = Name::new(
-            name::new_token(&want.owner, want.share.is_some())?,
-            want.hold,
-            phase,
-            &record.units,
-        );
+        let token = name::new_token(&want.owner, want.share.is_some())?;
+        let name = Name::new(token, want.hold, phase, &record.units);
         if rival_for_bundle(ledger, &known, &name).is_some() {
             drop(lock);
             return wait_for_bundle(ledger, &name).map(|()| None);
@@ -196,12 +179,11 @@ impl Ticket {
         history::collect_if_overdue(ledger, name.token);
         log::debug!("{} gets GPUs {}, {}", record.label, Device::list(&devices), want.hold);
         log::debug!("granted in {} us", since_boot().saturating_sub(self.arrival).as_micros());
-        for device in devices
-            .iter()
-            .filter(|device| want.busy.contains(device) && want.hold == Hold::Exclusive)
+        for gpu in
+            want.busy.iter().filter(|it| devices.contains(it) && want.hold == Hold::Exclusive)
         {
             log::warn!(
-                "GPU {device} was busy with a process that holds no lease, but no other is free"
+                "GPU {gpu} was busy with a process that holds no lease, but no other is free"
             );
         }
         Ok(Some((devices, Some(Lease { ledger: ledger.clone(), name, record }))))

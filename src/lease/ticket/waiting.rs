@@ -70,28 +70,21 @@ impl Ticket {
     ) -> Result<()> {
         // The decision needed only some of the holders and waiters, and a person wants them all.
         let party = want.party(policy, (0, self.token));
-        let unseen = names.iter().filter(|name| {
-            !name.is_waiting()
-                && name.may_conflict(own)
-                && seen.iter().all(|entry| entry.name != **name)
-        });
-        let unseen =
-            Vec::from_iter(unseen.filter_map(|name| survey::examine(&self.ledger, name.clone())));
+        let is_unseen = |name: &&Name| {
+            !name.is_waiting() && name.may_conflict(own) && seen.iter().all(|it| it.name != **name)
+        };
+        let unseen = names.iter().filter(is_unseen).cloned();
+        let unseen = Vec::from_iter(unseen.filter_map(|name| survey::examine(&self.ledger, name)));
         let named = seen.iter().filter(|entry| obstacle.jobs.contains(&entry.job()));
         let more = unseen.iter().filter(|entry| {
             obstacle.cause == Cause::Taken && entry.party().is_in_the_way_of(&party)
         });
-        let earlier = names
-            .iter()
-            .filter(|name| name.is_waiting() && survey::place(name) < survey::place(own));
-        let place = if policy.order == Order::Fair { obstacle.place } else { earlier.count() + 1 };
-        let notice = refusal::notice(
-            want,
-            policy,
-            obstacle.cause,
-            &Vec::from_iter(more.chain(named)),
-            place,
-        );
+        let is_earlier =
+            |name: &&Name| name.is_waiting() && survey::place(name) < survey::place(own);
+        let by_arrival = names.iter().filter(is_earlier).count() + 1;
+        let place = if policy.order == Order::Fair { obstacle.place } else { by_arrival };
+        let in_the_way = Vec::from_iter(more.chain(named));
+        let notice = refusal::notice(want, policy, obstacle.cause, &in_the_way, place);
         if notice != self.last_told {
             (self.waiting.tell)(&format!("rungpu: {}\n", OneLine(&notice)));
             self.last_told = notice;
@@ -127,10 +120,8 @@ impl Ticket {
             }
             None => (in_the_way, LOOK_EVERY),
         };
-        let parent = self
-            .parent
-            .filter(|_| self.waiting.ends_with_parent)
-            .map(|pid| pid.as_raw_pid().unsigned_abs());
+        let parent = self.parent.filter(|_| self.waiting.ends_with_parent);
+        let parent = parent.map(|pid| pid.as_raw_pid().unsigned_abs());
         let pids = Vec::from_iter(parent.into_iter().chain(self.holder.life.pid()));
         let is_someone_else = self.holder.life.pid() != Some(std::process::id());
         let go_on = || {
@@ -141,14 +132,8 @@ impl Ticket {
             ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
             Ok(())
         };
-        self.was_rung = sleep::sleep(
-            &self.ledger,
-            &watched,
-            self.bell.as_ref(),
-            &pids,
-            limit.min(period),
-            go_on,
-        )?;
+        let (bell, limit) = (self.bell.as_ref(), limit.min(period));
+        self.was_rung = sleep::sleep(&self.ledger, &watched, bell, &pids, limit, go_on)?;
         Ok(())
     }
 }

@@ -22,15 +22,15 @@ pub fn check(mut check: Check) {
     } else if run.is_some_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
         check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
     }
-    if !user::is_admin()
-        && !Ledger::open()
-            .is_ok_and(|ledger| ledger.is_writable() || ledger.is_on_read_only_mount())
-    {
-        let name = user::name(user::host_uid());
-        check.warning(
-            format!("your counts, shares and `rungpuctl run` will fail, because you may not write to {}; join the group {GROUP}, and log in again", lease::DIR),
-            format!("sudo usermod -aG {GROUP} {}", text::shell_word(&name)),
+    let may_write = |ledger: Ledger| ledger.is_writable() || ledger.is_on_read_only_mount();
+    if !user::is_admin() && !Ledger::open().is_ok_and(may_write) {
+        let message = format!(
+            "your counts, shares and `rungpuctl run` will fail, because you may not write to {}; \
+             join the group {GROUP}, and log in again",
+            lease::DIR
         );
+        let name = user::name(user::host_uid());
+        check.warning(message, format!("sudo usermod -aG {GROUP} {}", text::shell_word(&name)));
     }
     let entries = match Ledger::open_to_read().and_then(|ledger| lease::everyone(&ledger)) {
         Ok(entries) => entries,
@@ -89,27 +89,24 @@ pub fn sharing(mut check: Check, config: &Config) {
         if is_read_only || disk.f_blocks > 0 && disk.f_bavail == 0 {
             let state = if is_read_only { "read-only" } else { "full" };
             let message = format!(
-                "the file system of {dir} is {state}, so drains cannot be changed, and the history waits in /run; containers start all the same"
+                "the file system of {dir} is {state}, so drains cannot be changed, and the history \
+                 waits in /run; containers start all the same"
             );
             check.warning(message, "df -h /var/lib");
         }
     }
+    for group in config.unknown_groups() {
+        let message = format!("a quota names the group {group}, which this host does not have");
+        check.warning(message, format!("getent group {}", text::shell_word(group)));
+    }
+    let has_timer = |base| Path::new(base).join("systemd/system/rungpu-enforce.timer").exists();
+    if config.limits_time() && !["/usr/lib", "/etc"].into_iter().any(has_timer) {
+        let message = "the quotas have time limits, which hold only if something runs `rungpuctl \
+                       enforce` every minute; the packages have a timer for that";
+        check.warning(message, "apt install ./rungpu_*.deb");
+    }
     match Closures::read() {
-        Ok(closures) => {
-            for group in config.unknown_groups() {
-                check.warning(
-                    format!("a quota names the group {group}, which this host does not have"),
-                    format!("getent group {}", text::shell_word(group)),
-                );
-            }
-            let has_timer = ["/usr/lib", "/etc"]
-                .iter()
-                .any(|base| Path::new(base).join("systemd/system/rungpu-enforce.timer").exists());
-            if config.limits_time() && !has_timer {
-                check.warning("the quotas have time limits, which hold only if something runs `rungpuctl enforce` every minute; the packages have a timer for that", "apt install ./rungpu_*.deb");
-            }
-            check.ok(format!("{} GPUs are drained or reserved", closures.gpus.len()));
-        }
+        Ok(closures) => check.ok(format!("{} GPUs are drained or reserved", closures.gpus.len())),
         Err(error) => check.error(error, format!("ls -l {dir}")),
     }
 }

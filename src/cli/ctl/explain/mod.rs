@@ -62,21 +62,18 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
         (&assignment.resolved.requested, &assignment.resolved.host);
     let cache_file = rootfs.map(container::cache_file).transpose()?.unwrap_or_default();
     let image = match rootfs {
-        Some(rootfs) => container::read_image(rootfs, &cache_file, request.capabilities)?,
+        Some(rootfs) => assignment.resolved.image(rootfs, &cache_file)?,
         None => Image::unknown("/usr/lib64", container::LINK_DIR),
     };
-    if let Some(rootfs) = rootfs {
-        container::ensure_driver_is_found(
-            rootfs,
-            &image,
-            &assignment.resolved.requested.container.env,
-        )?;
-    }
     let (libdir, compat) = (image.libdir(Abi::NATIVE), image.compat.clone());
     let (devices, plan) = (assignment.devices()?, assignment.plan(Some(image))?);
     let requirements = request.requirements.iter().map(|requirement| Requirement {
         variable: requirement.origin.clone(),
         holds_by: select::holds_by(requirement, host, devices.first().copied()).map(str::to_owned),
+    });
+    let compat = compat.as_ref().map(|compat| {
+        let note = unknown_brand(&devices, compat).unwrap_or_default();
+        (compat, plan.compat_obstacle.clone().map_or(Ok(note), Err))
     });
     let steps = plan.steps.iter().filter(|step| is_possible(step));
     Ok(Report {
@@ -86,15 +83,7 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
         hold: assignment.hold()?.name(),
         capabilities: request.capabilities.to_string(),
         requirements: requirements.collect(),
-        libcuda: libcuda(
-            &assignment.resolved,
-            rootfs,
-            &libdir,
-            compat.as_ref().map(|compat| {
-                let note = unknown_brand(&devices, compat).unwrap_or_default();
-                (compat, plan.compat_obstacle.clone().map_or(Ok(note), Err))
-            }),
-        ),
+        libcuda: libcuda(&assignment.resolved, rootfs, &libdir, compat),
         steps: steps.map(|step| report::Step::of(step, request, host)).collect(),
     })
 }

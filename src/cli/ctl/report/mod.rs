@@ -13,6 +13,7 @@ use super::table::Table;
 use super::{doctor, list, print};
 use crate::config::Loaded;
 use crate::driver::module::PROC;
+use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
 use crate::oci::runtime;
 use crate::start::failures;
@@ -84,10 +85,8 @@ fn nodes(driver_root: &Path) -> Result<String> {
                 let Some(node) = path.metadata().ok().filter(|node| !node.is_dir()) else {
                     continue;
                 };
-                let (major, minor) =
-                    (rustix::fs::major(node.rdev()), rustix::fs::minor(node.rdev()));
-                let (number, mode) = (format!("{major}:{minor}"), node.mode() & 0o777);
-                let mode = format!("{mode:03o}");
+                let (number, mode) =
+                    (DeviceNumber::of(&node), format!("{:03o}", node.mode() & 0o777));
                 table.row([&path.display(), &number, &mode, &node.uid(), &node.gid()]);
             }
         }

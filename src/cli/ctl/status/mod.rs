@@ -5,9 +5,9 @@ mod json;
 mod prometheus;
 mod text;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::lease::Record;
 use anyhow::Result;
 
 use crate::config::{Config, Limits, Loaded};
@@ -15,7 +15,7 @@ use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, MissingGpu};
 use crate::lease::job::{self, Job};
 use crate::lease::queue::{self, Turn};
-use crate::lease::{self, Activity, Closure, Closures, Entry, Ledger, Phase, State};
+use crate::lease::{self, Activity, Closure, Closures, Entry, Ledger, Phase, Record, State};
 use crate::linux::{processes, user};
 use crate::request::Hold;
 use crate::select;
@@ -42,7 +42,7 @@ struct Status<'a> {
     /// In the order in which they will be served.
     queue: &'a [Shown<'a>],
     /// Each owner that holds something, how much, and their quota.
-    owners: Vec<(&'a str, u64, Limits)>,
+    owners: BTreeMap<&'a str, (u64, Limits)>,
     failures: Vec<Failure>,
     /// What is broken, `config`, `driver` or `drains`, and how.
     faults: Vec<(&'static str, String)>,
@@ -56,7 +56,8 @@ struct Shown<'a> {
     idle: Option<Duration>,
     /// The most bytes that it uses on one of its GPUs, if the driver says.
     used: Option<u64>,
-    waits_for: Option<&'static str>,
+    /// `None` for a holder.
+    turn: Option<Turn>,
 }
 
 /// A GPU or a MIG device.
@@ -95,52 +96,25 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
         activity = activity.with_sample(&jobs, host);
         user::is_admin().then(|| activity.save());
     }
-    let holders =
-        &Vec::from_iter(jobs.into_iter().map(|job| Shown::new(job, host, config, &activity)));
-    let parties =
-        Vec::from_iter(entries.iter().map(|entry| entry.party_in(&ledger, config.allocator.order)));
-    let parties = Vec::from_iter(&parties);
+    let show = |job| Shown::new(job, host, config, &activity);
+    let (holders, order) = (&Vec::from_iter(jobs.into_iter().map(show)), config.allocator.order);
+    let parties = Vec::from_iter(entries.iter().map(|entry| entry.party_in(&ledger, order)));
+    let mut parties = Vec::from_iter(&parties);
     let waiter = |place: queue::Place| {
-        let job = job::jobs(
-            entries.iter().find(|entry| entry.is_waiting() && entry.token() == place.party.job),
-        )
-        .pop()?;
-        let waits_for = Some(match place.turn {
-            Turn::Due => "gpus",
-            Turn::OverQuota => "quota",
-            Turn::Closed => "drain",
-        });
-        Some(Shown { waits_for, used: None, ..Shown::new(job, host, config, &activity) })
+        let is_its = |entry: &&Entry| entry.is_waiting() && entry.token() == place.party.job;
+        let job = job::jobs(entries.iter().find(is_its)).pop()?;
+        Some(Shown { turn: Some(place.turn), used: None, ..show(job) })
     };
-    let queue = &Vec::from_iter(
-        queue::line_up(&parties, config.allocator.order).into_iter().filter_map(waiter),
-    );
-    let usage = queue::Usage::of(&Vec::from_iter(
-        parties.iter().copied().filter(|party| party.wants().is_none()),
-    ));
-    let owner = |party: &Shown<'_>| {
-        (usage.total(&party.entry.owner.key()), party.entry.owner.limits(config))
-    };
-    let mut owners = Vec::from_iter(
-        holders
-            .iter()
-            .map(|party| (party.entry.owner.name.as_str(), owner(party).0, owner(party).1)),
-    );
-    owners.sort_by_key(|owner| owner.0);
-    owners.dedup_by_key(|owner| owner.0);
+    let queue = &Vec::from_iter(queue::line_up(&parties, order).into_iter().filter_map(waiter));
+    parties.retain(|party| party.wants().is_none());
+    let usage = queue::Usage::of(&parties);
+    let owners = holders.iter().map(|shown| &shown.entry.owner);
+    let owners =
+        owners.map(|owner| (&*owner.name, (usage.total(&owner.key()), owner.limits(config))));
+    let rows = host.devices().map(|device| Row::new(device, holders, queue, closures, config));
 
-    let rows =
-        host.devices().map(|device| Row::new(device, holders, queue, closures, config)).collect();
-    let status = Status {
-        host,
-        closures,
-        rows,
-        holders,
-        queue,
-        owners,
-        failures: failures::recent(),
-        faults,
-    };
+    let (rows, owners, failures) = (rows.collect(), owners.collect(), failures::recent());
+    let status = Status { host, closures, rows, holders, queue, owners, failures, faults };
     match (&args.container, args.json, args.prometheus) {
         (Some(name), ..) => container::show(&status, &entries, name, args.json),
         (_, true, _) => super::print_json(&json::render(&status)),
@@ -153,45 +127,36 @@ impl<'a> Status<'a> {
     /// Those whose GPUs the driver does not describe, each with the UUID that its record has.
     fn holders_of_unknown_gpus(&self) -> impl Iterator<Item = (&'a str, &'a Shown<'a>)> {
         let is_shown = |Shown { entry, .. }: &&Shown| {
+            let mut missing = self.host.missing.iter().flat_map(|gpu| gpu.minor);
             self.rows.iter().any(|row| entry.overlaps(&row.device))
-                || self
-                    .host
-                    .missing
-                    .iter()
-                    .flat_map(|gpu| gpu.minor)
-                    .any(|gpu| entry.has_part_of(gpu))
+                || missing.any(|gpu| entry.has_part_of(gpu))
         };
-        self.holders.iter().filter(move |party| !is_shown(party)).flat_map(|party| {
-            party
-                .record()
-                .into_iter()
-                .flat_map(|record| &record.devices)
-                .map(move |uuid| (uuid.as_str(), party))
+        self.holders.iter().filter(move |shown| !is_shown(shown)).flat_map(|shown| {
+            let uuids = shown.entry.record().into_iter().flat_map(|record| &record.devices);
+            uuids.map(move |uuid| (uuid.as_str(), shown))
         })
     }
 
     fn holders_of(&self, gpu: &MissingGpu) -> Vec<&'a Shown<'a>> {
-        self.holders
-            .iter()
-            .filter(|party| gpu.minor.is_some_and(|minor| party.entry.has_part_of(minor)))
-            .collect()
+        let has_it = |shown: &&Shown| gpu.minor.is_some_and(|minor| shown.entry.has_part_of(minor));
+        self.holders.iter().filter(has_it).collect()
     }
 }
 
 impl<'a> Shown<'a> {
     fn new(job: Job<'a>, host: &Host, config: &Config, activity: &Activity) -> Self {
         let (entry, limits, idle) = (job.main(), job.limits(config), activity.idle_for(&job));
-        let mut party = Self { job, entry, limits, idle, used: None, waits_for: None };
+        let mut shown = Self { job, entry, limits, idle, used: None, turn: None };
         let used_on = |device: Device| {
-            let own = device.usage().processes.iter().filter(|(pid, _)| party.includes(*pid));
+            let own = device.usage().processes.iter().filter(|(pid, _)| shown.includes(*pid));
             own.filter_map(|(_, bytes)| *bytes).reduce(u64::saturating_add)
         };
-        party.used = host.devices().filter(|device| entry.names(device)).filter_map(used_on).max();
-        party
+        shown.used = host.devices().filter(|device| entry.names(device)).filter_map(used_on).max();
+        shown
     }
 
-    fn record(&self) -> Option<&'a Record> {
-        self.entry.record.as_ref().ok()
+    fn age(&self) -> Option<Duration> {
+        self.entry.record().map(Record::age)
     }
 
     fn includes(&self, pid: u32) -> bool {
@@ -199,7 +164,7 @@ impl<'a> Shown<'a> {
     }
 
     fn share(&self) -> Option<u64> {
-        self.record()?.terms().share
+        self.entry.record()?.terms().share
     }
 
     fn is_over_share(&self) -> bool {
@@ -207,11 +172,7 @@ impl<'a> Shown<'a> {
     }
 
     fn time_left(&self) -> Option<Duration> {
-        Some(
-            self.limits
-                .time?
-                .saturating_sub(self.record().filter(|_| !self.entry.is_waiting())?.age()),
-        )
+        Some(self.limits.time?.saturating_sub(self.age().filter(|_| self.turn.is_none())?))
     }
 
     /// The user who started it: of a container under `rungpuctl run`, the one who ran that.
@@ -240,12 +201,12 @@ impl<'a> Row<'a> {
         closures: &'a Closures,
         config: &Config,
     ) -> Self {
-        let holders = Vec::from_iter(holders.iter().filter(|party| party.entry.overlaps(&device)));
+        let holders = Vec::from_iter(holders.iter().filter(|shown| shown.entry.overlaps(&device)));
         let pids = device.usage().processes.iter().map(|(pid, _)| *pid);
-        let outsiders = pids.filter(|pid| !holders.iter().any(|party| party.includes(*pid)));
+        let outsiders = pids.filter(|pid| !holders.iter().any(|shown| shown.includes(*pid)));
         let keeps_it = |waiter: &&Shown| {
             waiter.state() == "waiting"
-                && waiter.waits_for == Some("gpus")
+                && waiter.turn == Some(Turn::Due)
                 && waiter.entry.overlaps(&device)
         };
         Self {
@@ -260,13 +221,11 @@ impl<'a> Row<'a> {
 
     /// What keeps a count from it, the most lasting reason first.
     fn state(&self) -> &'static str {
-        let blockers = self.holders.iter().filter(|party| party.entry.hold() != Hold::Monitor);
-        let states: Vec<&str> = blockers.map(|party| party.state()).collect();
+        let blockers = self.holders.iter().filter(|shown| shown.entry.hold() != Hold::Monitor);
+        let states: Vec<&str> = blockers.map(|shown| shown.state()).collect();
         let has = |state: &&str| states.contains(state);
-        match (
-            ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has),
-            self.closure,
-        ) {
+        let worst = ["damaged", "stuck", "running", "starting", "ending"].into_iter().find(has);
+        match (worst, self.closure) {
             (Some("running" | "starting"), _) => "held",
             (Some(state), _) => state,
             (None, Some(closure)) => closure.state(),
@@ -278,10 +237,7 @@ impl<'a> Row<'a> {
 
     /// The bytes that shares have booked on it.
     fn booked(&self) -> u64 {
-        self.holders
-            .iter()
-            .filter(|party| party.entry.names(&self.device))
-            .filter_map(|party| party.share())
-            .fold(0, u64::saturating_add)
+        let holders = self.holders.iter().filter(|shown| shown.entry.names(&self.device));
+        holders.filter_map(|shown| shown.share()).fold(0, u64::saturating_add)
     }
 }

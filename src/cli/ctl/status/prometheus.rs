@@ -1,6 +1,7 @@
 //! The status in Prometheus's text format.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::{Shown, Status};
 use crate::config::in_gpus;
@@ -38,21 +39,14 @@ pub fn render(status: &Status) -> String {
         let gpu = [("gpu", index.as_str()), ("uuid", row.device.uuid())];
         all.gpu(&gpu, row.state(), &row.holders);
         all.set("gpu_outside_processes", &gpu, Some(row.outsiders.len()));
-        all.set(
-            "gpu_memory_bytes",
-            &[&gpu[..], &[("model", &row.device.model())]].concat(),
-            row.device.memory(),
-        );
+        let model = row.device.model();
+        all.set("gpu_memory_bytes", &with(&gpu, "model", &model), row.device.memory());
         all.set("gpu_utilization_percent", &gpu, usage.percent);
         all.set("gpu_memory_used_bytes", &gpu, usage.memory);
         all.set("gpu_memory_booked_bytes", &gpu, Some(row.booked()));
-        all.set(
-            "gpu_drained",
-            &gpu,
-            Some(u8::from(row.closure.is_some_and(|closure| closure.owner.is_none()))),
-        );
+        all.flag("gpu_drained", &gpu, row.closure.is_some_and(|closure| closure.owner.is_none()));
         if let Some(owner) = row.closure.and_then(|closure| closure.owner.as_deref()) {
-            all.set("gpu_reserved", &[&gpu[..], &[("owner", owner)]].concat(), Some(1));
+            all.flag("gpu_reserved", &with(&gpu, "owner", owner), true);
         }
     }
     for lost in status.host.lost() {
@@ -62,28 +56,23 @@ pub fn render(status: &Status) -> String {
     for (uuid, shown) in status.holders_of_unknown_gpus() {
         all.gpu(&[("gpu", ""), ("uuid", uuid)], "held", &[shown]);
     }
-    for (name, held, limits) in &status.owners {
+    for (name, (held, limits)) in &status.owners {
         all.set("owner_gpus", &[("owner", name)], Some(in_gpus(*held)));
         all.set("owner_max_gpus", &[("owner", name)], limits.gpus.map(in_gpus));
     }
     for part in ["config", "driver", "drains"] {
-        all.set(
-            "fault",
-            &[("part", part)],
-            Some(u8::from(status.faults.iter().any(|fault| fault.0 == part))),
-        );
+        all.flag("fault", &[("part", part)], status.faults.iter().any(|fault| fault.0 == part));
     }
+    let longest = status.queue.iter().filter_map(Shown::age).max().unwrap_or_default();
     all.set("queue_length", &[], Some(status.queue.len()));
-    all.set(
-        "queue_longest_wait_seconds",
-        &[],
-        Some(status.queue.iter().map(seconds).max().unwrap_or(0)),
-    );
+    all.set("queue_longest_wait_seconds", &[], Some(longest.as_secs()));
     all.render()
 }
 
-fn seconds(shown: &Shown) -> u64 {
-    shown.record().map_or(0, |record| record.age().as_secs())
+type Labels<'a> = [(&'a str, &'a str)];
+
+fn with<'a>(labels: &Labels<'a>, name: &'a str, value: &'a str) -> Vec<(&'a str, &'a str)> {
+    [labels, &[(name, value)]].concat()
 }
 
 /// Values by name and labels. One series twice would make a collector drop the whole file, and two
@@ -92,42 +81,36 @@ fn seconds(shown: &Shown) -> u64 {
 struct Metrics(BTreeMap<&'static str, BTreeMap<String, String>>);
 
 impl Metrics {
-    fn gpu(&mut self, gpu: &[(&str, &str)], state: &str, holders: &[&Shown]) {
+    fn gpu(&mut self, gpu: &Labels, state: &str, holders: &[&Shown]) {
         for name in STATES {
-            self.set(
-                "gpu_state",
-                &[gpu, &[("state", name)]].concat(),
-                Some(u8::from(name == state)),
-            );
+            self.flag("gpu_state", &with(gpu, "state", name), name == state);
         }
+        let seconds = |time: Option<Duration>| time.map(|time| time.as_secs());
         for shown in holders {
             let (entry, user) = (shown.entry, user::name(shown.uid()));
-            let holder =
-                [gpu, &[("holder", entry.label()), ("user", &user), ("hold", entry.hold().name())]]
-                    .concat();
-            self.set("holder_age_seconds", &holder, Some(seconds(shown)));
-            let holder = [&holder[..], &[("owner", &entry.owner.name)]].concat();
-            self.set("holder_info", &holder, Some(1));
+            let own = [("holder", entry.label()), ("user", &user), ("hold", entry.hold().name())];
+            let holder = [gpu, &own].concat();
+            self.set("holder_age_seconds", &holder, seconds(shown.age()).or(Some(0)));
+            let holder = with(&holder, "owner", &entry.owner.name);
+            self.flag("holder_info", &holder, true);
             self.set("holder_share_bytes", &holder, shown.share());
-            self.set("holder_idle_seconds", &holder, shown.idle.map(|time| time.as_secs()));
-            self.set(
-                "holder_time_left_seconds",
-                &holder,
-                shown.time_left().map(|time| time.as_secs()),
-            );
+            self.set("holder_idle_seconds", &holder, seconds(shown.idle));
+            self.set("holder_time_left_seconds", &holder, seconds(shown.time_left()));
         }
     }
 
-    fn set(&mut self, name: &'static str, labels: &[(&str, &str)], value: Option<impl ToString>) {
+    fn flag(&mut self, name: &'static str, labels: &Labels, is_set: bool) {
+        self.set(name, labels, Some(u8::from(is_set)));
+    }
+
+    fn set(&mut self, name: &'static str, labels: &Labels, value: Option<impl ToString>) {
         let escape = |text: &str| {
             let line = |line| OneLine(line).to_string().replace('\\', "\\\\").replace('"', "\\\"");
             Vec::from_iter(text.split('\n').map(line)).join("\\n")
         };
-        let labels = Vec::from_iter(
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text))),
-        );
-        let labels =
-            if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        let labels = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text)));
+        let labels = Vec::from_iter(labels).join(",");
+        let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
         if let Some(value) = value {
             self.0.entry(name).or_default().entry(labels).or_insert(value.to_string());
         }
@@ -136,9 +119,8 @@ impl Metrics {
     fn render(&self) -> String {
         let gauge = |(name, help): (&str, &str)| {
             let samples = self.0.get(name).into_iter().flatten();
-            let lines = String::from_iter(
-                samples.map(|(labels, value)| format!("rungpu_{name}{labels} {value}\n")),
-            );
+            let lines = samples.map(|(labels, value)| format!("rungpu_{name}{labels} {value}\n"));
+            let lines = String::from_iter(lines);
             format!("# HELP rungpu_{name} {help}\n# TYPE rungpu_{name} gauge\n{lines}")
         };
         GAUGES.map(gauge).concat()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{Row, Shown, Status};
 use crate::cli::ctl::table::{Table, memory};
 use crate::gpu::Device;
+use crate::lease::queue::Turn;
 use crate::lease::{State, short};
 use crate::linux::sys::unix_time;
 use crate::text::OneLine;
@@ -25,17 +26,9 @@ fn gpus(status: &Status) -> String {
         let (device, usage) = (row.device, row.device.usage());
         let percent = usage.percent.map_or("-".into(), |percent| format!("{percent}%"));
         let used = usage.memory.map(|bytes| format!("{} / ", bytes >> 20)).unwrap_or_default();
-        (
-            device.gpu.index,
-            [
-                device.to_string(),
-                device.model(),
-                percent,
-                used + &memory(device.memory()),
-                state(row),
-            ],
-            occupants(row),
-        )
+        let size = used + &memory(device.memory());
+        let cells = [device.to_string(), device.model(), percent, size, state(row)];
+        (device.gpu.index, cells, occupants(row))
     });
     let missing = status.host.missing.iter().map(|gpu| {
         let cells = [&gpu.index.to_string(), "-", "-", "-", gpu.state()].map(String::from);
@@ -68,9 +61,8 @@ fn holder(shown: &Shown) -> [String; 6] {
 }
 
 fn hold(shown: &Shown) -> String {
-    shown
-        .share()
-        .map_or(shown.entry.hold().to_string(), |bytes| format!("{} share", memory(Some(bytes))))
+    let share = shown.share().map(|bytes| format!("{} share", memory(Some(bytes))));
+    share.unwrap_or_else(|| shown.entry.hold().to_string())
 }
 
 fn state(row: &Row) -> String {
@@ -93,44 +85,28 @@ fn occupants(row: &Row) -> Vec<[String; 6]> {
 fn queue(status: &Status) -> String {
     let mut table = Table::new(["QUEUE", "WAITER", "OWNER", "WANTS", "HOLD", "AGE", "WAITS FOR"]);
     for (place, shown @ Shown { entry, .. }) in (1..).zip(status.queue) {
-        let count = shown.record().map_or(0, |record| record.count);
-        let among: Vec<Device> =
-            status.host.devices().filter(|device| entry.names(device)).collect();
-        let wants = format!(
-            "{count} of {}",
-            if among.is_empty() { "none".into() } else { Device::list(&among) }
-        );
-        let reason = match shown.waits_for {
+        let count = entry.record().map_or(0, |record| record.count);
+        let among = Vec::from_iter(status.host.devices().filter(|device| entry.names(device)));
+        let among = if among.is_empty() { "none".into() } else { Device::list(&among) };
+        let reason = match shown.turn {
             _ if shown.state() == "stopped" => "nothing: it is stopped",
-            Some("quota") => "its owner's other jobs (max-gpus)",
-            Some("drain") => "drained or reserved GPUs",
+            Some(Turn::OverQuota) => "its owner's other jobs (max-gpus)",
+            Some(Turn::Closed) => "drained or reserved GPUs",
             _ => "free GPUs",
         };
-        table.row([
-            &place,
-            &entry.label(),
-            &entry.owner,
-            &wants,
-            &hold(shown),
-            &age(shown),
-            &reason,
-        ]);
+        let (name, wants) = (entry.label(), format!("{count} of {among}"));
+        table.row([&place, &name, &entry.owner, &wants, &hold(shown), &age(shown), &reason]);
     }
     if status.queue.is_empty() { String::new() } else { table.render() }
 }
 
 /// What does not fit in a column, in whole sentences.
 fn notes(status: &Status) -> String {
-    let mut notes = Vec::from_iter(
-        status.faults.iter().map(|(part, why)| format!("There is a fault in the {part}: {why}")),
-    );
+    let fault = |(part, why): &(_, _)| format!("There is a fault in the {part}: {why}");
+    let mut notes = Vec::from_iter(status.faults.iter().map(fault));
     for (uuid, closure) in &status.closures.gpus {
-        let device = status.host.devices().find(|device| device.uuid() == uuid);
-        notes.push(format!(
-            "{} is {}.",
-            device.map_or(uuid.clone(), |device| format!("GPU {device}")),
-            closure.describe()
-        ));
+        let name = status.host.device(uuid).map_or(uuid.clone(), |device| format!("GPU {device}"));
+        notes.push(format!("{name} is {}.", closure.describe()));
     }
     let kept = status.rows.iter().filter(|row| row.state() == "kept");
     notes.extend(kept.filter_map(|row| {
@@ -139,28 +115,20 @@ fn notes(status: &Status) -> String {
     let outside =
         Vec::from_iter(status.rows.iter().filter(|row| !row.is_in_pool).map(|row| row.device));
     if !outside.is_empty() {
-        notes.push(format!(
-            "Outside the pool, and so only to be had by name: GPU {}.",
-            Device::list(&outside)
-        ));
+        let outside = Device::list(&outside);
+        notes.push(format!("Outside the pool, and so only to be had by name: GPU {outside}."));
     }
     for shown @ Shown { entry, .. } in status.holders {
+        let (name, path) = (entry.label(), entry.path());
         if let Err(why) = &entry.record {
-            notes.push(format!(
-                "{} is damaged ({why:#}). `rungpuctl doctor` says what to do.",
-                entry.path()
-            ));
+            notes.push(format!("{path} is damaged ({why:#}). `rungpuctl doctor` says what to do."));
         }
-        if let Some(hint) = shown.record().and_then(|record| record.terms().hint.as_ref()) {
-            notes.push(format!("The owner of {} is unknown. A hint: {hint}.", entry.label()));
+        if let Some(hint) = entry.record().and_then(|record| record.terms().hint.as_ref()) {
+            notes.push(format!("The owner of {name} is unknown. A hint: {hint}."));
         }
         if shown.is_over_share() {
-            notes.push(format!(
-                "{} uses {}, which is above its share of {}.",
-                entry.label(),
-                memory(shown.used),
-                memory(shown.share())
-            ));
+            let (used, share) = (memory(shown.used), memory(shown.share()));
+            notes.push(format!("{name} uses {used}, which is above its share of {share}."));
         }
     }
     notes.iter().map(|note| format!("{}\n", OneLine(note))).collect()
@@ -172,16 +140,13 @@ fn failures(status: &Status) -> String {
     let recent: Vec<_> =
         status.failures.iter().filter(|failure| ago(failure.time) < RECENT).collect();
     for failure in &recent {
-        table.row([
-            failure.name.as_ref().unwrap_or(&failure.container),
-            &failure.owner.as_deref().unwrap_or("-"),
-            &short(ago(failure.time)),
-            &failure.message,
-        ]);
+        let name = failure.name.as_ref().unwrap_or(&failure.container);
+        let owner = failure.owner.as_deref().unwrap_or("-");
+        table.row([name, &owner, &short(ago(failure.time)), &failure.message]);
     }
     if recent.is_empty() { String::new() } else { table.render() }
 }
 
 fn age(shown: &Shown) -> String {
-    shown.record().map_or("-".into(), |record| short(record.age()))
+    shown.age().map_or("-".into(), short)
 }
