@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use common::sim::{Host, Sim, Way, command, sh, spawn, wait_until, write};
+use common::sim::{Host, Sim, Way, command, run, sh, spawn, wait_until, write};
 use common::{milliseconds, time_call, time_life};
 
 const ROUNDS: usize = 40;
@@ -36,6 +36,7 @@ fn main() -> ExitCode {
         report("grant of a count, 100 live leases, quotas", grant(sim, "RUNGPU_COUNT=2"));
         sim.config("");
         drop(sharers);
+        report("attach of a GPU to a running container", attach(sim));
 
         let hand_overs: Vec<_> = (0..ROUNDS).map(|round| hand_over(sim, round)).collect();
         report(
@@ -64,6 +65,18 @@ fn grant(sim: &Sim, variable: &str) -> Duration {
     }
     let times = sh("sed -n 's/.*granted in \\([0-9]*\\) us.*/\\1/p' /run/log");
     median(times.lines().map(|time| Duration::from_micros(time.parse().unwrap())).collect())
+}
+
+fn attach(sim: &Sim) -> Duration {
+    let container = sim.bundle().gpus("none").sleeper(Way::Shim);
+    let round = |_| {
+        let start = Instant::now();
+        run(command("rungpuctl attach").arg(container.id())).success();
+        let time = start.elapsed();
+        run(command("rungpuctl detach").arg(container.id())).success();
+        time
+    };
+    median((0..ROUNDS).map(round).collect())
 }
 
 fn waiter(sim: &Sim) -> Child {
@@ -132,8 +145,9 @@ fn usage() {
     for count in [10_000, 100_000] {
         let line = |n: u32| {
             let line = serde_json::json!({
-                "version": 1, "lease": format!("{n:032}"), "owner": format!("u{}", n % 15), "holder": "train", "id": format!("{n:064}"),
-                "gpus": [format!("GPU-{n:036}")], "weight": 1_000_000, "wait": 0, "start": n, "end": n + 60, "ended": "exited",
+                "version": 1, "lease": format!("{n:032}"), "owner": format!("u{}", n % 15),
+                "holder": "train", "id": format!("{n:064}"), "gpus": [format!("GPU-{n:036}")],
+                "weight": 1_000_000, "wait": 0, "start": n, "end": n + 60, "ended": "exited",
             });
             format!("{line}\n")
         };
