@@ -16,7 +16,7 @@ use rustix::process::umask;
 use super::mount::{Mounter, Source};
 use super::overlay;
 use super::prepare::{Job, Task, Work};
-use super::rootfs::{Rootfs, same_mount};
+use super::rootfs::{Rootfs, is_on};
 use crate::linux::file;
 use crate::linux::tree::{Node, split};
 
@@ -123,8 +123,7 @@ impl Site<'_> {
     }
 
     fn check_ours(&self, dir: &Node, path: &Path) -> Result<()> {
-        let ours =
-            self.rootfs.owns(dir) || self.mounts.iter().any(|mount| same_mount(dir, &**mount));
+        let ours = self.mounts.iter().any(|mount| is_on(dir, mount)) || self.rootfs.owns(dir);
         ensure!(ours, "{} is on a mount that is not the container's own", path.display());
         Ok(())
     }

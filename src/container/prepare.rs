@@ -49,6 +49,13 @@ pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
     let mut tasks: Vec<Task> = Vec::with_capacity(steps.len());
     let mut covered: Vec<PathBuf> = Vec::new();
     for Step { path, action, optional } in steps {
+        // Most hosts run none of these services, and asking the host is cheaper than the image.
+        if let Action::Bind { source, access: Access::Channel } = &action
+            && optional
+            && !source.exists()
+        {
+            continue;
+        }
         let context = || format!("cannot provide {}", path.display());
         let (dir, name) = split(&path).with_context(context)?;
         let parent = match parents.entry(dir.into()) {

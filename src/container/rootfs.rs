@@ -62,8 +62,7 @@ impl Rootfs {
 
     /// Whether we may create and mount things in this directory.
     pub fn owns(&self, dir: &Node) -> bool {
-        same_mount(dir, &self.tree)
-            || self.tmpfs_mounts().iter().any(|tmpfs| same_mount(dir, tmpfs))
+        same_mount(dir, &self.tree) || self.tmpfs_mounts().iter().any(|tmpfs| is_on(dir, tmpfs))
     }
 
     /// Whether there is, or we can make, a directory of ours at `path`.
@@ -143,6 +142,11 @@ impl Rootfs {
 /// before Linux 5.8 they are only in a procfs file that we cannot read as the container's user.
 pub fn same_mount(a: impl AsFd, b: impl AsFd) -> bool {
     fs::renameat(a, ".", b, ".") == Err(Errno::BUSY)
+}
+
+/// The same for a tmpfs or an overlay, whose directories all have one device. That saves most calls.
+pub fn is_on(dir: &Node, mount: &Node) -> bool {
+    dir.stat.st_dev == mount.stat.st_dev && same_mount(dir, mount)
 }
 
 pub fn is_read_only(dir: &Node) -> io::Result<bool> {
