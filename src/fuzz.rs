@@ -67,8 +67,13 @@ pub fn selectors(input: &[u8]) {
 pub fn requirement(input: &[u8]) {
     let [cuda, driver, arch] =
         ["12.4", "550.54.14", "8.0"].map(|text| Version::parse(text).unwrap());
-    let gpu =
-        GpuFacts { arch: &arch, brand: "Tesla", memory: Some(1 << 36), model: "A100", profile: "" };
+    let gpu = GpuFacts {
+        arch: Some(&arch),
+        brand: "Tesla",
+        memory: Some(1 << 36),
+        model: "A100",
+        profile: "",
+    };
     let facts = Facts { cuda: Some(&cuda), driver: &driver, gpu: Some(gpu) };
     let Ok(whole) = Requirement::parse("R", &String::from_utf8_lossy(input)) else { return };
     let alone = |text: &str| Requirement::parse("R", text).unwrap().holds(&facts);

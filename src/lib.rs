@@ -9,7 +9,8 @@ mod config;
 mod container;
 mod driver;
 mod engine;
-#[cfg(fuzzing)]
+// The tests only compile it, so that it keeps up with the parsers.
+#[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod gpu;
 mod lease;
