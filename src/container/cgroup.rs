@@ -56,7 +56,7 @@ impl Cgroup {
         // may have ended since it was listed.
         let is_its_own = |&pid: &u32| {
             processes::lineage(pid).any(|pid| process.has_member(pid))
-                || processes::mounts(pid).is_none()
+                || fs::read_link(format!("/proc/{pid}/ns/pid")).is_err()
         };
         let own = found.filter(|(_, pids)| pids.iter().all(is_its_own));
         Ok(own.map(|(path, _)| Self { path, unified }))

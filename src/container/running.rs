@@ -1,7 +1,6 @@
 //! What the host's processes tell of running containers, without any record.
 
 use std::collections::HashSet;
-
 use std::path::Path;
 
 use anyhow::{Context, Result};

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 
 use super::cgroup::Change;
 use crate::linux::device_filter::DeviceNumber;
-
 use crate::linux::{file, user};
 use crate::text;
 

@@ -23,7 +23,7 @@ use super::{Host, Refresh, Source, listing, table};
 use crate::config::Config;
 use crate::gpu::{BusId, Fault};
 use crate::linux::sys::since_boot;
-use crate::linux::{self, file, user};
+use crate::linux::{self, file, processes, user};
 
 const NAME: &str = "host";
 /// A missing GPU can come back, after a reset, without leaving a trace.
@@ -175,7 +175,7 @@ impl KernelView {
 /// What decides which GPUs this process may open.
 fn viewer() -> String {
     let cgroups = fs::read_to_string("/proc/self/cgroup").ok();
-    let (mounts, groups) = (fs::read_link("/proc/self/ns/mnt").ok(), rustix::process::getgroups());
+    let (mounts, groups) = (processes::mounts("self"), rustix::process::getgroups());
     format!("{cgroups:?} {mounts:?} {groups:?}")
 }
 

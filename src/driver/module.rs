@@ -8,7 +8,6 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::libraries;
 use crate::config::Config;
-
 use crate::linux::sys::child;
 use crate::linux::{file, user};
 use crate::text;

@@ -2,7 +2,6 @@
 //! `/var/lib/rungpu/closures.json`, which only root writes and every start reads.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};

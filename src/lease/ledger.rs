@@ -13,7 +13,6 @@
 //! Any member of the group can put anything here, so all of it is untrusted input.
 
 use std::collections::BTreeSet;
-
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;

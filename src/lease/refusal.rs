@@ -57,7 +57,7 @@ impl Refusal {
             advice.push(format!("{doctor} {}", damaged.path()));
         }
         let shares_all = |entry: &&&Entry| {
-            entry.hold() == Hold::Shared && entry.record.as_ref().is_ok_and(|r| r.wants_all)
+            entry.hold() == Hold::Shared && entry.record().is_some_and(|r| r.wants_all)
         };
         if want.is_all && want.hold == Hold::Shared {
             advice.push("if this container only watches the GPUs, set RUNGPU_HOLD=monitor".into());
@@ -137,12 +137,10 @@ fn verb(devices: &[Device]) -> &'static str {
     if devices.len() == 1 { "is" } else { "are" }
 }
 
-/// Joins the first few parts, and says how many more there are.
-fn listed(parts: impl Iterator<Item = String>, between: &str) -> String {
-    let mut parts = Vec::from_iter(parts);
-    let more = parts.drain(MAX_NAMED.min(parts.len())..).count();
-    parts.extend((more > 0).then(|| format!("and {more} more")));
-    parts.join(between)
+/// Joins the first few of `total` parts, and says how many more there are.
+fn listed(parts: impl Iterator<Item = String>, total: usize, between: &str) -> String {
+    let more = (total > MAX_NAMED).then(|| format!("and {} more", total - MAX_NAMED));
+    Vec::from_iter(parts.take(MAX_NAMED).chain(more)).join(between)
 }
 
 /// `0-5 are held by train-a, 6 by eval-b (stuck for 4m), 7 is kept for waiting sweep-c`.
@@ -197,7 +195,7 @@ fn holders(want: &Want, policy: &Policy, in_the_way: &[&Entry]) -> String {
             owner.unwrap_or_default()
         )
     };
-    listed(groups.iter().enumerate().map(describe), ", ")
+    listed(groups.iter().enumerate().map(describe), groups.len(), ", ")
 }
 
 /// `GPUs 0-3: alice, 4 jobs; GPU 4: unknown, 1 job (train)`.
@@ -222,5 +220,5 @@ fn by_owner(want: &Want, groups: &[(Vec<Device>, &Entry)]) -> String {
         let (owner, plural) = (&first.owner.name, if count == 1 { "" } else { "s" });
         Some(format!("{}: {owner}, {count} {state}job{plural} ({})", gpus(&held), names.join(", ")))
     };
-    listed(owners.iter().filter_map(describe), "; ")
+    listed(owners.iter().filter_map(describe), owners.len(), "; ")
 }

@@ -17,8 +17,8 @@ pub fn path(name: &str) -> PathBuf {
 /// Makes the directory, and keeps other writers out of it. Readers need no lock.
 pub fn lock() -> Result<File> {
     ensure!(user::is_admin(), "only root can change what is in {STATE_DIR}; use sudo");
-    let dir = Path::new(STATE_DIR);
-    let lock = file::create_dir(dir, 0o755).and_then(|()| file::lock(&dir.join("lock")));
+    let lock =
+        file::create_dir(Path::new(STATE_DIR), 0o755).and_then(|()| file::lock(&path("lock")));
     lock.with_context(|| format!("cannot write to {STATE_DIR}"))
 }
 

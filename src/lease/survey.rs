@@ -70,7 +70,7 @@ impl Entry {
         let is_asleep = self.name.is_waiting() && self.state == State::Stopped;
         // A hook that failed half-way can be run again for the same container.
         let is_its_own = !holder.is_addition
-            && self.record.as_ref().is_ok_and(|record| record.life.is_same_as(&holder.life));
+            && self.record().is_some_and(|record| record.life.is_same_as(&holder.life));
         !is_asleep && !is_its_own
     }
 

@@ -125,16 +125,17 @@ impl Bundle {
             (RULES, listed(nodes.numbers().into_iter().map(rule))),
             (ENV, listed(added.env.iter().map(|entry| json!(entry)))),
         ];
-        let of_specs = added.items.clone();
-        items.extend(of_specs.iter().map(|(array, item)| (array.as_str(), item.to_string())));
+        items.extend(
+            grant.added.items.iter().map(|(array, item)| (array.as_str(), item.to_string())),
+        );
         items.retain(|(_, text)| !text.is_empty());
 
         // Every runtime knows `prestart`. An older one would ignore `createRuntime` silently.
         let (spec, arrays) =
             (self.json()?, items.iter().map(|(array, _)| *array).chain([PRESTART]));
         for path in arrays.flat_map(|array| spec.missing(array)) {
-            if added.parents.iter().all(|known| known != path) {
-                added.parents.push(path.into());
+            if grant.added.parents.iter().all(|known| known != path) {
+                grant.added.parents.push(path.into());
             }
         }
         hook.env.extend((!removed.is_empty()).then(|| format!("{REMOVED}{}", json!(removed))));

@@ -238,6 +238,7 @@ mod tests {
         ) {
             let original = format!(" {{\"a\" : {{\"b\": [{}]}} }}\n", items.join(","));
             let mut document = original.clone();
+            prop_assert!(Json::parse(&document).unwrap().missing("/a/b").is_empty());
             insert(&mut document, "/a/b", index, "7").unwrap();
             let tree: serde_json::Value = serde_json::from_str(&document).unwrap();
             let index = index.min(items.len());

@@ -5,7 +5,6 @@
 //! process has them open.
 
 use std::fs::File;
-
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -201,7 +200,7 @@ impl Running {
         config: &Config,
         held: Vec<String>,
     ) -> Result<Resolved> {
-        let Container { env, has_uncovered_proc, .. } = self.container.clone();
+        let Container { ref env, has_uncovered_proc, .. } = self.container;
         let own = env.with_prefix("").filter(|(name, _)| !name.starts_with("RUNGPU_"));
         let env =
             Environment::new(own.map(|(name, value)| format!("{name}={value}"))).with(variables);

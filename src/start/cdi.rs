@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::driver::nodes::DeviceNode;
 use crate::driver::{Host, Library, table};
-
 use crate::logging::TO_USER;
 use crate::oci::cdi::{self, Edits};
 use crate::oci::edit::{CDI_HOOKS, HOOK_NAME};

@@ -87,8 +87,9 @@ fn nvidias_prefixes_default_kind_and_built_in_names() {
         config("auto");
         assert_eq!(sim.bundle().gpus("all").output(Way::Shim, "gpus"), "0,1,2");
         sh("ln -s rungpu /usr/local/bin/nvidia-container-runtime.cdi");
- sim.bundle().gpus("all").runtime("nvidia-container-runtime.cdi").refused(Way::Plain, &["default-kind", "set that too"]);
- config("cid");
+        let by_cdi_name = sim.bundle().gpus("all").runtime("nvidia-container-runtime.cdi");
+        by_cdi_name.refused(Way::Plain, &["default-kind", "set that too"]);
+        config("cid");
         sim.bundle().gpus("all").refused(Way::Shim, &["line 3: mode", "\"cid\""]);
         write(NVIDIAS, "[nvidia-container-runtime]\nmode = 'cdi'");
         assert_eq!(sim.bundle().gpus("2").output(Way::Shim, "gpus"), "2");

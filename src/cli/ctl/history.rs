@@ -57,21 +57,23 @@ pub fn history(args: &Args) -> Result<()> {
         };
         return print_json(&json!({"jobs": lines.iter().map(job).collect::<Value>()}));
     }
-    let mut csv = Table::new(KEYS);
-    let mut table = Table::new(["OWNER", "HOLDER", "GPUS", "WAITED", "START", "RAN", "ENDED"]);
-    for line @ Line { owner, holder, wait, .. } in &lines {
-        let (start, ended) = (&date(line.start), &line.ended.name());
-        if args.csv {
+    if args.csv {
+        let mut table = Table::new(KEYS);
+        for line @ Line { owner, holder, wait, .. } in &lines {
             let (id, gpus) = (line.id.as_deref().unwrap_or_default(), line.gpus.join(" "));
-            let used = hours(args.gpu_seconds(line));
-            csv.row([owner, holder, &id, &gpus, &used, wait, start, &date(line.end), ended]);
-        } else {
-            let gpus = in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64);
-            let ran = span(line.end.saturating_sub(line.start));
-            table.row([owner, holder, &gpus, &span(*wait), start, &ran, ended]);
+            let (used, [start, end]) =
+                (hours(args.gpu_seconds(line)), [line.start, line.end].map(date));
+            table.row([owner, holder, &id, &gpus, &used, wait, &start, &end, &line.ended.name()]);
         }
+        return print(&table.csv()?);
     }
-    print(&if args.csv { csv.csv()? } else { table.render() })
+    let mut table = Table::new(["OWNER", "HOLDER", "GPUS", "WAITED", "START", "RAN", "ENDED"]);
+    for line @ Line { owner, holder, .. } in &lines {
+        let gpus = in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64);
+        let [waited, ran] = [line.wait, line.end.saturating_sub(line.start)].map(span);
+        table.row([owner, holder, &gpus, &waited, &date(line.start), &ran, &line.ended.name()]);
+    }
+    print(&table.render())
 }
 
 #[derive(Default)]
@@ -91,19 +93,25 @@ pub fn usage(args: &Args) -> Result<()> {
     })?;
     let mut sums = Vec::from_iter(sums);
     sums.sort_by(|(_, a), (_, b)| b.gpu_seconds.total_cmp(&a.gpu_seconds));
-    let mut csv = Table::new(["owner", "jobs", "gpu_hours", "wait_seconds"]);
-    let (mut table, mut owners) =
-        (Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED"]), Vec::new());
-    for (owner, Sum { jobs, gpu_seconds, wait }) in &sums {
-        let used = &hours(*gpu_seconds);
-        owners.push(json!({"owner": owner, "jobs": jobs, "gpu_hours": used, "wait_seconds": wait}));
-        csv.row([owner, jobs, used, wait]);
-        table.row([owner, jobs, &format!("{used:.1}"), &span(*wait)]);
-    }
     if args.json {
-        return print_json(&json!({"owners": owners}));
+        let owners = sums.iter().map(|(owner, Sum { jobs, gpu_seconds, wait })| {
+            let used = hours(*gpu_seconds);
+            json!({"owner": owner, "jobs": jobs, "gpu_hours": used, "wait_seconds": wait})
+        });
+        return print_json(&json!({"owners": owners.collect::<Value>()}));
     }
-    print(&if args.csv { csv.csv()? } else { table.render() })
+    if args.csv {
+        let mut table = Table::new(["owner", "jobs", "gpu_hours", "wait_seconds"]);
+        for (owner, sum) in &sums {
+            table.row([owner, &sum.jobs, &hours(sum.gpu_seconds), &sum.wait]);
+        }
+        return print(&table.csv()?);
+    }
+    let mut table = Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED"]);
+    for (owner, sum) in &sums {
+        table.row([owner, &sum.jobs, &format!("{:.1}", sum.gpu_seconds / 3600.0), &span(sum.wait)]);
+    }
+    print(&table.render())
 }
 
 impl Args {

@@ -1,7 +1,6 @@
 //! From what a container needs to the nodes that the host has for it.
 
 use std::fs;
-
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};

@@ -187,7 +187,7 @@ fn staleness(spec: &cdi::Spec, host: Option<&Host>) -> Option<String> {
             let node = PathBuf::from(device.gpu.node());
             listed.container_edits.device_nodes.iter().any(|its| its.path == node)
         };
-        !host.devices().find(|device| device.uuid() == listed.name).is_some_and(has_node)
+        !host.device(&listed.name).is_some_and(has_node)
     };
     // Only a UUID says which GPU was meant.
     let moved = spec.devices.iter().filter(|listed| listed.name.contains('-')).find(has_moved)?;

@@ -108,7 +108,8 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let queue = &Vec::from_iter(queue::line_up(&parties, order).into_iter().filter_map(waiter));
     parties.retain(|party| party.wants().is_none());
     let usage = queue::Usage::of(&parties);
-    let owners = holders.iter().map(|shown| &shown.entry.owner);
+    // A user and a namespace can have one name. The map keeps the last, so that is the first holder.
+    let owners = holders.iter().rev().map(|shown| &shown.entry.owner);
     let owners =
         owners.map(|owner| (&*owner.name, (usage.total(&owner.key()), owner.limits(config))));
     let rows = host.devices().map(|device| Row::new(device, holders, queue, closures, config));
