@@ -30,6 +30,7 @@ pub struct Target<'a> {
     /// Whether its cgroup is still as `config.json` says. We may have changed that of one that runs.
     is_as_specified: bool,
     is_served: OnceCell<bool>,
+    life: OnceCell<Life>,
 }
 
 impl<'a> Target<'a> {
@@ -67,6 +68,7 @@ impl<'a> Target<'a> {
             takes_nodes: true,
             is_as_specified: true,
             is_served: OnceCell::new(),
+            life: OnceCell::new(),
         }
     }
 
@@ -100,9 +102,13 @@ impl<'a> Target<'a> {
 
     /// The processes whose end is the container's end.
     pub fn life(&self) -> Result<Life> {
+        if let Some(known) = self.life.get() {
+            return Ok(known.clone());
+        }
         let pid = self.pid().or_else(processes::first_in_our_mounts);
         let pid = pid.context("cannot find the container's process")?;
-        Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))
+        let life = Life::new(&[pid], self.cgroup.as_ref().map(|cgroup| cgroup.path.as_path()))?;
+        Ok(self.life.get_or_init(|| life).clone())
     }
 
     /// Its cgroup, if it has one of its own and that is of version 2.

@@ -16,6 +16,8 @@ use crate::text;
 pub use procfs_core::process::Stat;
 
 const SIGKILL_BIT: u64 = 1 << 8;
+/// The most that is read of a command line or an environment.
+const MAX_STRINGS: usize = 1 << 20;
 
 /// `None` if the process is gone, or hidden from us.
 pub fn stat(pid: u32) -> Option<Stat> {
@@ -127,6 +129,21 @@ pub fn signal((pid, start): (u32, u64), signal: Signal) -> bool {
 
 pub fn name(pid: u32) -> String {
     stat(pid).map_or("?".into(), |stat| stat.comm)
+}
+
+/// Its arguments, or the title that it has given itself.
+pub fn command_line(pid: u32) -> Option<Vec<String>> {
+    strings(pid, "cmdline")
+}
+
+/// Each `NAME=value` that it was started with.
+pub fn environment(pid: u32) -> Option<Vec<String>> {
+    strings(pid, "environ")
+}
+
+fn strings(pid: u32, name: &str) -> Option<Vec<String>> {
+    let bytes = file::read(format!("/proc/{pid}/{name}"), MAX_STRINGS).ok()?;
+    Some(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
 }
 
 /// The paths of the files that it has open, as it sees them.

@@ -1,16 +1,19 @@
 //! What an engine knows of a container and does not put in the bundle. The bundle shows where
 //! Docker and Podman keep it.
 
+pub mod docker;
 pub mod restarts;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::linux::file;
 use crate::request::Container;
+use docker::{Created, DeviceRequest, HostConfig};
 
 /// This is not worth more of a start's time.
 const MAX_SIZE: usize = 1 << 20;
@@ -25,26 +28,9 @@ pub struct Identity {
     pub is_by_daemon: bool,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct Docker {
-    name: String,
-    config: Option<Box<Docker>>,
-    labels: Option<BTreeMap<String, String>>,
-    device_requests: Option<Vec<DeviceRequest>>,
-    auto_remove: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct DeviceRequest {
-    driver: String,
-    count: i64,
-}
-
 pub fn identity(container: &Container) -> Identity {
     let id = container.id.as_deref().unwrap_or_default();
-    let docker = docker_file(container, "config.v2.json");
+    let docker = Created::of(container);
     let pod = container.pod().map(|(namespace, pod)| format!("{namespace}/{pod}"));
     let stored = || Some(docker.as_ref()?.name.trim_start_matches('/').to_owned());
     // Engines show their ids cut to twelve digits.
@@ -58,13 +44,13 @@ pub fn identity(container: &Container) -> Identity {
     let name = name.or_else(stored).or_else(|| podmans_name(container)).unwrap_or_else(short_id);
     let is_by_daemon =
         docker.is_some() || container.bundle.to_string_lossy().contains("/io.containerd.");
-    let labels = docker.and_then(|docker| docker.config?.labels);
+    let labels = docker.and_then(|docker| docker.config.labels);
     Identity { name, is_by_daemon, labels: labels.unwrap_or_else(|| container.annotations.clone()) }
 }
 
 /// The number in Docker's `--gpus N` or Compose's `count: N`, which is -1 for `all`.
 pub fn gpu_count(container: &Container, vendor: &str) -> Option<i64> {
-    let requests = docker_file(container, "hostconfig.json")?.device_requests?;
+    let requests = HostConfig::of(container)?.device_requests?;
     let is_ours =
         |request: &&DeviceRequest| request.driver.is_empty() || request.driver.starts_with(vendor);
     requests.iter().filter(is_ours).map(|request| request.count).find(|count| *count != 0)
@@ -76,7 +62,7 @@ pub fn may_become_image(container: &Container) -> bool {
     if container.pod().is_some() {
         return false;
     }
-    if let Some(docker) = docker_file(container, "hostconfig.json") {
+    if let Some(docker) = HostConfig::of(container) {
         return !docker.auto_remove;
     }
     if let Some(storage) = podmans_storage(container).and_then(Path::parent) {
@@ -87,28 +73,6 @@ pub fn may_become_image(container: &Container) -> bool {
     }
     // `podman build` has Buildah run each step.
     container.id.as_ref().is_some_and(|id| id.starts_with("buildah-"))
-}
-
-fn docker_file(container: &Container, name: &str) -> Option<Docker> {
-    read(&docker_dir(container)?.join(name))
-}
-
-/// `<data root>/containers/<id>`.
-pub fn docker_dir(container: &Container) -> Option<PathBuf> {
-    let own = Path::new("containers").join(container.id.as_ref().filter(|id| !id.is_empty())?);
-    // Docker binds `hostname`, `hosts` and `resolv.conf` from there.
-    if let Some(dir) = container.bound().filter_map(Path::parent).find(|dir| dir.ends_with(&own)) {
-        return Some(dir.to_owned());
-    }
-    // Those may be the files of another container, whose network it joins, or the user's own. But
-    // each storage driver has the root in the data root too. Docker's namespace in containerd is
-    // `moby`, with the ids appended if it remaps users.
-    let namespace = container.bundle.parent()?.file_name()?;
-    if !namespace.as_encoded_bytes().starts_with(b"moby") {
-        return None;
-    }
-    let above_root = container.root.as_ref()?.ancestors().skip(1);
-    above_root.map(|dir| dir.join(&own)).find(|dir| dir.is_dir())
 }
 
 /// Podman's bundle is `<storage>/<id>/userdata`.
@@ -135,8 +99,9 @@ fn podmans_name(container: &Container) -> Option<String> {
     None
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
-    serde_json::from_slice(&file::read(path, MAX_SIZE).ok()?).ok()
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let parse = || anyhow::Ok(serde_json::from_slice(&file::read(path, MAX_SIZE)?)?);
+    parse().with_context(|| format!("cannot read {}", path.display()))
 }
 
 #[cfg(test)]

@@ -15,13 +15,12 @@ use rustix::io::Errno;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::command::{Command, Surroundings};
-use super::docker::Created;
 use crate::linux::{clock, file, processes};
+use crate::oci::engine::docker::Created;
 use crate::text;
 
 const PID_FILE: &str = "/run/docker.pid";
 /// Of a command line, and of an environment.
-const MAX_SIZE: usize = 1 << 20;
 
 /// A `docker run`, or a call of Compose that starts containers.
 pub struct Client {
@@ -104,11 +103,10 @@ fn other_end(daemon: &OwnedFd, socket: RawFd) -> Result<Option<(u32, u32)>> {
 
 /// `None` if it has ended, or is something else.
 fn client(pid: u32, peer: &Peer, boot: SystemTime, our_pids: &Path) -> Option<Client> {
-    let line = strings(pid, "cmdline")?;
-    let environment = strings(pid, "environ")?;
-    let variables =
-        BTreeMap::from_iter(environment.split('\0').filter_map(|it| it.split_once('=')));
-    let words = Vec::from_iter(line.split_terminator('\0'));
+    let line = processes::command_line(pid)?;
+    let environment = processes::environment(pid)?;
+    let variables = BTreeMap::from_iter(environment.iter().filter_map(|it| it.split_once('=')));
+    let words = Vec::from_iter(line.iter().map(String::as_str));
     let mut command = Command::parse(&words, &Surroundings::of(&variables))?;
     if let Command::Compose(compose) = &mut command {
         compose.run_from(&working_dir(pid, variables.get("PWD").copied())?);
@@ -127,11 +125,6 @@ fn client(pid: u32, peer: &Peer, boot: SystemTime, our_pids: &Path) -> Option<Cl
     })
 }
 
-fn strings(pid: u32, name: &str) -> Option<String> {
-    let bytes = file::read(format!("/proc/{pid}/{name}"), MAX_SIZE).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
-}
-
 /// Like Compose, we take the shell's name for the directory, which may lead through links.
 fn working_dir(pid: u32, shells: Option<&str>) -> Option<PathBuf> {
     let link = PathBuf::from(format!("/proc/{pid}/cwd"));
@@ -144,5 +137,6 @@ fn working_dir(pid: u32, shells: Option<&str>) -> Option<PathBuf> {
 /// The ordinary user who has become root. `su -` drops sudo's variables, but not the login.
 fn behind_sudo(pid: u32, sudo_uid: Option<&str>) -> Option<u32> {
     let ordinary = |uid: &str| text::number(uid.trim()).filter(|uid| ![0, u32::MAX].contains(uid));
-    sudo_uid.and_then(ordinary).or_else(|| ordinary(&strings(pid, "loginuid")?))
+    let login_uid = || fs::read_to_string(format!("/proc/{pid}/loginuid")).ok();
+    sudo_uid.and_then(ordinary).or_else(|| ordinary(&login_uid()?))
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use super::docker::Created;
+use crate::oci::engine::docker::Created;
 
 /// The flags that take no value, before the command of `docker` or of Compose.
 const GLOBAL_SWITCHES: &[&str] = &[

@@ -1,20 +1,17 @@
-//! What Docker has stored of its containers, as far as it tells who made them.
+//! Finding the containers that Docker's clients may be busy with.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
 
 use crate::linux::file;
-use crate::oci::engine;
+use crate::oci::engine::docker::{self, Created};
 use crate::request::Container;
 
-const MAX_SIZE: usize = 1 << 20;
 /// A client gets from creating its container to starting it in far less than this.
 const TIME_TO_START: Duration = Duration::from_secs(60);
 
@@ -26,54 +23,10 @@ pub struct Files {
     bundle: PathBuf,
 }
 
-/// A container's `config.v2.json`.
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-pub struct Created {
-    #[serde(deserialize_with = "date")]
-    pub created: SystemTime,
-    /// It begins with a slash.
-    pub name: String,
-    pub config: Settings,
-    #[serde(rename = "HasBeenStartedBefore")]
-    pub has_run: bool,
-    state: State,
-    mount_points: Option<BTreeMap<String, MountPoint>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct Settings {
-    /// As it was typed.
-    pub image: String,
-    pub cmd: Option<Vec<String>>,
-    pub env: Option<Vec<String>>,
-    pub user: String,
-    pub tty: bool,
-    labels: Option<BTreeMap<String, String>>,
-    attach_stdin: bool,
-    attach_stdout: bool,
-    attach_stderr: bool,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct State {
-    running: bool,
-    /// Why its start has failed.
-    error: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-struct MountPoint {
-    source: PathBuf,
-}
-
 impl Files {
     /// `None` if it is not Docker's.
     pub fn of(container: &Container) -> Option<Self> {
-        Some(Self { dir: engine::docker_dir(container)?, bundle: container.bundle.clone() })
+        Some(Self { dir: docker::dir_of(container)?, bundle: container.bundle.clone() })
     }
 
     pub fn data_root(&self) -> Result<&Path> {
@@ -100,7 +53,7 @@ impl Files {
             }
             // It may be only half made, or half removed.
             let Ok(other) = Created::read(&entry.path()) else { continue };
-            if time.contains(&other.created) && other.has_client() && !other.is_service() {
+            if time.contains(&other.created) && has_client(&other) && !other.is_service() {
                 others.push(other);
             }
         }
@@ -108,50 +61,10 @@ impl Files {
     }
 }
 
-impl Created {
-    fn read(dir: &Path) -> Result<Self> {
-        let path = dir.join("config.v2.json");
-        let parse = || anyhow::Ok(serde_json::from_slice(&file::read(&path, MAX_SIZE)?)?);
-        parse().with_context(|| format!("cannot read {}", path.display()))
+fn has_client(container: &Created) -> bool {
+    if container.has_run {
+        container.state.running && container.is_attached()
+    } else {
+        container.state.error.is_empty()
     }
-
-    pub fn label(&self, name: &str) -> Option<&str> {
-        Some(self.config.labels.as_ref()?.get(name)?)
-    }
-
-    /// Whether Compose has made it, and not by `compose run`.
-    pub fn is_service(&self) -> bool {
-        self.label("com.docker.compose.oneoff") == Some("False")
-    }
-
-    pub fn is_attached(&self) -> bool {
-        self.config.attach_stdin || self.config.attach_stdout || self.config.attach_stderr
-    }
-
-    pub fn mounts(&self, source: &Path) -> bool {
-        self.mount_points.iter().flatten().any(|(_, mount)| mount.source == source)
-    }
-
-    fn has_client(&self) -> bool {
-        if self.has_run {
-            self.state.running && self.is_attached()
-        } else {
-            self.state.error.is_empty()
-        }
-    }
-
-    /// One with these settings, that is about to start.
-    #[cfg(test)]
-    pub fn sample(config: &str) -> Self {
-        let text = format!(
-            r#"{{"Created": "2026-01-02T03:04:05.678901234Z", "Name": "/bold_curie", "State": {{}},
-            "HasBeenStartedBefore": false, "MountPoints": {{"/work": {{"Source": "/home/ann"}}}},
-            "Config": {config}}}"#
-        );
-        serde_json::from_str(&text).unwrap()
-    }
-}
-
-fn date<'de, D: Deserializer<'de>>(from: D) -> Result<SystemTime, D::Error> {
-    humantime::parse_rfc3339(&String::deserialize(from)?).map_err(D::Error::custom)
 }

@@ -11,10 +11,11 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::clients::{self, Client};
-use super::docker::{Created, Files};
+use super::docker::Files;
 use super::matching;
 use crate::linux::sys::child;
 use crate::linux::{file, user};
+use crate::oci::engine::docker::Created;
 
 const NOTE: &str = "rungpu-owner";
 const VERSION: u32 = 1;

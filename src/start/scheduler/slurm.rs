@@ -13,6 +13,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::linux::cgroupfs::CGROUPS;
+use crate::linux::processes;
 use crate::text;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -62,7 +63,7 @@ impl Step {
             Self::V1 { job } => Some(*job),
             Self::V2 { cgroup } => {
                 let procs = Path::new(CGROUPS).join(cgroup).join("slurm/cgroup.procs");
-                let title = |pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).ok();
+                let title = |pid| Some(processes::command_line(text::number(pid)?)?.join(" "));
                 let pids = fs::read_to_string(procs).ok()?;
                 pids.lines().filter_map(title).find_map(|title| number_in_title(&title))
             }
