@@ -146,7 +146,8 @@ fn crowds(sim: &Sim) {
 /// The processor time that it takes to serve waiters of 15 owners in fair order, under a quota.
 fn long_fair_queue(sim: &Sim) {
     sim.config("[allocator]\norder = 'fair'\n[[quota]]\nowners = ['*']\nmax-gpus = 2");
-    let [short, long] = [60, 600].map(|count| time_to_empty(sim, count));
+    let rounds = [0; 5].map(|_| [60, 600].map(|count| time_to_empty(sim, count)));
+    let [short, long] = [0, 1].map(|side| median(rounds.iter().map(|round| round[side]).collect()));
     let ratio = long.as_secs_f64() / short.as_secs_f64();
     let what = "serving 600 waiters in fair order, over 60";
     println!("{what:<52}{ratio:>8.1} ({long:.2?} and {short:.2?} of processor time)");

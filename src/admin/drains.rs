@@ -14,6 +14,7 @@ use crate::lease::rules::{Booking, Restriction, Restrictions};
 use crate::linux::clock;
 use crate::request::{DeviceList, Hold};
 use crate::select;
+use crate::start::owner;
 
 /// A GPU that an admin has named.
 #[derive(Clone)]
@@ -80,6 +81,10 @@ pub fn drain(list: &DeviceList, reason: Option<String>, config: &Config) -> Resu
 
 pub fn reserve(list: &DeviceList, new: &Reservation, config: &Config) -> Result<Vec<Change>> {
     let gpus = find(list, &[], config)?;
+    // Without that key an owner can be any name that containers declare.
+    if config.allocator.find_owner {
+        owner::warn_if_nobody(&new.owner, config);
+    }
     restrictions::change(|stored| {
         let reserve_one = |gpu| match new.from {
             Some(from) => book(stored, gpu, from, new),

@@ -95,7 +95,7 @@ fn give_notice(Verdict { job, ending, reason }: &Verdict) {
             Note::Stopped { container_id }.write_for(lease.uid, reason);
         }
     }
-    notices::tell_containers(job, &format!("this job is being ended: {reason}"));
+    notices::tell_containers(job.leases(), &format!("this job is being ended: {reason}"));
 }
 
 /// Has waiters leave the queue. One that does not by itself, being stopped or of an earlier

@@ -1,6 +1,7 @@
 //! Acting on the limits: warning the jobs that are near one, and ending or detaching those that are
 //! past it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -136,25 +137,32 @@ fn detach(
     manner: &Manner,
     notices: &mut Vec<Notice>,
 ) -> Result<()> {
-    let mut taken = Vec::new();
+    let mut taken = BTreeSet::new();
     for Breach { outcome, reason, .. } in breaches {
-        let Outcome::Detach(uuids) = outcome else { continue };
-        let uuids = Vec::from_iter(uuids.iter().filter(|uuid| !taken.contains(*uuid)).cloned());
-        if uuids.is_empty() {
+        // Two limits may be about the same GPU.
+        let mut losses = Vec::new();
+        for lease in job.leases().filter(|lease| lease.is_attached()) {
+            let mut uuids = outcome.taken_from(lease);
+            uuids.retain(|uuid| taken.insert((lease.token(), uuid.clone())));
+            if !uuids.is_empty() {
+                losses.push((lease, uuids));
+            }
+        }
+        if losses.is_empty() {
             continue;
         }
         let verb = if manner.is_dry_run { "Would detach" } else { "Detaching" };
         let name = job.label();
         manner.announce(&format!("{verb} GPUs from {name} of {}: {reason}.", job.owner().name))?;
         if !manner.is_dry_run {
-            notices::tell_containers(job, &format!("attached GPUs are being taken back: {reason}"));
-            for lease in job.leases().filter(|lease| lease.is_attached()) {
-                Running::take_back(lease, &uuids, reason, manner.config)
+            let sentence = format!("attached GPUs are being taken back: {reason}");
+            notices::tell_containers(losses.iter().map(|(lease, _)| *lease), &sentence);
+            for (lease, uuids) in &losses {
+                Running::take_back(lease, uuids, reason, manner.config)
                     .with_context(|| format!("{name} keeps its GPUs"))?;
             }
             notices.push(Notice::new(Event::Detached, job, reason, Duration::ZERO));
         }
-        taken.extend(uuids);
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::stderr;
 use crate::lease::job::Job;
+use crate::lease::ledger::Entry;
 use crate::linux::{file, user};
 use crate::text::OneLine;
 
@@ -46,11 +47,11 @@ impl Notice {
     }
 }
 
-/// Writes a line to the stderr of each of the job's containers, so that `docker logs` has it.
-/// Any process can stand in a member's record, so only root's count.
-pub fn tell_containers(job: &Job, sentence: &str) {
+/// Writes a line to the stderr of the containers that have these leases, so that `docker logs` has
+/// it. Any process can stand in a member's record, so only root's count.
+pub fn tell_containers<'a>(leases: impl Iterator<Item = &'a Entry>, sentence: &str) {
     let line = format!("rungpu: {}\n", OneLine(sentence));
-    let containers = job.leases().filter(|it| it.uid == 0 && it.is_container() && !it.is_waiting());
+    let containers = leases.filter(|it| it.uid == 0 && it.is_container() && !it.is_waiting());
     let mut firsts = Vec::from_iter(
         containers.filter_map(|lease| lease.record()?.life.living().into_iter().next()),
     );

@@ -51,7 +51,7 @@ impl<'a> Approach<'a> {
         for limit in &limits.times {
             let what = match &limit.outcome {
                 Outcome::End => "time".into(),
-                Outcome::Detach(uuids) => uuids.join(","),
+                Outcome::Detach { uuids, .. } => uuids.join(","),
             };
             let (reason, advice) = explain(job, limit);
             let approach = new(what, limit.left(), &limit.outcome, reason, advice);
@@ -121,7 +121,7 @@ pub fn warn(approaches: Vec<Approach>, manner: &Manner) -> Result<Vec<Notice>> {
         for run in job.leases().filter(|lease| lease.is_run()) {
             Note::Warning(run.token()).write(&sentence);
         }
-        notices::tell_containers(job, &sentence);
+        notices::tell_containers(job.leases(), &sentence);
         notices.push(Notice::new(Event::Warning, job, reason, *left));
         warned.insert(key.clone(), *end);
     }

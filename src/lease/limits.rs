@@ -10,7 +10,7 @@ use super::owner::Owner;
 use super::rules::{Claimant, Restrictions, Tenant, Turn, Unit, forecast, line_up};
 use crate::config::Config;
 use crate::driver::Host;
-use crate::request::Hold;
+use crate::request::{Hold, Token};
 
 /// A job past its limit goes on until the timer next runs `enforce`.
 const TIMER_PERIOD: Duration = Duration::from_secs(60);
@@ -64,8 +64,13 @@ pub enum Source {
 #[derive(Clone, PartialEq)]
 pub enum Outcome {
     End,
-    /// Its container loses the GPUs with these UUIDs, and goes on running.
-    Detach(Vec<String>),
+    /// A container loses the GPUs with these UUIDs, and goes on running.
+    Detach {
+        uuids: Vec<String>,
+        /// The lease that has them, unless it is all of the job's. Another container of the same
+        /// job may have the same GPU for longer.
+        lease: Option<Token>,
+    },
 }
 
 impl<'a> Limiter<'a> {
@@ -115,7 +120,7 @@ impl<'a> Limiter<'a> {
                 allowed,
                 used,
                 source: Source::Root,
-                outcome: outcome_for(lease),
+                outcome: Outcome::of_lease(lease),
             });
             return times;
         }
@@ -126,13 +131,13 @@ impl<'a> Limiter<'a> {
                 allowed,
                 used,
                 source: Source::Asked,
-                outcome: outcome_for(lease),
+                outcome: Outcome::of_lease(lease),
             });
         }
         let only_watches = record.weight() == 0;
         if !only_watches && let Some(allowed) = lease.owner.limits(self.config).time {
             let outcome =
-                if job.is_notebook() { Outcome::of_whole(job) } else { outcome_for(lease) };
+                if job.is_notebook() { Outcome::of_whole(job) } else { Outcome::of_lease(lease) };
             times.push(TimeLimit { allowed, used, source: Source::Quota, outcome });
         }
         times
@@ -152,7 +157,7 @@ impl<'a> Limiter<'a> {
                 allowed: used.saturating_add(booking.starts_in),
                 used,
                 source: Source::Booking { owner: booking.owner.clone() },
-                outcome: if lease.is_attached() { Outcome::Detach(booked) } else { Outcome::End },
+                outcome: Outcome::of_part(lease, booked),
             });
         }
         times
@@ -174,7 +179,8 @@ impl<'a> Limiter<'a> {
     /// The waiters among these entries in their order, each with its forecast.
     pub fn line_up<'e>(&self, entries: &'e [Entry], host: &Host) -> Vec<InLine<'e>> {
         let reserved = self.restrictions.reserved(host.devices());
-        let claimants = Vec::from_iter(entries.iter().map(|entry| reserved.mark(entry.claimant())));
+        let claimant = |entry: &Entry| reserved.mark(entry.claimant_under(self.restrictions, host));
+        let claimants = Vec::from_iter(entries.iter().map(claimant));
         let waiters = entries.iter().filter(|entry| entry.is_waiting());
         let by_token = BTreeMap::from_iter(waiters.map(|entry| (entry.token(), entry)));
         let mut queue = Vec::new();
@@ -197,7 +203,7 @@ impl<'a> Limiter<'a> {
     ) -> Vec<Option<Duration>> {
         let slack = TIMER_PERIOD.saturating_add(self.config.allocator.grace);
         let tenant = |lease: &Entry, limit: Option<Duration>| Tenant {
-            claimant: lease.claimant(),
+            claimant: lease.claimant_under(self.restrictions, host),
             time: limit.map(|limit| limit.saturating_add(slack)),
         };
         let mut tenants = Vec::new();
@@ -222,13 +228,35 @@ impl<'a> Limiter<'a> {
 impl Outcome {
     /// At a limit on the job as a whole.
     pub fn of_whole(job: &Job) -> Self {
-        if job.is_notebook() { Self::Detach(job.devices()) } else { Self::End }
+        if job.is_notebook() {
+            Self::Detach { uuids: job.devices(), lease: None }
+        } else {
+            Self::End
+        }
     }
-}
 
-/// The time of a lease that was attached is that of its GPUs, and not that of its container.
-fn outcome_for(lease: &Entry) -> Outcome {
-    if lease.is_attached() { Outcome::Detach(lease.devices().to_vec()) } else { Outcome::End }
+    /// At a limit on these GPUs of a lease. Where they were attached, it is not the container's.
+    fn of_part(lease: &Entry, uuids: Vec<String>) -> Self {
+        if lease.is_attached() {
+            Self::Detach { uuids, lease: Some(lease.token()) }
+        } else {
+            Self::End
+        }
+    }
+
+    fn of_lease(lease: &Entry) -> Self {
+        Self::of_part(lease, lease.devices().to_vec())
+    }
+
+    /// The UUIDs of the GPUs that this lease of the job loses.
+    pub fn taken_from(&self, entry: &Entry) -> Vec<String> {
+        let mut taken = entry.devices().to_vec();
+        if let Self::Detach { uuids, lease } = self {
+            let is_meant = lease.is_none_or(|lease| lease == entry.token());
+            taken.retain(|uuid| is_meant && uuids.contains(uuid));
+        }
+        taken
+    }
 }
 
 fn lengthened(allowed: Duration, used: Duration, extension: Option<&Extension>) -> Duration {
@@ -241,10 +269,9 @@ fn lengthened(allowed: Duration, used: Duration, extension: Option<&Extension>) 
 impl Limits {
     /// The first limit at which this lease of the job loses a GPU.
     pub fn time_of(&self, lease: &Entry) -> Option<&TimeLimit> {
-        self.times.iter().find(|limit| match &limit.outcome {
-            Outcome::End => true,
-            Outcome::Detach(uuids) => lease.devices().iter().any(|uuid| uuids.contains(uuid)),
-        })
+        let ends_it =
+            |outcome: &Outcome| *outcome == Outcome::End || !outcome.taken_from(lease).is_empty();
+        self.times.iter().find(|limit| ends_it(&limit.outcome))
     }
 
     /// How long the job counts as idle, if its GPUs have been so for `measured`.

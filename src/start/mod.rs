@@ -17,7 +17,7 @@ mod caller;
 mod cdi;
 mod deactivate;
 mod memory;
-mod owner;
+pub mod owner;
 mod planning;
 mod read;
 mod resolve;

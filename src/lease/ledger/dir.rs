@@ -187,6 +187,12 @@ impl Ledger {
         }
     }
 
+    /// Gives a waiter another record. It keeps its bell, and the count of those that overtook it.
+    pub fn rewrite(&self, old: &Name, new: &Name, record: &Record) -> Result<()> {
+        self.unlink(&old.to_string());
+        self.write(new, record)
+    }
+
     /// Ends a lease. Every way in which one can end comes through here.
     ///
     /// A start must not wait for a disk, so the record only moves to where root collects it.
@@ -296,5 +302,5 @@ fn passed_mark(token: Token, number: u32) -> String {
 /// The waiter in `<token>.<number>`, if it may be overtaken no more after that.
 fn last_pass_of(mark: &str) -> Option<Token> {
     let (token, number) = mark.split_once('.')?;
-    Token::parse(token).filter(|_| number.parse() == Ok(MAX_PASSES - 1))
+    if number.parse() == Ok(MAX_PASSES - 1) { Token::parse(token) } else { None }
 }

@@ -7,9 +7,10 @@ use anyhow::Result;
 use super::dir::{DIR, Ledger};
 use super::name::{Name, Phase};
 use super::record::Record;
+use crate::driver::Host;
 use crate::gpu::{Device, Minor};
 use crate::lease::owner::Owner;
-use crate::lease::rules::{Claimant, STUCK_AFTER, Stage, Unit};
+use crate::lease::rules::{Claimant, Restrictions, STUCK_AFTER, Stage, Unit};
 use crate::linux::life::Liveness;
 use crate::request::{Hold, Token};
 
@@ -188,6 +189,23 @@ impl Entry {
     /// The token under which its GPUs were granted: that of the run that it joined, or its own.
     pub fn grant(&self) -> Token {
         self.record().and_then(Record::joined_run).unwrap_or(self.token())
+    }
+
+    /// As [`Self::claimant`], with the GPUs that have been opened to a waiter since it last looked.
+    /// Otherwise they would go to whichever waiter happens to look first.
+    pub fn claimant_under(&self, restrictions: &Restrictions, host: &Host) -> Claimant {
+        let mut claimant = self.claimant();
+        let Some(record) = self.record().filter(|_| self.is_waiting()) else { return claimant };
+        let time = record.terms().time.map(Duration::from_secs);
+        for device in record.terms().kept_from.iter().filter_map(|uuid| host.device(uuid)) {
+            if restrictions.obstacle(&device, &self.owner, time).is_none() {
+                claimant.units.push(Unit::of(&device));
+            }
+        }
+        if record.wants_all {
+            claimant.stage = Stage::Waiting(claimant.units.len().max(record.count));
+        }
+        claimant
     }
 
     pub fn claimant(&self) -> Claimant {

@@ -113,6 +113,10 @@ pub struct Terms {
     /// The first process of the container that a waiter waits for, if that exists already.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container_pid: Option<u32>,
+    /// The UUIDs of the further devices that a waiter could take, but for a drain, a reservation
+    /// or a booking.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kept_from: Vec<String>,
     /// The number of its Slurm job. In a file of root's it has been verified.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slurm_job: Option<u32>,
@@ -214,7 +218,8 @@ impl Record {
 fn parse(bytes: &[u8]) -> Result<Record> {
     let record: Record = serde_json::from_slice(bytes)?;
     ensure!(record.version == VERSION, "a newer rungpu wrote it (version {})", record.version);
-    ensure!(record.units.len().max(record.devices.len()) <= MAX_DEVICES, "it lists too many GPUs");
+    let devices = record.devices.len() + record.terms().kept_from.len();
+    ensure!(record.units.len().max(devices) <= MAX_DEVICES, "it lists too many GPUs");
     Ok(record)
 }
 

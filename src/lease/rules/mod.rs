@@ -13,6 +13,6 @@ mod want;
 pub use claimant::{Arrival, Claimant, Stage, Unit};
 pub use decide::{Cause, Decision, Obstacle, STUCK_AFTER, Snapshot, decide};
 pub use forecast::{Tenant, forecast};
-pub use queue::{Turn, Usage, line_up};
+pub use queue::{Place, Turn, Usage, line_up};
 pub use restrictions::{Booking, Restriction, Restrictions};
 pub use want::{Policy, Want};

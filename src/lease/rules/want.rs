@@ -75,6 +75,13 @@ impl<'a> Want<'a> {
         if fitting.len() >= count { fitting } else { admitted }
     }
 
+    /// The candidates that a drain, a reservation or a booking keeps it from.
+    pub fn kept_from(&self, policy: &Policy) -> Vec<Device<'a>> {
+        let mut closed = self.candidates.clone();
+        closed.retain(|device| self.obstacle(device, policy).is_some());
+        closed
+    }
+
     /// Why a drain, a reservation or a booking keeps it from the device, if one does.
     pub fn obstacle(&self, device: &Device, policy: &Policy) -> Option<String> {
         if self.hold == Hold::Monitor {

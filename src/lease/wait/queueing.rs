@@ -10,12 +10,14 @@ use super::rivals::Survey;
 use super::sleep::{self, Bell};
 use super::view::View;
 use crate::config::Order;
+use crate::gpu::Device;
 use crate::lease::ledger::notes::Note;
-use crate::lease::ledger::{Entry, Holder, Ledger, Name, Record};
+use crate::lease::ledger::{Entry, Holder, Ledger, Name, Record, restrictions};
 use crate::lease::limits::Limiter;
 use crate::lease::rules::{Cause, Claimant, Obstacle, Want};
 use crate::linux::clock;
 use crate::linux::life::Life;
+use crate::request::Token;
 use crate::text::{OneLine, Span};
 
 /// How often the first waiter for some GPUs looks at the ledger, the host and the config, even if
@@ -39,6 +41,8 @@ pub struct Queued {
     recorded: Option<(Name, Claimant)>,
     bell: Option<Bell>,
     was_rung: bool,
+    /// The fingerprint of the ledger when we last rang for another waiter.
+    last_rang_at: Option<u64>,
 }
 
 impl Queued {
@@ -51,6 +55,7 @@ impl Queued {
             recorded: None,
             bell: None,
             was_rung: false,
+            last_rang_at: None,
         }
     }
 
@@ -74,14 +79,19 @@ impl Queued {
         record.since = clock::date_of(me.arrival.time);
         record.terms_mut().began = Some(me.arrival.time);
         record.terms_mut().max_gpus = policy.max_gpus;
-        self.leave();
-        self.ledger.write(own, &record)?;
+        record.terms_mut().kept_from =
+            want.kept_from(policy).iter().map(|device| device.uuid().into()).collect();
+        if let Some((old, _)) = &self.recorded {
+            self.ledger.rewrite(old, own, &record)?;
+        } else {
+            self.ledger.write(own, &record)?;
+            self.bell = Bell::hang(own.token);
+        }
         self.recorded = Some((own.clone(), me.clone()));
-        self.bell = Bell::hang(own.token);
         Ok(())
     }
 
-    fn leave(&mut self) {
+    pub fn leave(&mut self) {
         // The record goes first, so that those whom the bell wakes no longer find it.
         if let Some((name, _)) = self.recorded.take() {
             self.ledger.remove(&name);
@@ -133,6 +143,7 @@ impl Queued {
     pub fn sleep(
         &mut self,
         survey: &Survey,
+        want: &Want,
         obstacle: &Obstacle,
         seen: &[Entry],
         limit: Duration,
@@ -141,21 +152,21 @@ impl Queued {
         let in_the_way = in_the_way(obstacle, seen);
         let mut waiters = in_the_way.clone();
         waiters.retain(|entry| entry.is_waiting());
-        // A holder's end can move a waiter to the front without its knowing.
-        if survey.policy.order == Order::Fair
-            && !self.was_rung
-            && let Some(first) = waiters.first()
-        {
-            sleep::wake(first.token());
-        }
+        let first = waiters.first().map(|entry| entry.token());
 
         // Nothing can change for us before a waiter has left that keeps all of our GPUs from us.
         if obstacle.cause == Cause::Taken {
-            waiters.retain(|entry| entry.claimant().blocks_all_of(me));
+            waiters.retain(|entry| survey.claimant(entry).blocks_all_of(me));
         }
         // Our owner's own stays ahead of us however the owners are ranked. Sleeping on that one
         // leaves only the first of each owner to be woken when the ranks change.
         let owners_own = waiters.iter().rfind(|entry| entry.owner.key() == me.owner);
+        if survey.policy.order == Order::Fair
+            && owners_own.is_none()
+            && let Some(first) = first
+        {
+            self.wake_first(survey, first);
+        }
         let slowly = |records: usize| {
             LOOK_EVERY.max(LOOK_PER_RECORD * u32::try_from(records).unwrap_or(u32::MAX))
         };
@@ -165,17 +176,21 @@ impl Queued {
                 (vec![ahead], slowly(seen.len()))
             }
             (None, Some(&ahead)) => (vec![ahead], slowly(survey.names.len())),
+            (None, None) if obstacle.cause == Cause::ShutOut => {
+                (Vec::new(), slowly(survey.names.len()))
+            }
             (None, None) => (in_the_way, LOOK_EVERY),
         };
 
         let container = container_pid(holder);
         let parent = self.parent.map(|pid| pid.as_raw_pid().unsigned_abs());
+        let kept_from = want.kept_from(survey.policy);
         let go_on = || {
             let is_orphan = self.parent.is_some() && getppid() != self.parent;
             ensure!(!is_orphan, "gave up waiting for GPUs: the caller is gone");
             let has_ended = container.is_some() && !holder.life.goes_on();
             ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
-            Ok(())
+            Ok(!has_opened(&kept_from, want))
         };
         let pids = Vec::from_iter(parent.into_iter().chain(container));
         let bell = self.bell.as_ref();
@@ -183,12 +198,33 @@ impl Queued {
             sleep::sleep(&self.ledger, &watched, bell, &pids, limit.min(period), go_on)?;
         Ok(())
     }
+
+    /// When the ranks change, a waiter can move to the front without its knowing.
+    fn wake_first(&mut self, survey: &Survey, first: Token) {
+        let ledger = survey.fingerprint();
+        // Two that disagree about the order must not ring for each other without end.
+        let is_echo = self.was_rung && self.last_rang_at == Some(ledger);
+        if !is_echo {
+            sleep::wake(first);
+            self.last_rang_at = Some(ledger);
+        }
+    }
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
         self.leave();
     }
+}
+
+/// Whether one of these GPUs now admits the request. This costs far less than a look at the ledger.
+fn has_opened(kept_from: &[Device], want: &Want) -> bool {
+    if kept_from.is_empty() {
+        return false;
+    }
+    // The next look reports a fault.
+    let Ok(restrictions) = restrictions::read() else { return false };
+    kept_from.iter().any(|device| restrictions.obstacle(device, &want.owner, want.time).is_none())
 }
 
 /// By when we are served at the latest, where the limits of those ahead say so.

@@ -1,13 +1,15 @@
-//! Reading as little of the ledger as a decision needs. So the cost of one follows the number of
-//! GPUs and of owners, and not that of containers or waiters.
+//! Reading as few records as a decision needs. Their number follows that of GPUs and of owners, and
+//! not that of waiters, of whom only the names are looked at.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::config::Order;
+use crate::driver::Host;
 use crate::lease::ledger::{Entry, Holder, Ledger, Name, OwnerTag, State};
-use crate::lease::rules::{Claimant, Policy, Turn, Usage};
-use crate::request::Hold;
+use crate::lease::rules::{Claimant, Place, Policy, Turn, Usage, line_up};
+use crate::request::{Hold, Token};
 
 /// One look at the ledger, on behalf of a request.
 pub struct Survey<'a> {
@@ -19,6 +21,7 @@ pub struct Survey<'a> {
     pub me: &'a Claimant,
     pub holder: &'a Holder,
     pub policy: &'a Policy,
+    pub host: &'a Host,
 }
 
 impl Survey<'_> {
@@ -29,6 +32,10 @@ impl Survey<'_> {
 
     /// Enough records to grant the request rightly, or to show that it must wait.
     pub fn rivals(&self) -> Vec<Entry> {
+        // No waiter stands in the way of one that is shut out. The holders decide its place.
+        if self.me.is_shut_out() {
+            return self.holders();
+        }
         let is_reordered =
             self.policy.order == Order::Fair && self.names.iter().any(Name::is_waiting);
         if is_reordered {
@@ -57,7 +64,7 @@ impl Survey<'_> {
                 continue;
             }
             let Some(entry) = self.examine(name) else { continue };
-            let other = entry.claimant();
+            let other = self.claimant(&entry);
             if other.is_waiting() && other.max_gpus.is_some() {
                 return None;
             }
@@ -70,10 +77,14 @@ impl Survey<'_> {
         Some(found)
     }
 
+    fn holders(&self) -> Vec<Entry> {
+        let names = self.others(|name| !name.is_waiting());
+        names.into_iter().filter_map(|name| self.examine(name)).collect()
+    }
+
     /// All holders, and the front of each owner's own line of waiters.
     fn owner_by_owner(&self) -> Vec<Entry> {
-        let holders = self.others(|name| !name.is_waiting());
-        let mut found = Vec::from_iter(holders.into_iter().filter_map(|name| self.examine(name)));
+        let mut found = self.holders();
         let mut promised = Usage::of(&self.claimants(&found));
 
         let may_go_first =
@@ -108,7 +119,7 @@ impl Survey<'_> {
         while let Some((name, behind)) = rest.split_first() {
             rest = behind;
             let Some(entry) = self.examine(name) else { continue };
-            let waiter = self.policy.reserved.mark(entry.claimant());
+            let waiter = self.claimant(&entry);
             front.push(entry);
             let settles_it = match promised.promise(&waiter) {
                 // Those behind it are over the quota too. Only we must know better than that, in
@@ -128,7 +139,11 @@ impl Survey<'_> {
     }
 
     pub fn claimants<'e>(&self, entries: impl IntoIterator<Item = &'e Entry>) -> Vec<Claimant> {
-        entries.into_iter().map(|entry| self.policy.reserved.mark(entry.claimant())).collect()
+        entries.into_iter().map(|entry| self.claimant(entry)).collect()
+    }
+
+    pub fn claimant(&self, entry: &Entry) -> Claimant {
+        self.policy.reserved.mark(entry.claimant_under(&self.policy.restrictions, self.host))
     }
 
     /// The waiters that are served before us. `seen` is what [`Self::rivals`] has found.
@@ -152,6 +167,16 @@ impl Survey<'_> {
         self.names.iter().filter(is_ahead).collect()
     }
 
+    /// The first waiter of another owner that is after our GPUs. `seen` is as for [`Self::ahead`].
+    pub fn next_in_line(&self, seen: &[Entry]) -> Option<Token> {
+        let claimants = self.claimants(seen);
+        let is_next = |Place { waiter, turn }: &Place| {
+            *turn == Turn::Due && waiter.owner != self.me.owner && waiter.is_in_the_way_of(self.me)
+        };
+        let places = line_up(&Vec::from_iter(&claimants), self.policy.order);
+        places.into_iter().find(is_next).map(|place| place.waiter.arrival.token)
+    }
+
     /// All holders, these waiters, and the request's own record. They are listed anew, since a
     /// holder that has just started changes its record's name.
     pub fn up_to_us(&self, ahead: &[&Name]) -> Option<Vec<Entry>> {
@@ -171,6 +196,15 @@ impl Survey<'_> {
         let mut holders = Vec::from_iter(names.into_iter().filter_map(|name| self.examine(name)));
         holders.retain(|entry| entry.claimant().is_in_the_way_of(self.me));
         holders
+    }
+
+    /// A number that changes when a holder or a waiter comes, goes or becomes overdue.
+    pub fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for name in self.names {
+            (name.token.0, name.is_overdue).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// These of the names that are not our own: the holders, and then the waiters by arrival.

@@ -77,15 +77,16 @@ impl Alarm {
     }
 }
 
-/// Returns once one of `watched` has changed, our bell has rung, or `limit` is over, and says
-/// whether it was the bell. `pids` are further processes whose end should make us call `go_on`.
+/// Returns once one of `watched` has changed, our bell has rung, `go_on` says no, or `limit` is
+/// over, and says whether it was the bell. `pids` are further processes whose end should make us
+/// ask `go_on`.
 pub fn sleep(
     ledger: &Ledger,
     watched: &[&Entry],
     bell: Option<&Bell>,
     pids: &[u32],
     limit: Duration,
-    go_on: impl Fn() -> Result<()>,
+    go_on: impl Fn() -> Result<bool>,
 ) -> Result<bool> {
     let began = Instant::now();
     let entries = watched.iter().take(MAX_WATCHED);
@@ -96,8 +97,7 @@ pub fn sleep(
         ledger.examine(then.name.clone()).is_some_and(|now| now.state.is_like(then.state))
     };
     // What changed before we began to watch has set off no alarm.
-    while watched.iter().all(is_unchanged) && began.elapsed() < limit {
-        go_on()?;
+    while go_on()? && watched.iter().all(is_unchanged) && began.elapsed() < limit {
         // A holder that is ending is usually gone in a moment.
         let soon = (began.elapsed() / 4).clamp(Duration::from_millis(2), QUICK_CHECK);
         let check = if may_miss_an_end { soon } else { SLOW_CHECK };
@@ -107,7 +107,6 @@ pub fn sleep(
         }
         may_miss_an_end |= gone_off;
     }
-    go_on()?;
     Ok(false)
 }
 

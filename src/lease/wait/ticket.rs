@@ -14,7 +14,9 @@ use super::bundle;
 use super::queueing::{LOOK_EVERY, Queued};
 use super::refusal::Refusal;
 use super::rivals::Survey;
+use super::sleep;
 use super::view::View;
+use crate::config::Order;
 use crate::gpu::Device;
 use crate::lease::ledger::{
     DIR, Holder, Lease, Ledger, Name, Phase, Record, new_token, restrictions,
@@ -94,6 +96,7 @@ impl Ticket {
                 me: &me,
                 holder: &self.holder,
                 policy,
+                host: view.host,
             };
             let waited = self.waited();
             let time_left = policy.patience().checked_sub(waited).filter(|left| !left.is_zero());
@@ -110,12 +113,19 @@ impl Ticket {
                         return Ok(Some(Granted { devices, lease: None }));
                     };
                     let record = self.record(want, &devices);
-                    let Some(lease) = self.take(record, want, phase, has_quota, names, lock)?
+                    let Some(lease) = self.take(record, want, phase, has_quota, &names, lock)?
                     else {
                         continue;
                     };
                     for waiter in overtaken {
                         self.ledger.note_overtaken(waiter);
+                    }
+                    // As ranks change, it can happen that nobody sleeps on us any more.
+                    if policy.order == Order::Fair
+                        && let Some(next) = survey.next_in_line(&others)
+                    {
+                        self.queued.leave();
+                        sleep::wake(next);
                     }
                     self.log_grant(want, &devices);
                     return Ok(Some(Granted { devices, lease: Some(lease) }));
@@ -129,7 +139,7 @@ impl Ticket {
                     self.queued.tell(&survey, want, &obstacle, &others, view);
                     // Past its patience, it waits only for holders that are ending.
                     let limit = time_left.unwrap_or(LOOK_EVERY / 8);
-                    self.queued.sleep(&survey, &obstacle, &others, limit)?;
+                    self.queued.sleep(&survey, want, &obstacle, &others, limit)?;
                     return Ok(None);
                 }
             }
@@ -168,13 +178,13 @@ impl Ticket {
         want: &Want,
         phase: Phase,
         has_quota: bool,
-        known: Vec<Name>,
+        known: &[Name],
         lock: Option<File>,
     ) -> Result<Option<Lease>> {
         let ledger = &self.ledger;
         let token = new_token(&want.owner, want.share.is_some())?;
         let name = Name::new(token, want.hold, phase, &record.units);
-        if bundle::rival(ledger, &known, &name).is_some() {
+        if bundle::rival(ledger, known, &name).is_some() {
             drop(lock);
             bundle::wait_until_free(ledger, &name)?;
             return Ok(None);
@@ -220,9 +230,10 @@ pub(super) fn back_off(token: Token) {
 
 /// Removes a few dead records, since nobody else would ever look at those of shared holders.
 /// Tokens are random, so the ones nearest to ours are a fair sample.
-fn sweep(ledger: &Ledger, mut names: Vec<Name>, own: Token) {
+fn sweep(ledger: &Ledger, names: &[Name], own: Token) {
+    let mut names = Vec::from_iter(names);
     names.sort_by_key(|name| name.token.random_part().wrapping_sub(own.random_part()));
     for name in names.into_iter().take(SWEPT_PER_GRANT) {
-        ledger.examine(name);
+        ledger.examine(name.clone());
     }
 }

@@ -1,4 +1,4 @@
-//! The warning for a declared owner that nobody here is called.
+//! The warning for an owner that nobody here is called.
 
 use std::fs;
 use std::ops::Range;
@@ -29,7 +29,7 @@ pub fn warn_if_nobody(name: &str, config: &Config) {
     };
     log::warn!(
         target: TO_USER,
-        "the declared owner {} is no user of this host and is in no quota{advice}",
+        "the owner {} is no user of this host and is in no quota{advice}",
         Quoted(name)
     );
 }

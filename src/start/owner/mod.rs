@@ -21,6 +21,7 @@ use crate::oci::engine::Identity;
 use crate::request::{Container, declared_owner, parse_owner};
 use crate::text::{Quoted, cut};
 use docker::Files;
+pub use misspelt::warn_if_nobody;
 
 /// `declared` is the name in `RUNGPU_OWNER`, and `identity` is that of the container, if it is one.
 pub fn of_request(
@@ -35,7 +36,7 @@ pub fn of_request(
     let owner = prefer_found(owner, || who_typed(requested));
     // The shim has said this already.
     if owner.basis == Basis::Declared && !requested.caller.follows_shim() {
-        misspelt::warn_if_nobody(&owner.name, &requested.config);
+        warn_if_nobody(&owner.name, &requested.config);
     }
     Ok(owner)
 }

@@ -57,7 +57,11 @@ fn a_member_cannot_end_anothers_lease() {
         let _roots = at_once(sim, 1).sleeper(Way::Shim);
         let mut alices =
             command(&format!("{alice} rungpuctl run --count 1 sleep 600")).spawn().unwrap();
-        wait_until("both are held", || sim.states() == "held held");
+        // Her record changes its name as the command starts, and he could make one of the old name.
+        wait_until("her command has its record", || {
+            let files = sh(&format!("ls {LEASES}"));
+            files.contains(".held-1.") && files.matches(".held-").count() == 2
+        });
         sh(&format!(
             "{bob} sh -c 'for f in {LEASES}/*; do rm -f $f; mv $f $f.x; true >$f; done; true'"
         ));

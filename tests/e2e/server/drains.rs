@@ -44,6 +44,58 @@ fn a_drained_gpu_keeps_its_holder_admits_only_monitors_and_outlives_a_reboot() {
 }
 
 #[test]
+fn a_gpu_that_is_resumed_goes_to_its_waiters_in_their_order() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        for order in ["arrival", "fair"] {
+            sim.config(&format!("[allocator]\norder = '{order}'"));
+            sh("rungpuctl drain 0; install -m 666 /dev/null /run/served");
+            write("/run/sign", "echo $1 >>/run/served");
+            let waiters = ["ann", "bob", "cy"]
+                .map(|name| job(sim, "queue", name, name, &format!("-n 1 sh /run/sign {name}")));
+            // None of them has had time to look again.
+            sh("rungpuctl resume 0; rungpuctl run -n 1 --wait 1m sh /run/sign late");
+            for waiter in waiters {
+                finish(waiter).success();
+            }
+            assert_eq!(sh("cat /run/served"), "ann\nbob\ncy\nlate", "{order}");
+        }
+    });
+}
+
+#[test]
+fn a_request_that_is_shut_out_opens_no_other_waiters_record() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        sim.config("[allocator]\norder = 'fair'");
+        sh("rungpuctl drain 0");
+        // Behind fewer than these, it would read them for a forecast.
+        let _waiters =
+            Vec::from_iter((0..9).map(|n| job(sim, "queue", "ann", &format!("w{n}"), "-n 1 true")));
+        sh("strace -o /run/trace -e trace=openat rungpuctl run -n 1 --wait 1m true >/run/told 2>&1 &
+            until grep -q 'place 10' /run/told; do sleep 0.01; done");
+        let trace = sh("cat /run/trace");
+        assert!(trace.contains("closures.json") && !trace.contains(".waiting-"), "{trace}");
+    });
+}
+
+#[test]
+fn a_reservation_for_a_misspelt_owner_gets_a_warning_where_owners_are_users() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        let reserve = |owner: &str| {
+            let output = run(command("rungpuctl reserve 0 --time 1h --for").arg(owner));
+            assert!(output.ok, "{output:?}");
+            output.stderr
+        };
+        assert_eq!(reserve("anm"), "");
+        sim.config("[allocator]\nfind-owner = true");
+        assert!(reserve("anm").contains("did you mean \"ann\"?"));
+        assert_eq!(reserve("Ann"), "");
+    });
+}
+
+#[test]
 fn a_reserved_gpu_admits_one_owner_until_its_time_is_over() {
     Host::with_minors(&[0, 1]).run(|sim| {
         sh("rungpuctl reserve 1 --for Ann --time 1h");

@@ -117,6 +117,17 @@ fn a_notebook_loses_its_gpus_at_a_limit_and_goes_on() {
 }
 
 #[test]
+fn a_gpu_that_two_containers_of_one_run_have_attached_is_taken_from_each_at_its_own_time() {
+    Host::with_minors(&[0, 1]).run(|sim| {
+        let (_run, lease) = super::run_to_join("--gpus 0");
+        let [brief, long] = [0; 2].map(|_| sim.bundle().env(&lease).sleeper(Way::Shim));
+        sh("rungpuctl attach c1 1 --time 1h; rungpuctl attach c0 1 --time 1s");
+        enforce_until("Detaching GPUs");
+        assert_eq!([brief.exec("gpus"), long.exec("gpus")], ["0", "0,1"]);
+    });
+}
+
+#[test]
 fn evict_takes_all_jobs_of_a_name_or_of_an_owner_and_the_waiters_first() {
     Host::with_gpus(3).run(|sim| {
         super::add_users();

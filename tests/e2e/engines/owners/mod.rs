@@ -123,7 +123,7 @@ fn a_declared_name_that_nobody_has_gets_a_warning() {
         sim.config(&format!("{FIND}[[quota]]\nowners = ['Vision', '*']"));
         assert_eq!(
             warning("anne"),
-            "rungpu: the declared owner \"anne\" is no user of this host and is in no quota; did \
+            "rungpu: the owner \"anne\" is no user of this host and is in no quota; did \
              you mean \"ann\"?"
         );
         assert!(warning("visoin").ends_with("\"Vision\"?"));
