@@ -23,17 +23,12 @@ const TAIL_SIZE: u64 = 2 << 20;
 
 /// Calls `each` for every line that has been written, the oldest first.
 pub fn each_line(mut each: impl FnMut(Line) -> Result<()>) -> Result<()> {
-    for path in [OLDER, NEWER].map(path) {
-        let lines = lines(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        for line in lines {
-            each(line)?;
-        }
-    }
-    Ok(())
+    read(&path(OLDER), &mut each)?;
+    read(&path(NEWER), &mut each)
 }
 
-pub fn open_lines() -> impl Iterator<Item = Line> {
-    lines(&path(OPEN)).into_iter().flatten()
+pub fn open_lines() -> Result<Vec<Line>> {
+    all_of(&path(OPEN))
 }
 
 pub fn save_open(lines: &[Line]) -> Result<()> {
@@ -83,39 +78,32 @@ fn to_text<'a>(lines: impl IntoIterator<Item = &'a Line>) -> io::Result<Vec<u8>>
     Ok(text)
 }
 
-fn lines(path: &Path) -> io::Result<Lines> {
-    let reader = match File::open(path) {
-        Ok(file) => Some(BufReader::with_capacity(64 << 10, file)),
-        Err(error) if file::is_absent(&error) => None,
-        Err(error) => return Err(error),
-    };
-    Ok(Lines { reader, text: Vec::new() })
+fn all_of(path: &Path) -> Result<Vec<Line>> {
+    let mut lines = Vec::new();
+    read(path, |line| {
+        lines.push(line);
+        Ok(())
+    })?;
+    Ok(lines)
 }
 
 /// A line that was cut off, or is of a newer version, is passed over.
-struct Lines {
-    reader: Option<BufReader<File>>,
-    text: Vec<u8>,
-}
-
-impl Iterator for Lines {
-    type Item = Line;
-
-    fn next(&mut self) -> Option<Line> {
-        loop {
-            self.text.clear();
-            let size =
-                self.reader.as_mut()?.take(MAX_LINE).read_until(b'\n', &mut self.text).ok()?;
-            if size == 0 {
-                return None;
-            }
-            if let Ok(line) = serde_json::from_slice::<Line>(&self.text)
-                && line.version == VERSION
-            {
-                return Some(line);
-            }
+fn read(path: &Path, mut each: impl FnMut(Line) -> Result<()>) -> Result<()> {
+    let cannot_read = || format!("cannot read {}", path.display());
+    let mut reader = match File::open(path) {
+        Err(error) if file::is_absent(&error) => return Ok(()),
+        opened => BufReader::with_capacity(64 << 10, opened.with_context(cannot_read)?),
+    };
+    let mut text = Vec::new();
+    while (&mut reader).take(MAX_LINE).read_until(b'\n', &mut text).with_context(cannot_read)? > 0 {
+        if let Ok(line) = serde_json::from_slice::<Line>(&text)
+            && line.version == VERSION
+        {
+            each(line)?;
         }
+        text.clear();
     }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -138,7 +126,7 @@ mod tests {
             let whole = format!("{VERSION_1}\n");
             let line = whole.as_bytes();
             file.write_all(&[line, &line[..length], &junk, b"\n", line].concat()).unwrap();
-            let read = Vec::from_iter(lines(file.path()).unwrap());
+            let read = all_of(file.path()).unwrap();
             prop_assert_eq!(to_text(read.iter()).unwrap(), whole.repeat(2).into_bytes());
         }
     }

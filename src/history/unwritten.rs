@@ -70,7 +70,9 @@ impl Unwritten {
         }
 
         let mut unwritten = Self { sources: strays, ..Self::default() };
-        for line in files::open_lines().filter(|line| !grants.contains_key(&line.grant())) {
+        for line in
+            files::open_lines()?.into_iter().filter(|line| !grants.contains_key(&line.grant()))
+        {
             if damaged.contains(&line.lease) {
                 unwritten.open.push(line);
             } else {

@@ -121,6 +121,22 @@ fn a_collection_that_meets_a_handover_does_not_close_the_job() {
 }
 
 #[test]
+fn a_file_of_the_history_that_cannot_be_read_is_not_taken_for_empty() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        sh("rungpuctl run -n 1 --name over true");
+        let _job = of(sim, "ann").count(1).sleeper(Way::Shim);
+        sh("rungpuctl enforce");
+        for name in ["history", "open"] {
+            let file = format!("/var/lib/rungpu/{name}");
+            let failing = format!("strace -o /dev/null -P {file} -e inject=read:error=EIO");
+            run(&mut command(&format!("{failing} {} rungpuctl usage", by("ann"))))
+                .refusal(&[&format!("cannot read {file}")]);
+        }
+    });
+}
+
+#[test]
 fn owners_that_differ_in_case_are_one_and_dates_are_read_as_dates() {
     Host::with_gpus(1).run(|_| {
         const DECEMBER: u64 = 1_796_083_200;
