@@ -178,7 +178,7 @@ impl<'a> Limiter<'a> {
 
     /// The waiters among these entries in their order, each with its forecast.
     pub fn line_up<'e>(&self, entries: &'e [Entry], host: &Host) -> Vec<InLine<'e>> {
-        let reserved = self.restrictions.reserved(host.devices());
+        let reserved = self.restrictions.reserved(host);
         let claimant = |entry: &Entry| reserved.mark(entry.claimant_under(self.restrictions, host));
         let claimants = Vec::from_iter(entries.iter().map(claimant));
         let waiters = entries.iter().filter(|entry| entry.is_waiting());

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::claimant::{Claimant, Unit};
+use crate::driver::Host;
 use crate::gpu::Device;
 use crate::lease::owner::Owner;
 use crate::text::Span;
@@ -96,12 +97,16 @@ impl Restrictions {
         ))
     }
 
-    /// `devices` are the host's.
-    pub fn reserved<'a>(&self, devices: impl Iterator<Item = Device<'a>>) -> Reserved {
-        let owner_of = |device: &Device| Some(self.of(device)?.owner.as_ref()?.to_lowercase());
-        Reserved(
-            devices.filter_map(|device| Some((Unit::of(&device), owner_of(&device)?))).collect(),
-        )
+    pub fn reserved(&self, host: &Host) -> Reserved {
+        let present = host.devices().map(|device| (Unit::of(&device), self.of(&device)));
+        // A job can still hold a GPU that is lost, and is not charged for it all of a sudden.
+        let lost = host.missing.iter().filter_map(|gpu| {
+            Some((Unit { minor: gpu.minor?.0, mig: None }, self.current.get(gpu.uuid.as_ref()?)))
+        });
+        let with_owner = |(unit, restriction): (Unit, Option<&Restriction>)| {
+            Some((unit, restriction?.owner.as_ref()?.to_lowercase()))
+        };
+        Reserved(present.chain(lost).filter_map(with_owner).collect())
     }
 }
 

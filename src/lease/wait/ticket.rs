@@ -86,7 +86,7 @@ impl Ticket {
             let names = self.ledger.list()?;
             // After the listing: a GPU that was drained and then freed must not look free and open.
             policy.restrictions = restrictions::read_for_start()?;
-            policy.reserved = policy.restrictions.reserved(view.host.devices());
+            policy.reserved = policy.restrictions.reserved(view.host);
             let mut me = want.claimant(policy, self.arrival);
             me.is_overdue = names.iter().any(|name| name.token == own.token && name.is_overdue);
             let survey = Survey {

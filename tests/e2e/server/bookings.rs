@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{add_users, endings, enforce_until, job, json_of, of, stop};
-use crate::sim::{Host, Way, command, finish, run, sh, wait_until};
+use crate::sim::{Health, Host, Way, command, finish, run, sh, wait_until};
 
 #[test]
 fn a_time_is_local_and_printed_back_and_a_bad_one_changes_nothing() {
@@ -112,6 +112,17 @@ fn reserved_gpus_are_outside_their_owners_quota() {
         assert_eq!(sim.states(), "held free free held held");
         drop(reserved);
         assert!([sim.uuid(3), sim.uuid(4)].contains(&finish(waiter).success().as_str()));
+    });
+}
+
+#[test]
+fn a_reserved_gpu_that_is_lost_stays_outside_the_quota() {
+    Host::with_minors(&[0, 1]).run(|sim| {
+        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 1");
+        sh("rungpuctl reserve 0 --for ann --time 1h");
+        let _reserved = of(sim, "ann").gpus("0").sleeper(Way::Shim);
+        sim.change(|host| host.gpus[0].health = Health::OffTheBus);
+        assert_eq!(of(sim, "ann").count(1).output(Way::Shim, "gpus"), "1");
     });
 }
 
