@@ -11,6 +11,7 @@
 
 mod files;
 mod line;
+mod overlaps;
 mod query;
 mod unwritten;
 

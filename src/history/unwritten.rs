@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::files;
 use super::line::{GrantKey, Line, VERSION};
+use super::overlaps::{Overlaps, Stretch};
 use crate::lease::Owner;
 use crate::lease::ledger::ended::{self, Ending};
 use crate::lease::ledger::{Ledger, Record};
@@ -79,13 +80,14 @@ impl Unwritten {
                 unwritten.ended.push(closed(line));
             }
         }
-        for (grant, parts) in grants {
-            let lines = lines_of(&grant, &parts);
+        let overlaps = Overlaps::among(stretches(&grants));
+        for (grant, parts) in &grants {
+            let lines = lines_of(grant, parts, &overlaps);
             if parts.iter().any(|part| part.ending == Ending::Running) {
                 unwritten.open.extend(lines);
             } else {
                 unwritten.ended.extend(lines);
-                unwritten.sources.extend(parts.into_iter().flat_map(|part| part.sources));
+                unwritten.sources.extend(parts.iter().flat_map(|part| part.sources.clone()));
             }
         }
         unwritten.ended.sort_by_key(|line| (line.end, line.start));
@@ -106,10 +108,9 @@ fn closed(line: Line) -> Line {
 
 /// Each GPU of a grant is charged once, until the last lease on it has ended. The GPUs that end
 /// together make one line.
-fn lines_of((lease, owner): &GrantKey, parts: &[Part]) -> Vec<Line> {
-    let Some(first) = parts.iter().find(|part| part.record.is_run).or(parts.first()) else {
-        return Vec::new();
-    };
+fn lines_of<'a>(grant: &'a GrantKey, parts: &'a [Part], overlaps: &Overlaps<'a>) -> Vec<Line> {
+    let (lease, owner) = grant;
+    let Some(first) = first_of(parts) else { return Vec::new() };
     let start = first.record.start_date();
     let mut gpus = Vec::new();
     for uuid in parts.iter().flat_map(|part| &part.record.devices) {
@@ -120,7 +121,11 @@ fn lines_of((lease, owner): &GrantKey, parts: &[Part]) -> Vec<Line> {
     let mut by_end: BTreeMap<(u64, Ending), Vec<&String>> = BTreeMap::new();
     for uuid in gpus {
         let on_it = Vec::from_iter(parts.iter().filter(|part| part.record.devices.contains(uuid)));
-        by_end.entry(end_of(&on_it)).or_default().push(uuid);
+        let (mut end, ended) = end_of(&on_it);
+        if let Some(taken_over) = overlaps.taken_over(grant, first.record.added_to(), uuid) {
+            end = end.min(taken_over.max(start));
+        }
+        by_end.entry((end, ended)).or_default().push(uuid);
     }
 
     let job = first.record.added_to().map(|job| job.to_string()).filter(|job| job != lease);
@@ -155,6 +160,26 @@ fn lines_of((lease, owner): &GrantKey, parts: &[Part]) -> Vec<Line> {
         });
     }
     lines
+}
+
+fn stretches(grants: &BTreeMap<GrantKey, Vec<Part>>) -> Vec<Stretch<'_>> {
+    let mut stretches = Vec::new();
+    for (grant, parts) in grants {
+        let Some(first) = first_of(parts) else { continue };
+        let added_to = first.record.added_to();
+        let start = first.record.start_date();
+        for part in parts {
+            for gpu in &part.record.devices {
+                stretches.push(Stretch { grant, added_to, gpu, start, ended_ago: part.ago });
+            }
+        }
+    }
+    stretches
+}
+
+/// The lease that the others of its grant have joined.
+fn first_of(parts: &[Part]) -> Option<&Part> {
+    parts.iter().find(|part| part.record.is_run).or(parts.first())
 }
 
 /// When and how the last of these leases on one GPU ended.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::operation::{Asker, Gpus, Limit, Name, WHOLE, Wanted, all_gpus};
+use super::operation::{Asker, Gpus, Limit, Name, WHOLE, Wanted, Way, all_gpus};
 use super::rules::{Hold, Model, Waiter};
 
 #[derive(Debug, PartialEq)]
@@ -96,17 +96,20 @@ impl Model {
 
     /// What it could get if nobody else were waiting. `None` if it can never be met.
     pub fn unheld_choice(&self, waiter: &Waiter) -> Option<Choice> {
-        if let Asker::Joiner { run, .. } = waiter.request.asker {
-            return self.choice_within(run, &waiter.request.wanted);
+        if let Asker::Joiner { run, way } = waiter.request.asker {
+            return self.choice_within(run, way, &waiter.request.wanted);
         }
         let mut choice = self.open_choice(waiter)?;
         choice.among.retain(|gpu| self.has_room(*gpu, waiter.request.hold()));
         Some(choice)
     }
 
-    fn choice_within(&self, run: Name, wanted: &Wanted) -> Option<Choice> {
+    fn choice_within(&self, run: Name, way: Way, wanted: &Wanted) -> Option<Choice> {
         let mut gpus = self.holders[&run].gpus();
         match wanted {
+            Wanted::Named(named) if way == Way::Cdi && named.is_superset(&gpus) => {
+                Some(Choice::all_of(gpus))
+            }
             Wanted::Named(named) => named.is_subset(&gpus).then(|| Choice::all_of(named.clone())),
             Wanted::Count(count) if *count != gpus.len() => {
                 for (_, part) in self.parts(run) {

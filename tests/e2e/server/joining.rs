@@ -72,6 +72,25 @@ fn a_gpu_that_is_detached_from_the_container_is_still_charged_to_the_run() {
 }
 
 #[test]
+fn a_gpu_that_is_attached_to_two_containers_of_one_run_is_charged_once() {
+    Host::with_minors(&[0, 1]).run(|sim| {
+        let (_runner, key) = run_to_join("--gpus 0");
+        let _containers = [0; 2].map(|_| sim.bundle().env(&key).sleeper(Way::Shim));
+        let began = std::time::Instant::now();
+        sh("rungpuctl attach c0 1; sleep 1; rungpuctl attach c1 1; sleep 3");
+        // The first is in the history before the second ends.
+        sh("rungpuctl detach c0 1; rungpuctl enforce; rungpuctl detach c1 1");
+        let most = began.elapsed().as_secs() + 1;
+
+        let mut lines = json_of("rungpuctl history --json")["jobs"].as_array().unwrap().clone();
+        lines.retain(|line| line["gpus"] == json!([sim.uuid(1)]));
+        let date = |line: &serde_json::Value, key: &str| line[key].as_u64().unwrap();
+        let charged: u64 = lines.iter().map(|line| date(line, "end") - date(line, "start")).sum();
+        assert!((3..=most).contains(&charged), "{lines:?}");
+    });
+}
+
+#[test]
 fn after_its_run_a_container_gets_only_what_that_asked_for_even_from_cdi() {
     Host::with_minors(&[0, 1, 2]).run(|sim| {
         let (runner, key) = run_to_join("--gpus 2");
