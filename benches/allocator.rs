@@ -155,7 +155,8 @@ fn long_fair_queue(sim: &Sim) {
 }
 
 fn time_to_empty(sim: &Sim, count: usize) -> Duration {
-    sh("rungpuctl drain all");
+    // `status` removes the records of the waiters that were killed before.
+    sh("rungpuctl status; rungpuctl drain all");
     let waiter = |n: usize| {
         let mut waiter = command("rungpuctl run --count 1 --wait forever true");
         waiter.env("RUNGPU_OWNER", format!("u{}", n % 15)).stderr(Stdio::null()).spawn().unwrap()
