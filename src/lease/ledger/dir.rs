@@ -224,15 +224,18 @@ impl Ledger {
         }
     }
 
-    /// Removes the bells and marks of waiters that were killed before they could do so.
+    /// Removes the bells and marks that have outlived their records. A waiter may have been killed,
+    /// and nobody but root can remove a mark that another user has made.
     pub(super) fn tidy(&self) {
         if !self.is_writable() {
             return;
         }
         let files = file::names(DIR);
-        let tokens = BTreeSet::from_iter(files.iter().filter_map(|file| file.get(..32)));
+        let records = files.iter().filter(|file| !file.ends_with(ENDING));
+        let tokens = BTreeSet::from_iter(records.filter_map(|file| file.get(..32)));
         for file in &files {
-            if let Some(rest) = file.strip_prefix(BELL).or(file.strip_prefix(PASSED))
+            let rest = file.strip_prefix(BELL).or(file.strip_prefix(PASSED));
+            if let Some(rest) = rest.or(file.strip_suffix(ENDING))
                 && rest.get(..32).is_some_and(|token| !tokens.contains(token))
             {
                 self.unlink(file);

@@ -20,8 +20,6 @@ use crate::oci::engine::docker::Created;
 use crate::text;
 
 const PID_FILE: &str = "/run/docker.pid";
-/// Of a command line, and of an environment.
-
 /// A `docker run`, or a call of Compose that starts containers.
 pub struct Client {
     /// The person behind it. `None` if it is in a container, whose users are not the host's.

@@ -84,6 +84,8 @@ fn under_the_fair_order_a_large_request_is_overtaken_only_so_often() {
         overtake().refusal(&["kept for waiting large"]);
         drop(small);
         finish(large).success();
+        // She leaves one like this if she sees a job of cy's end, since cy cannot remove it.
+        sh(&format!("{} touch /run/rungpu/leases/{:032}.ending", by("ann"), 1));
         wait_until("its marks are gone", || {
             sh("rungpuctl status >/dev/null; ls /run/rungpu/leases | grep -v held") == "lock"
         });
