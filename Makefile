@@ -6,23 +6,25 @@ SEQUENCES ?= 200
 
 PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
+DEBUG := $(abspath $(CARGO_TARGET_DIR))/debug
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: build demo test test-gpu test-driver test-engines test-kubelet test-slurm packages test-packages test-arm64 test-boot test-machine stress bench bench-slurm fuzz lint install uninstall
+.PHONY: build demo test test-gpu test-driver test-whole-driver test-engines test-kubelet test-slurm packages test-packages test-arm64 test-boot test-machine stress bench bench-driver bench-slurm fuzz lint install uninstall
 
 build:
 	$(CARGO) build --release --locked
 
+# It is built without optimising, which would take several times as long as all the rest.
 demo:
 	@scripts/setup demo
-	$(CARGO) build --release --locked --bins --example simulate
+	$(CARGO) build --locked --bins --example simulate
 	@if [ -n "$$(ls /proc/driver/nvidia/gpus 2>/dev/null)" ]; then \
 		echo "Running on this machine's real GPUs."; \
-		$(SUDO) env PATH="$(RELEASE):/usr/sbin:/sbin:$$PATH" sh -c \
+		$(SUDO) env PATH="$(DEBUG):/usr/sbin:/sbin:$$PATH" sh -c \
 			'scripts/demo && printf "\nhost# rungpuctl selftest\n" && rungpuctl selftest'; \
 	else \
 		echo "This machine has no NVIDIA GPU: running on a simulated host with four."; \
-		"$(RELEASE)/examples/simulate" scripts/demo; \
+		"$(DEBUG)/examples/simulate" scripts/demo; \
 	fi
 
 # The tests call sudo themselves, so that nothing is built as root.
@@ -34,11 +36,16 @@ test:
 test-gpu: build
 	$(SUDO) "$(RELEASE)/rungpuctl" selftest
 
-# MOCK_NVML is the directory of a built mock NVML, and AMD_CAPTURES that of AMD's captures; see
-# docs/testing.md.
 test-driver:
 	@scripts/setup test driver
-	@scripts/fetch-driver
+	@scripts/fetch-makers
+	$(CARGO) test --locked --test e2e -- --ignored --show-output makers::
+
+# MOCK_NVML is the directory of a built mock NVML, and AMD_CAPTURES that of AMD's captures; see
+# docs/testing.md.
+test-whole-driver:
+	@scripts/setup test whole-driver
+	@scripts/fetch-whole-driver
 	MOCK_NVML="$(abspath $(MOCK_NVML))" AMD_CAPTURES="$(abspath $(AMD_CAPTURES))" \
 		$(CARGO) test --locked --test e2e -- --ignored real_driver mock_nvml amd::captures
 
@@ -95,6 +102,11 @@ bench:
 	@scripts/setup test
 	$(CARGO) bench --locked --bench start --bench allocator --bench owner
 
+bench-driver:
+	@scripts/setup test driver
+	@scripts/fetch-makers
+	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --locked --bench start
+
 bench-slurm:
 	@scripts/setup test engines
 	@scripts/fetch-schedulers
@@ -108,7 +120,9 @@ lint:
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run configs/slurm/epilog configs/tell-owner scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post* packaging/deb/prerm
-	cppcheck --quiet --error-exitcode=1 --enable=warning,style,portability \
+	@# The emulated modules' structures need fields that only hold a place.
+	cppcheck --suppress='unusedStructMember:tests/sim/c/emulated/*' \
+		--quiet --error-exitcode=1 --enable=warning,style,portability \
 		-DIDENTITY='"x"' -DVERSION='"1"' -DHAS_MEMORY_LIMITS=1 tests/sim/c
 
 # Under sudo, cargo is usually not on the PATH: what `make` has built is installed as it is.

@@ -1,7 +1,8 @@
 //! What a GPU adds to a container's life, beside plain runc in interleaved rounds.
 //!
 //! `RUNGPU_BENCH_RUNTIME=/path/to/runtime` adds a column for any other runtime. An argument
-//! selects the rows whose names have it in them.
+//! selects the rows whose names have it in them. With `RUNGPU_BENCH_REAL_NVML` set, the host has
+//! NVIDIA's real driver on the emulated module, and only whole lives are measured.
 
 mod case;
 #[path = "../common/mod.rs"]
@@ -17,6 +18,8 @@ use common::{milliseconds, time_call, time_life};
 use rounds::Rounds;
 
 const ROUNDS: usize = 150;
+/// The packages install it, so each call has it to read.
+const PACKAGED_CONFIG: &str = include_str!("../../configs/config.toml");
 const ONE: &[&str] = &["NVIDIA_VISIBLE_DEVICES=0"];
 const ALL: &[&str] = &["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=all"];
 /// Each a name, the container's variables, and the number of libraries in its image.
@@ -30,11 +33,17 @@ const CASES: [(&str, &[&str], u32); 6] = [
 ];
 
 fn main() -> ExitCode {
+    let other = std::env::var("RUNGPU_BENCH_RUNTIME").ok();
+    if std::env::var_os("RUNGPU_BENCH_REAL_NVML").is_some() {
+        return Host::with_gpus(8).real_driver("550").main(|sim| {
+            sim.config(PACKAGED_CONFIG);
+            real_lives(sim, other.as_deref());
+            true
+        });
+    }
     // AMD's cards are not served until NVIDIA's have gone.
     Host::with_gpus(8).and_amd(8).main(|sim| {
-        // The packages install it, so each call has it to read.
-        sim.config(include_str!("../../configs/config.toml"));
-        let other = std::env::var("RUNGPU_BENCH_RUNTIME").ok();
+        sim.config(PACKAGED_CONFIG);
         lives(sim, other.as_deref());
         calls(sim, other.as_deref());
         memory(sim);
@@ -68,6 +77,25 @@ fn lives(sim: &Sim, other: Option<&str>) {
     if is_selected(name) {
         let case = Case::new(sim, ONE, 0, other);
         Rounds::measure(&case.contenders, 41, Contender::many_at_once).print_ratios(name);
+    }
+}
+
+/// A cold start finds no cache, as the first one after a boot or a change of the driver does.
+fn real_lives(sim: &Sim, other: Option<&str>) {
+    heading("Ratio of a life, real NVML", other);
+    for (name, variables, is_cold) in [
+        ("1 GPU by name", ONE, false),
+        ("the same, cold", ONE, true),
+        ("8 GPUs, all capabilities", ALL, false),
+    ] {
+        let case = Case::new(sim, variables, 0, other);
+        let life = |one: &Contender| {
+            if is_cold {
+                sh("rm -f /run/rungpu/host");
+            }
+            time_life(&one.fresh("once").0, one.way)
+        };
+        Rounds::measure(&case.contenders, 41, life).print_ratios(name);
     }
 }
 

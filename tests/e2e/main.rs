@@ -28,6 +28,7 @@ mod images;
 mod jetson;
 mod layouts;
 mod loader;
+mod makers;
 mod manual;
 mod mig;
 mod mock_nvml;

@@ -1,6 +1,6 @@
 //! The main job against an NVML that others wrote: the mock in NVIDIA's k8s-test-infra.
 //!
-//! `make test-driver MOCK_NVML=DIR` runs these. DIR has the built library, and its profiles in
+//! `make test-whole-driver MOCK_NVML=DIR` runs these. DIR has the built library, and its profiles in
 //! `configs/`. The kernel's side of each machine is made from the same profile.
 
 use std::io::Write;
@@ -53,7 +53,7 @@ fn list() -> Value {
 }
 
 #[test]
-#[ignore = "needs NVIDIA's mock NVML: run `make test-driver`"]
+#[ignore = "needs NVIDIA's mock NVML: run `make test-whole-driver`"]
 fn each_profile_is_discovered_shared_out_and_passes_the_selftest() {
     let Some(dir) = mock_dir() else { return };
     for name in ["a100", "b200", "gb200", "gb300", "h100", "l40s", "t4"] {
@@ -87,7 +87,7 @@ fn each_profile_is_discovered_shared_out_and_passes_the_selftest() {
 }
 
 #[test]
-#[ignore = "needs NVIDIA's mock NVML: run `make test-driver`"]
+#[ignore = "needs NVIDIA's mock NVML: run `make test-whole-driver`"]
 fn a_gpu_that_the_mock_loses_is_lost_and_shifts_no_index() {
     let Some(dir) = mock_dir() else { return };
     on_profile(&dir, "t4", |sim, mut profile| {

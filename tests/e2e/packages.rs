@@ -114,10 +114,15 @@ fn without_a_driver_they_install_beside_or_in_the_place_of_nvidias() {
 
 #[test]
 #[ignore = "needs the packages: run `make test-packages`"]
-fn lintian_finds_no_error_and_the_programs_run_on_glibc_2_28() {
+fn lintian_finds_no_error() {
+    sh("lintian --allow-root --fail-on error dist/*.deb");
+}
+
+#[test]
+#[ignore = "needs the packages: run `make test-packages`"]
+fn the_programs_run_on_glibc_2_28() {
     Host::without_driver().run(|_| {
-        sh("lintian --allow-root --fail-on error dist/*.deb; dpkg-deb -x dist/rungpu_*.deb \
-            /run/unpacked");
+        sh("dpkg-deb -x dist/rungpu_*.deb /run/unpacked");
         assert_eq!(sh("readelf -d /run/unpacked/usr/bin/* | grep -c PATH || true"), "0");
         let (Some(old), Some(_)) = (downloaded("glibc-2.28"), downloaded("toolchain")) else {
             return;

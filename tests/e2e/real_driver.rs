@@ -1,4 +1,4 @@
-//! NVIDIA's real user-space driver, from Debian's non-free. `make test-driver` runs these.
+//! NVIDIA's real user-space driver, from Debian's non-free. `make test-whole-driver` runs these.
 //!
 //! There is still no GPU, so the real NVML cannot describe one. The stand-in covers it during
 //! discovery only: the container gets the real file.
@@ -9,7 +9,7 @@ use crate::selftest::Steps;
 use crate::sim::{Host, LIBDIR, Layout, Libc, Way, command, downloaded, run, sh, stand_in_nvml};
 
 fn debian(part: &str) -> PathBuf {
-    downloaded("debian").expect("run `make test-driver`").join(part)
+    downloaded("debian").expect("run `make test-whole-driver`").join(part)
 }
 
 /// `arrange` puts the driver from the root that it is given onto the simulated host.
@@ -69,7 +69,7 @@ fn everything_loads(arrange: impl Fn(&str)) {
 }
 
 #[test]
-#[ignore = "downloads NVIDIA's driver: run `make test-driver`"]
+#[ignore = "downloads NVIDIA's driver: run `make test-whole-driver`"]
 fn in_debians_layout() {
     everything_loads(|root| {
         sh(&format!(
@@ -82,7 +82,7 @@ fn in_debians_layout() {
 }
 
 #[test]
-#[ignore = "downloads NVIDIA's driver: run `make test-driver`"]
+#[ignore = "downloads NVIDIA's driver: run `make test-whole-driver`"]
 fn in_the_layout_of_nvidias_installer() {
     everything_loads(|root| {
         sh(&format!(
@@ -95,7 +95,7 @@ fn in_the_layout_of_nvidias_installer() {
 }
 
 #[test]
-#[ignore = "downloads NVIDIA's driver: run `make test-driver`"]
+#[ignore = "downloads NVIDIA's driver: run `make test-whole-driver`"]
 fn in_a_driver_root() {
     everything_loads(|root| {
         sh(&format!("mkdir /etc/rungpu; echo 'driver-root = \"{root}\"' >/etc/rungpu/config.toml"));

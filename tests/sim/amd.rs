@@ -15,6 +15,11 @@ pub const RENDER_GROUP: u32 = 993;
 const DRIVER: &str = "/sys/module/amdgpu/drivers/pci:amdgpu";
 /// KFD's first nodes are those of the processors.
 const PROCESSORS: u32 = 2;
+/// The properties of an MI210 that only ROCm reads.
+const SHAPE: &str = "mem_banks_count 1\ncaches_count 1\nwave_front_size 64\nmax_waves_per_simd 8\nsimd_per_cu 4\n\
+    array_count 8\nsimd_arrays_per_engine 1\ncu_per_simd_array 14\nlds_size_in_kb 64\n\
+    max_slots_scratch_cu 32\nnum_sdma_engines 2\nnum_cp_queues 24\nfw_version 78\n\
+    max_engine_clk_fcompute 1700\ncapability 746037888\n";
 
 #[derive(Clone)]
 pub struct Card {
@@ -102,6 +107,10 @@ pub fn gpus(cards: &[Card]) -> Vec<Gpu> {
 }
 
 impl Gpu {
+    pub fn bus_id(&self) -> &str {
+        self.dir.rsplit('/').next().unwrap()
+    }
+
     /// In one step, so that programs may be running.
     pub fn set_on_the_bus(&self, is_on: bool) {
         write(format!("{}/next", self.dir), if is_on { [0x02, 0x10] } else { [0xff, 0xff] });
@@ -119,17 +128,23 @@ impl Gpu {
 
 /// Puts directories that we can write in the place of the kernel's, with the other classes kept.
 pub fn mount_kernel_views() {
-    sh("for dir in class devices/platform; do mount -t tmpfs -o mode=755 sim /sys/$dir; done
-        ln -s /run/sys/class/* /sys/class; rm -f /sys/class/drm /sys/class/kfd");
+    sh("for dir in class dev/char devices/platform devices/virtual; do
+            mount -t tmpfs -o mode=755 sim /sys/$dir
+        done
+        for dir in class devices/virtual; do ln -s /run/sys/$dir/* /sys/$dir; done
+        rm -f /sys/class/drm /sys/class/kfd
+        ln -sfn /sys/class/kfd /sys/devices/virtual/kfd");
 }
 
 pub fn show(cards: &[Card]) {
     sh("rm -rf /sys/module/amdgpu /sys/class/drm /sys/class/kfd /sys/devices/platform/*");
     fs::create_dir_all(DRIVER).unwrap();
     write("/sys/module/amdgpu/version", "6.10.5\n");
-    for node in 0..PROCESSORS {
-        write(format!("{NODES}/{node}/properties"), "cpu_cores_count 64\ndrm_render_minor 0\n");
-    }
+    write("/sys/module/amdgpu/initstate", "live\n");
+    write(format!("{KFD}/topology/generation_id"), "1\n");
+    write(format!("{KFD}/topology/system_properties"), "platform_id 0\n");
+    write("/sys/class/drm/card0/device/vendor", "0x1a03\n");
+    (0..PROCESSORS).for_each(show_processor);
     let mut nodes = PROCESSORS..;
     for card in cards {
         show_card(card);
@@ -139,12 +154,29 @@ pub fn show(cards: &[Card]) {
     }
 }
 
+fn show_processor(node: u32) {
+    // ROCm looks for the first core in /proc/cpuinfo, so it must be one that every machine has.
+    let properties =
+        "cpu_cores_count 64\ncpu_core_id_base 0\nmem_banks_count 1\ndrm_render_minor 0\n";
+    write(format!("{NODES}/{node}/properties"), properties);
+    write(format!("{NODES}/{node}/gpu_id"), "0\n");
+    fs::create_dir_all(format!("{NODES}/{node}/io_links")).unwrap();
+    let memory = format!("heap_type 0\nsize_in_bytes {}\n", 256u64 << 30);
+    write(format!("{NODES}/{node}/mem_banks/0/properties"), memory);
+}
+
 fn show_card(card: &Card) {
     let dir = card.dir();
     for (name, text) in [
         ("vendor", "0x1002"),
+        ("device", "0x740f"),
+        ("subsystem_vendor", "0x1002"),
+        ("subsystem_device", "0x0c34"),
+        ("revision", "0x02"),
         ("class", "0x038000"),
+        ("uevent", &format!("PCI_SLOT_NAME={}", card.bus_id())),
         ("product_name", card.name),
+        ("unique_id", &format!("{:016x}", card.unique_id)),
         ("gpu_busy_percent", "0"),
         ("mem_info_vram_used", "10960896"),
     ] {
@@ -155,13 +187,16 @@ fn show_card(card: &Card) {
     }
     write(format!("{dir}/config"), [0x02, 0x10]);
     write(format!("{dir}/power/runtime_status"), "active\n");
+    link(format!("{dir}/subsystem"), "/sys/bus/pci");
     link(format!("{DRIVER}/{}", card.bus_id()), &dir);
     for (partition, minor) in card.minors.iter().enumerate() {
         let platform = format!("/sys/devices/platform/amdgpu_xcp_{}", minor - 128);
         let device = if partition == 0 { &dir } else { &platform };
-        for name in node_names(*minor) {
-            fs::create_dir_all(format!("{device}/drm/{name}")).unwrap();
-            link(format!("/sys/class/drm/{name}/device"), device);
+        for (name, minor) in node_names(*minor).iter().zip([minor - 127, *minor]) {
+            let node = format!("{device}/drm/{name}");
+            link(format!("{node}/device"), device);
+            link(format!("/sys/class/drm/{name}"), &node);
+            link(format!("/sys/dev/char/{}:{minor}", majors::DRM), &node);
         }
     }
 }
@@ -174,12 +209,14 @@ fn show_node(node: u32, card: &Card, partition: u32) {
         format!(
             "cpu_cores_count 0\nsimd_count 416\ngfx_target_version {gfx_version}\nvendor_id \
              4098\ndevice_id 29711\nlocation_id {location}\ndomain {domain}\ndrm_render_minor \
-             {minor}\nhive_id {hive}\nunique_id {unique_id}\n"
+             {minor}\nhive_id {hive}\nunique_id {unique_id}\n{SHAPE}"
         ),
     );
     write(format!("{NODES}/{node}/gpu_id"), format!("{}\n", gpu_id(node)));
     let memory = format!("heap_type 1\nsize_in_bytes {}\n", card.gibibytes << 30);
     write(format!("{NODES}/{node}/mem_banks/0/properties"), memory);
+    fs::create_dir_all(format!("{NODES}/{node}/io_links")).unwrap();
+    write(format!("{NODES}/{node}/caches/0/properties"), "level 1\nsize 16\ntype 9\n");
 }
 
 pub fn make_nodes(cards: &[Card]) {
@@ -196,6 +233,14 @@ pub fn make_nodes(cards: &[Card]) {
         let [card, render] = node_names(minor);
         node(&dri.join(card), majors::DRM, minor - 127);
         node(&dri.join(render), majors::DRM, minor);
+    }
+}
+
+/// The emulated KFD asks the kernel about these, to learn which GPUs a cgroup denies.
+pub(super) fn make_nodes_for_kfd(cards: &[Card]) {
+    sh("mkdir /run/sim/kfd-nodes");
+    for Gpu { node, minor, .. } in gpus(cards) {
+        sh(&format!("mknod -m 444 /run/sim/kfd-nodes/{node} c {} {minor}", majors::DRM));
     }
 }
 

@@ -21,6 +21,8 @@ pub enum Layout {
     Elsewhere(&'static str),
     /// Debian's layout beneath `/run/nvidia/driver`, as a driver container leaves it.
     Container,
+    /// NVIDIA's real files of this branch, where its installer puts them.
+    Real(&'static str),
     /// None. The test brings its own.
     Bare,
 }
@@ -56,6 +58,7 @@ pub fn install(version: &str, layout: Layout) {
     let in_debian = matches!(layout, Layout::Debian | Layout::Container);
     let libdir = match layout {
         Layout::Bare => return,
+        Layout::Real(branch) => return super::emulated::install_driver(branch),
         Layout::Elsewhere(dir) => dir,
         _ => LIBDIR,
     };

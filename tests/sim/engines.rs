@@ -37,7 +37,7 @@ pub fn install(sim: &Sim) {
 pub fn build_image(sim: &Sim) {
     let rootfs = sim.bundle().rootfs;
     let digest = sh(&format!(
-        "cd /run/sim; tar -C {} -cf layer.tar .; sha256sum layer.tar",
+        "cd /run/sim; tar -C {} --owner=0 --group=0 -cf layer.tar .; sha256sum layer.tar",
         rootfs.display()
     ));
     let config = json!({

@@ -5,21 +5,29 @@ use std::path::{Path, PathBuf};
 
 use super::shell::{command, copy, run};
 
-/// Compiles `c/<source>`, unless that has been done with these arguments.
-pub fn compile(compiler: &str, source: &str, arguments: &[String]) -> PathBuf {
-    let source = super::source_dir().join("c").join(source);
+/// Compiles the files in `c/` that match `pattern`, unless that has been done with these arguments.
+pub fn compile(compiler: &str, pattern: &str, arguments: &[String]) -> PathBuf {
+    let sources = files_matching(pattern);
     let mut sum = DefaultHasher::new();
-    (compiler, std::fs::read(&source).unwrap(), arguments).hash(&mut sum);
+    (compiler, arguments).hash(&mut sum);
+    for file in sources.iter().chain(&files_matching("**/*.h")) {
+        std::fs::read(file).unwrap().hash(&mut sum);
+    }
     let built = PathBuf::from(format!("/run/keep/{:016x}", sum.finish()));
     if !built.exists() {
         // Tests beside this one may be building it too.
         let temporary = tempfile::NamedTempFile::new_in("/run/keep").unwrap().into_temp_path();
         let mut compiler = command(&format!("{compiler} -O1 -Wall -Wextra -Werror -o"));
-        run(compiler.arg(&temporary).arg(source).args(arguments)).success();
+        run(compiler.arg(&temporary).args(sources).args(arguments)).success();
         run(command("chmod 755").arg(&temporary)).success();
         temporary.persist(&built).unwrap();
     }
     built
+}
+
+fn files_matching(pattern: &str) -> Vec<PathBuf> {
+    let dir = glob::Pattern::escape(super::source_dir().to_str().unwrap());
+    glob::glob(&format!("{dir}/c/{pattern}")).unwrap().map(Result::unwrap).collect()
 }
 
 /// A library whose `sim_identity` the probe prints.

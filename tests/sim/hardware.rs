@@ -136,6 +136,7 @@ pub fn show(host: &Host) {
         host.gpus.iter().for_each(show_gpu);
         write("/proc/driver/nvidia-caps/mig-minors", mig_minors(host));
         write("/run/sim/nvml", for_nvml(host));
+        write("/run/sim/module-version", version);
     }
     if !host.amd.is_empty() {
         writeln!(devices, "{} drm\n{} kfd", majors::DRM, majors::KFD).unwrap();
@@ -202,7 +203,7 @@ fn mig_minors(host: &Host) -> String {
     text
 }
 
-/// The lines that `c/nvml.c` reads.
+/// The lines that `c/machine.h` reads.
 pub fn for_nvml(host: &Host) -> String {
     let (delay, persistent) = (host.nvml_delay.as_millis(), u8::from(host.is_persistent));
     let mut text = format!("driver {} {delay} {persistent}\n", host.cuda);

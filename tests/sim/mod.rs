@@ -17,6 +17,7 @@ pub mod amd;
 mod bundle;
 pub mod cri;
 mod driver;
+pub mod emulated;
 pub mod engines;
 mod fixture;
 mod hardware;
@@ -73,6 +74,8 @@ pub struct Host {
     pub is_persistent: bool,
     /// AMD's cards, in the order in which the driver has found them. All else here is of NVIDIA's.
     pub amd: Vec<amd::Card>,
+    /// Whether the kernel modules are emulated, so that the makers' own programs run.
+    pub is_emulated: bool,
 }
 
 /// A machine that is running.
@@ -97,6 +100,7 @@ impl Host {
             nvml_delay: Duration::ZERO,
             is_persistent: false,
             amd: Vec::new(),
+            is_emulated: false,
         }
     }
 
@@ -143,7 +147,7 @@ impl Host {
         let call = CALLS.replace(CALLS.get() + 1).to_string();
         match env::var(INSIDE) {
             Ok(chosen) if chosen == call => {
-                installed::hide_programs();
+                installed::show_only_listed_programs();
                 part(&mut self.boot());
             }
             Ok(_) => {}
@@ -186,7 +190,7 @@ impl Host {
     }
 
     fn boot(self) -> Sim {
-        installed::hide_settings_and_driver();
+        installed::show_only_listed_settings();
         write(format!("{DOCKER_CONFIG}/config.json"), "{}");
         for program in ["rungpu", "rungpu-hook", "rungpuctl"] {
             let installed = Path::new("/usr/local/bin").join(program);
@@ -202,6 +206,9 @@ impl Host {
         }
         hardware::show(&self);
         hardware::make_nodes(&self);
+        if self.is_emulated {
+            emulated::load_module(&self);
+        }
         Sim { host: self, bundles: Cell::new(0) }
     }
 }
@@ -209,7 +216,10 @@ impl Host {
 impl Sim {
     /// A new bundle with this machine's glibc, laid out as Debian does it.
     pub fn bundle(&self) -> Bundle {
-        self.bundle_with(Libc::Host)
+        match self.host.is_emulated {
+            true => emulated::bundle(self),
+            false => self.bundle_with(Libc::Host),
+        }
     }
 
     pub fn bundle_with(&self, libc: Libc) -> Bundle {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 
 use super::probe::{Check, Findings};
@@ -55,7 +55,7 @@ pub fn run(
         bail!("the container ended with {}: {reason}", output.status);
     };
     for finding in serde_json::from_slice::<Findings>(&findings)?.into_values() {
-        finding.map_err(|error| anyhow!("{error}"))?;
+        finding?;
     }
     Ok(())
 }

@@ -1,10 +1,11 @@
 //! The part of the self-test that runs beside the GPU: in a test container, or on the host.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -18,8 +19,10 @@ use crate::vendor;
 use crate::vendor::nvidia::cuda::Cuda;
 
 pub const COMMAND: &str = "selftest-probe";
-/// Enough for a cold GPU, and for the driver to compile the kernel.
-const TIME_LIMIT: Duration = Duration::from_secs(120);
+/// For starting the driver. Each cold GPU takes seconds.
+const START_LIMIT: Duration = Duration::from_secs(60);
+/// For making a context, and for compiling and running the kernel.
+const KERNEL_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,19 +47,36 @@ pub enum Check {
     Kernel,
 }
 
-/// For each check, the words that it found or its error.
-pub type Findings = BTreeMap<Check, Result<Vec<String>, String>>;
+/// For each check, the words that it found or why it failed.
+pub type Findings = BTreeMap<Check, Result<Vec<String>, Failure>>;
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub enum Failure {
+    Error(String),
+    /// The driver never answered. Asking it again would only take as long once more.
+    Hang(String),
+}
 
 pub fn run(args: &Args) -> Findings {
-    let find = |check| match check {
-        Check::Nodes => open_own_nodes().map(|()| Vec::new()),
-        Check::Load => isolated("cuInit", || Cuda::load().map(|_| Vec::new())),
-        Check::Smi => listed_by_smi(&mut Command::new("nvidia-smi")),
-        Check::Open => minors_that_open(args.major, &args.minor),
-        Check::Kernel => isolated("the kernel", || Ok(vec![Cuda::load()?.prove()?.to_string()])),
-    };
-    let found = args.checks.iter().map(|&check| (check, find(check).map_err(|e| format!("{e:#}"))));
-    let findings = Findings::from_iter(found);
+    let mut findings = Findings::new();
+    let mut hang = None;
+    let mut driver_start = Duration::ZERO;
+    for &check in &args.checks {
+        let uses_driver = matches!(check, Check::Load | Check::Smi | Check::Kernel);
+        if uses_driver && let Some(hang) = &hang {
+            findings.insert(check, Err(Failure::clone(hang)));
+            continue;
+        }
+        let began = Instant::now();
+        let finding = find(check, args, driver_start).map_err(Failure::from);
+        if check == Check::Load {
+            driver_start = began.elapsed();
+        }
+        if let Err(failure @ Failure::Hang(_)) = &finding {
+            hang = Some(failure.clone());
+        }
+        findings.insert(check, finding);
+    }
     // If this fails, whoever waits for the file reports that it is missing.
     if let Some(file) = args.output.as_ref().and_then(|path| File::create(path).ok()) {
         let _ = serde_json::to_writer(file, &findings);
@@ -64,10 +84,37 @@ pub fn run(args: &Args) -> Findings {
     findings
 }
 
-/// A driver that crashes or hangs fails only the check that it was in.
+/// `driver_start` is how long `cuInit` has taken on this host.
+fn find(check: Check, args: &Args, driver_start: Duration) -> Result<Vec<String>> {
+    match check {
+        Check::Nodes => open_own_nodes().map(|()| Vec::new()),
+        Check::Load => isolated("cuInit", || Cuda::load().map(|_| Vec::new())),
+        Check::Smi => listed_by_smi(&mut Command::new("nvidia-smi")),
+        Check::Open => minors_that_open(args.major, &args.minor),
+        Check::Kernel => {
+            // Its process has to start the driver again.
+            let limit = KERNEL_LIMIT + driver_start * 2;
+            isolated_for(limit, "the kernel", || Ok(vec![Cuda::load()?.prove()?.to_string()]))
+        }
+    }
+}
+
+/// Does work that starts the driver in a child, since a driver can crash or hang.
 pub fn isolated(what: &str, work: impl FnOnce() -> Result<Vec<String>>) -> Result<Vec<String>> {
-    let answer = child::run_isolated(TIME_LIMIT, work)?;
-    answer.with_context(|| format!("{what} did not finish within {}s", TIME_LIMIT.as_secs()))
+    isolated_for(START_LIMIT, what, work)
+}
+
+fn isolated_for(
+    limit: Duration,
+    what: &str,
+    work: impl FnOnce() -> Result<Vec<String>>,
+) -> Result<Vec<String>> {
+    child::run_isolated(limit, work)?.ok_or_else(|| {
+        let seconds = limit.as_secs();
+        let message =
+            format!("{what} did not finish within {seconds}s; look for a hung GPU in `dmesg`");
+        Failure::Hang(message).into()
+    })
 }
 
 /// The UUIDs that `nvidia-smi -L` prints.
@@ -114,3 +161,18 @@ fn minors_that_open(major: u32, minors: &[u32]) -> Result<Vec<String>> {
     }
     Ok(open)
 }
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::Error(format!("{error:#}")))
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (Self::Error(message) | Self::Hang(message)) = self;
+        f.write_str(message)
+    }
+}
+
+impl std::error::Error for Failure {}

@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -91,7 +91,7 @@ impl Probe {
 
     pub fn found(&self, check: Check) -> Result<&[String]> {
         let finding = self.findings.get(&check).context("the probe did not check it")?;
-        finding.as_deref().map_err(|error| anyhow!("{error}"))
+        finding.as_deref().map_err(|failure| failure.clone().into())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Discovery on what KFD showed on real machines: the `testdata` of AMD's k8s-device-plugin.
 //!
-//! `make test-driver AMD_CAPTURES=DIR` runs these. The captures have only KFD's side of sysfs, so the
+//! `make test-whole-driver AMD_CAPTURES=DIR` runs these. The captures have only KFD's side of sysfs, so the
 //! cards and their nodes are made to fit. With `AMD_TOOLKIT_LIST=COMMAND`, the order is also compared
 //! with that of the render nodes which that command prints.
 
@@ -73,7 +73,7 @@ fn distinct(field: &str) -> Vec<String> {
 }
 
 #[test]
-#[ignore = "needs AMD's captures: run `make test-driver AMD_CAPTURES=DIR`"]
+#[ignore = "needs AMD's captures: run `make test-whole-driver AMD_CAPTURES=DIR`"]
 fn eight_mi210_in_two_hives() {
     on_capture("topo-mi210-xgmi-pcie/nodes", None, |sim| {
         assert_eq!(column(&json_of("list")["gpus"], "minor"), "130 131 129 128 134 135 133 132");
@@ -88,7 +88,7 @@ fn eight_mi210_in_two_hives() {
 }
 
 #[test]
-#[ignore = "needs AMD's captures: run `make test-driver AMD_CAPTURES=DIR`"]
+#[ignore = "needs AMD's captures: run `make test-whole-driver AMD_CAPTURES=DIR`"]
 fn mi300_in_63_partitions() {
     on_capture("topo-mi300-cpx/topology/nodes", Some("CPX"), |sim| {
         assert_eq!((distinct("uuid").len(), distinct("bus_id").len()), (63, 8));
@@ -98,7 +98,7 @@ fn mi300_in_63_partitions() {
 }
 
 #[test]
-#[ignore = "needs AMD's captures: run `make test-driver AMD_CAPTURES=DIR`"]
+#[ignore = "needs AMD's captures: run `make test-whole-driver AMD_CAPTURES=DIR`"]
 fn mi308_in_32_partitions_and_two_pci_domains() {
     on_capture("topology-parsing-mi308/topology/nodes", Some("CPX"), |sim| {
         assert_eq!((distinct("uuid").len(), distinct("bus_id").len()), (32, 8));

@@ -1,9 +1,6 @@
 /* A stand-in for libnvidia-ml.so.1, with the calls that rungpu makes.
  *
- * It takes the machine from /run/sim/nvml, which hardware.rs writes, and adds a byte to
- * /run/sim/nvml-loads each time it is initialised. /run/sim/use/<uuid> says how busy a GPU is, in
- * percent, and how many MiB are in use. Without that file, the GPU does not tell. If either number
- * is above 0, there is a process on the GPU. A GPU with 0 bytes has no memory of its own.
+ * It takes the GPUs from machine.h. tests/e2e/makers/ compares its answers with the real one's.
  *
  * The time of /run/sim/samples/<uuid> is that of a short piece of work which is still among the
  * GPU's samples. /run/sim/process-samples/<uuid> is the same for those of its processes.
@@ -19,6 +16,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "machine.h"
+
 const char sim_identity[] = "libnvidia-ml " VERSION;
 
 #ifndef SPARSE
@@ -27,52 +26,19 @@ const char sim_identity[] = "libnvidia-ml " VERSION;
 
 enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TOO_SMALL = 7, NOT_LOADED = 9 };
 enum { LOST = 15, VERSION_MISMATCH = 18 };
-/* The values of `Health` in hardware.rs. */
-enum { SOUND, OFF_THE_BUS, SILENTLY_LOST, LOST_LATER, NOT_STARTED, DENIED };
-enum { MAX_GPUS = 32, MAX_MIGS = 7, MAX_LINKS = 18, SWITCH = 99 };
-
-struct device {
-    char uuid[64], name[96], bus[32];
-    unsigned index, minor, brand, arch[2], health, mig_mode, instance[2], process;
-    unsigned long long memory;
-    /* For each NVLink the GPU at its far end, or SWITCH. */
-    unsigned links[MAX_LINKS], link_count;
-    unsigned pcie_switch, socket;
-};
 
 /* Of nvmlPciInfo_t, only the bus id at its end is filled in. */
 enum { BUS_ID_OFFSET = 36, BUS_ID_SIZE = 32 };
 
-static struct device gpus[MAX_GPUS], migs[MAX_GPUS][MAX_MIGS];
-static unsigned count, delay_ms, persistent;
-static int cuda;
+static struct machine machine;
 
-static void parse(const char *line)
-{
-    struct device d = {0};
-    unsigned gpu, other;
-    if (sscanf(line, "gpu %u %63s %31s %u %u.%u %llu %u %u %u %u %u %95[^\n]", &d.minor, d.uuid,
-               d.bus, &d.brand, &d.arch[0], &d.arch[1], &d.memory, &d.health, &d.mig_mode,
-               &d.pcie_switch, &d.socket, &d.process, d.name) == 13) {
-        d.index = count;
-        gpus[count++] = d;
-    } else if (sscanf(line, "mig %u %u %u %u %63s %llu %95[^\n]", &gpu, &other, &d.instance[0],
-                      &d.instance[1], d.uuid, &d.memory, d.name) == 7) {
-        migs[gpu][other] = d;
-    } else if (sscanf(line, "link %u %u", &gpu, &other) == 2) {
-        gpus[gpu].links[gpus[gpu].link_count++] = other;
-    } else {
-        sscanf(line, "driver %d %u %u", &cuda, &delay_ms, &persistent);
-    }
-}
-
-/* As the real one does, we count only the GPUs that have started and that our cgroup allows. */
+/* As the real one does, we count only the GPUs that have started and that we may open. */
 static struct device *counted(unsigned index)
 {
-    for (struct device *d = gpus; d < gpus + count; d++) {
+    for (struct device *d = machine.gpus; d < machine.gpus + machine.count; d++) {
         char node[32];
         snprintf(node, sizeof node, "/dev/nvidia%u", d->minor);
-        int is_hidden = access(node, R_OK) != 0 && errno == EPERM;
+        int is_hidden = access(node, R_OK) != 0 && (errno == EPERM || errno == EACCES);
         if (d->health != NOT_STARTED && !is_hidden && index-- == 0)
             return d;
     }
@@ -81,11 +47,11 @@ static struct device *counted(unsigned index)
 
 int nvmlInit_v2(void)
 {
-    char line[512] = "";
     if (access("/dev/nvidiactl", R_OK) != 0 && errno != ENOENT)
         return NO_PERMISSION;
     FILE *file = fopen("/proc/driver/nvidia/version", "r");
     if (file) {
+        char line[512] = "";
         int matches = fgets(line, sizeof line, file) && strstr(line, " " VERSION " ");
         fclose(file);
         if (!matches)
@@ -95,17 +61,11 @@ int nvmlInit_v2(void)
     }
     if (access("/run/sim/when-nvml-starts", F_OK) == 0 && system("sh /run/sim/when-nvml-starts") != 0)
         return NOT_LOADED;
-    if ((file = fopen("/run/sim/nvml-loads", "a"))) {
-        fputc('.', file);
-        fclose(file);
-    }
-    if (!(file = fopen("/run/sim/nvml", "r")))
+    count_a_start();
+    if (!read_machine(&machine))
         return NOT_LOADED;
-    for (count = 0; fgets(line, sizeof line, file);)
-        parse(line);
-    fclose(file);
-    sleep(delay_ms / 1000);
-    usleep(delay_ms % 1000 * 1000);
+    sleep(machine.delay_ms / 1000);
+    usleep(machine.delay_ms % 1000 * 1000);
     return OK;
 }
 
@@ -122,7 +82,7 @@ static int number(unsigned *out, unsigned value)
 
 int nvmlShutdown(void) { return OK; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(out, size, VERSION); }
-int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { return number(out, (unsigned)cuda); }
+int nvmlSystemGetCudaDriverVersion_v2(unsigned *out) { return number(out, (unsigned)machine.cuda); }
 
 int nvmlDeviceGetCount_v2(unsigned *out)
 {
@@ -139,7 +99,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, struct device **out)
     return health == OFF_THE_BUS || health == SILENTLY_LOST ? LOST : health == DENIED ? NO_PERMISSION : OK;
 }
 
-int nvmlDeviceGetPersistenceMode(const struct device *d, unsigned *out) { return d ? number(out, persistent) : INVALID; }
+int nvmlDeviceGetPersistenceMode(const struct device *d, unsigned *out) { return d ? number(out, machine.persistent) : INVALID; }
 int nvmlDeviceGetUUID(const struct device *d, char *out, unsigned n) { return text(out, n, d->uuid); }
 int nvmlDeviceGetName(const struct device *d, char *out, unsigned n) { return text(out, n, d->name); }
 int nvmlDeviceGetMinorNumber(const struct device *d, unsigned *out) { return SPARSE && d->brand == 5 ? UNSUPPORTED : number(out, d->minor); }
@@ -155,37 +115,25 @@ int nvmlDeviceGetCudaComputeCapability(const struct device *d, unsigned *major, 
     return number(major, d->arch[0]) | number(minor, d->arch[1]);
 }
 
-static int use(const struct device *d, unsigned *percent, unsigned long long *bytes)
+static int usage(const struct device *d, unsigned *percent, unsigned long long *bytes)
 {
-    char path[96];
-    snprintf(path, sizeof path, "/run/sim/use/%s", d->uuid);
-    FILE *file = fopen(path, "r");
-    *bytes = 0;
-    if (!file)
-        return UNSUPPORTED;
-    int fields = fscanf(file, "%u %llu", percent, bytes);
-    fclose(file);
-    *bytes <<= 20;
-    return fields == 2 ? OK : UNSUPPORTED;
-}
-
-static int has_process(const struct device *d)
-{
-    unsigned percent;
-    unsigned long long bytes;
-    return d->process || (use(d, &percent, &bytes) == OK && (percent || bytes));
+    struct use told;
+    int status = read_use(d, &told) ? OK : UNSUPPORTED;
+    *percent = told.percent;
+    *bytes = told.bytes;
+    return status;
 }
 
 /* Nothing kept the GPU started, so our own nvmlInit has it scrub its ECC memory. */
 static int is_scrubbing(const struct device *d)
 {
-    return !persistent && !has_process(d);
+    return !machine.persistent && !has_process(d);
 }
 
 int nvmlDeviceGetUtilizationRates(const struct device *d, unsigned *gpu_and_memory)
 {
     unsigned long long bytes;
-    int status = use(d, gpu_and_memory, &bytes);
+    int status = usage(d, gpu_and_memory, &bytes);
     if (is_scrubbing(d))
         *gpu_and_memory = 97;
     return status;
@@ -250,18 +198,17 @@ int nvmlDeviceGetProcessUtilization(const struct device *d, unsigned long long *
     return OK;
 }
 
-/* A process that /run/sim/use implies has no pid that a test knows, so it is one that draws. */
 int nvmlDeviceGetGraphicsRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *pid_and_bytes)
 {
     unsigned percent, had = *room;
     unsigned long long bytes;
-    if (use(d, &percent, &bytes) != OK)
+    if (usage(d, &percent, &bytes) != OK)
         return UNSUPPORTED;
     *room = has_process(d) && !d->process ? 1 : 0;
     if (had < *room)
         return TOO_SMALL;
     if (*room) {
-        pid_and_bytes[0] = 0x7fffffff;
+        pid_and_bytes[0] = DRAWING_PID;
         pid_and_bytes[1] = bytes;
     }
     return OK;
@@ -299,7 +246,7 @@ int nvmlDeviceGetMemoryInfo(const struct device *d, unsigned long long *total_fr
 {
     unsigned percent;
     total_free_used[0] = d->memory;
-    use(d, &percent, total_free_used + 2);
+    usage(d, &percent, total_free_used + 2);
     return d->memory ? OK : UNSUPPORTED;
 }
 
@@ -307,7 +254,7 @@ int nvmlDeviceGetMemoryInfo_v2(const struct device *d, unsigned long long *versi
 {
     unsigned percent;
     version_total_reserved_free_used[1] = d->memory;
-    use(d, &percent, version_total_reserved_free_used + 4);
+    usage(d, &percent, version_total_reserved_free_used + 4);
     return strcmp(VERSION, "510") < 0 || !d->memory ? UNSUPPORTED : OK;
 }
 
@@ -323,7 +270,7 @@ int nvmlDeviceGetMaxMigDeviceCount(const struct device *d, unsigned *out)
 
 int nvmlDeviceGetMigDeviceHandleByIndex(const struct device *d, unsigned slot, struct device **out)
 {
-    *out = &migs[d->index][slot];
+    *out = &machine.migs[d->index][slot];
     return (*out)->uuid[0] ? OK : NOT_FOUND;
 }
 
@@ -338,7 +285,7 @@ int nvmlDeviceGetNvLinkState(const struct device *d, unsigned link, unsigned *ou
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(const struct device *d, unsigned link, char *out)
 {
     unsigned far = d->links[link];
-    return text(out + BUS_ID_OFFSET, BUS_ID_SIZE, far == SWITCH ? "00000000:F0:00.0" : gpus[far].bus);
+    return text(out + BUS_ID_OFFSET, BUS_ID_SIZE, far == SWITCH ? "00000000:F0:00.0" : machine.gpus[far].bus);
 }
 
 int nvmlDeviceGetNvLinkRemoteDeviceType(const struct device *d, unsigned link, unsigned *out)
@@ -362,7 +309,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *ro
     if (d->process) {
         unsigned percent;
         pid_and_bytes[0] = d->process;
-        use(d, &percent, pid_and_bytes + 1);
+        usage(d, &percent, pid_and_bytes + 1);
     }
     return OK;
 }
@@ -375,7 +322,7 @@ const char *nvmlErrorString(int error) { return error ? "error" : "success"; }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, struct device **out)
 {
-    for (*out = gpus; *out < gpus + count; ++*out)
+    for (*out = machine.gpus; *out < machine.gpus + machine.count; ++*out)
         if (strcmp((*out)->uuid, uuid) == 0)
             return OK;
     return NOT_FOUND;

@@ -50,7 +50,8 @@ static int print_minors(unsigned major, unsigned first, unsigned end, const char
         }
         const char *answer = try_open(node);
         unlink(node);
-        if (strcmp(answer, "allowed") == 0) {
+        /* Under the emulated module a GPU really opens. */
+        if (strcmp(answer, "allowed") == 0 || strcmp(answer, "open") == 0) {
             printf("%s%u", *separator, minor);
             *separator = ",";
         } else if (strcmp(answer, "denied") != 0) {

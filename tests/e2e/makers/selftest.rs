@@ -1,0 +1,28 @@
+//! `rungpuctl selftest` with the makers' real programs.
+
+use super::{with_each_driver, with_rocm};
+use crate::selftest::Steps;
+use crate::sim::emulated;
+
+/// No GPU ever answers libcuda, which polls for ever while it makes a context.
+#[test]
+#[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
+fn smi_and_cuda_pass_it_and_a_kernel_that_never_runs_is_tried_once() {
+    with_each_driver(|sim| {
+        emulated::reach_containers_without_an_image();
+        Steps::run("")
+            .expect("host kernel", "shim kernel, hook kernel")
+            .says("host kernel", "the kernel did not finish within")
+            .says("shim kernel", "the driver did not answer on the host")
+            .says("hook nvidia-smi", "it lists GPU 0 and no other");
+        assert_eq!(sim.states(), "free free free free");
+    });
+}
+
+#[test]
+#[ignore = "downloads AMD's programs: run `make test-driver`"]
+fn rocminfo_passes_it() {
+    with_rocm(|_| {
+        Steps::run("").expect("", "").says("host rocminfo", "it lists the same GPUs as rungpu");
+    });
+}
