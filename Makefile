@@ -14,7 +14,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 build:
 	$(CARGO) build --release --locked
 
-# It is built without optimising, which would take several times as long as all the rest.
+# This is a debug build, because optimising would take most of the time.
 demo:
 	@scripts/setup demo
 	$(CARGO) build --locked --bins --example simulate
@@ -37,7 +37,7 @@ test-gpu: build
 	$(SUDO) "$(RELEASE)/rungpuctl" selftest
 
 test-driver:
-	@scripts/setup test driver
+	@scripts/setup driver
 	@scripts/fetch-makers
 	$(CARGO) test --locked --test e2e -- --ignored --show-output makers::
 
@@ -103,7 +103,7 @@ bench:
 	$(CARGO) bench --locked --bench start --bench allocator --bench owner
 
 bench-driver:
-	@scripts/setup test driver
+	@scripts/setup driver
 	@scripts/fetch-makers
 	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --locked --bench start
 
@@ -127,6 +127,7 @@ lint:
 
 # Under sudo, cargo is usually not on the PATH: what `make` has built is installed as it is.
 install: $(if $(shell command -v $(CARGO)),build)
+	@[ -e "$(RELEASE)/rungpu" ] || { echo 'Run `make` first, without sudo.' >&2; exit 1; }
 	install -Dm755 -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS:%="$(RELEASE)/%")
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/share/rungpu" configs/*.* configs/tell-owner hooks/*
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/share/rungpu/slurm" configs/slurm/*.conf

@@ -29,10 +29,14 @@ impl Steps {
         self
     }
 
+    pub fn message(&self, name: &str) -> &str {
+        self.0.iter().find(|step| step["name"] == name).unwrap()["message"].as_str().unwrap()
+    }
+
     #[track_caller]
     pub fn says(&self, name: &str, part: &str) -> &Self {
-        let message = &self.0.iter().find(|step| step["name"] == name).unwrap()["message"];
-        assert!(message.as_str().unwrap().contains(part), "{name}: {message}");
+        let message = self.message(name);
+        assert!(message.contains(part), "{name}: {message}");
         self
     }
 }
@@ -74,6 +78,22 @@ fn a_libcuda_that_cannot_compute_fails_it() {
         sim.install_cuda("");
         sh("rm /dev/nvidia-uvm");
         Steps::run("").says("host kernel", "cuInit: CUDA_ERROR_NO_DEVICE (100)");
+    });
+}
+
+#[test]
+fn a_driver_that_hangs_is_waited_for_once() {
+    Host::with_gpus(2).run(|sim| {
+        let in_containers = "shim driver, shim nvidia-smi, shim kernel, \
+            hook driver, hook nvidia-smi, hook kernel";
+        sim.config("nvml-timeout = '3s'");
+        sim.install_cuda("-DHANG");
+        Steps::run("")
+            .expect("host kernel", in_containers)
+            .says("host kernel", "cuInit did not finish within 3s");
+        write("/usr/bin/nvidia-smi", "#!/bin/sh\nexec sleep 600");
+        sh("chmod 755 /usr/bin/nvidia-smi");
+        Steps::run("").expect("host nvidia-smi", &format!("host kernel, {in_containers}"));
     });
 }
 

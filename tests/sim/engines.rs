@@ -102,9 +102,12 @@ pub fn compose(project: &str, mut services: Value) -> String {
 
 /// Links the files of unpacked packages into this machine.
 pub fn add_files_of(name: &str) {
-    let dir = downloaded(name).expect("run `make test`").display().to_string();
+    let download = downloaded(name).expect("run `make test`").display().to_string();
+    // The checkout may be in a home that the simulated users cannot enter.
+    let dir = format!("/usr/unpacked/{name}");
     sh(&format!(
-        "cp -rs --remove-destination {dir}/usr/bin /usr; cp -rsn {dir}/usr {dir}/etc / || true
+        "mkdir -p {dir}; mount --bind -o ro {download} {dir}
+         cp -rs --remove-destination {dir}/usr/bin /usr; cp -rsn {dir}/usr {dir}/etc / || true
          [ ! -d {dir}/usr/sbin ] || cp -rs --remove-destination {dir}/usr/sbin /usr
          [ ! -d {dir}/lib ] || cp -rsn {dir}/lib /usr || true
          for program in $(ls {dir}/usr/bin); do rm -f /usr/local/bin/$program; done"

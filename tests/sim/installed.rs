@@ -6,6 +6,8 @@
 use std::fs;
 use std::path::Path;
 
+use rustix::mount::{self, MountFlags, MountPropagationFlags};
+
 use super::shell::{copy, link};
 
 /// They would lead a client to a daemon of this machine, or change what a command asks for.
@@ -49,6 +51,7 @@ pub fn show_only_listed_programs() {
         ("/usr/bin", &programs),
         ("/usr/sbin", &programs),
         ("/usr/libexec", "coreutils gcc sudo"),
+        ("/usr/lib/docker", ""),
         ("/usr/local", ""),
         ("/usr/share", SHARED_DATA),
     ] {
@@ -56,6 +59,10 @@ pub fn show_only_listed_programs() {
     }
     for dir in ["bin", "lib", "sbin", "share"] {
         fs::create_dir_all(Path::new("/usr/local").join(dir)).unwrap();
+    }
+    // runc's own instructions install it beneath /usr/local.
+    for runc in glob::glob("/usr/covered-usr-local/*bin/runc").unwrap().flatten() {
+        link("/usr/sbin/runc", runc);
     }
 }
 
@@ -85,11 +92,10 @@ fn show_only(dir: &str, names: &str, show: fn(&Path, &Path)) {
     // It is directly in /usr, since gcc and Python look for their files in `../lib`.
     let covered = format!("/usr/covered{}", dir.replace('/', "-"));
     fs::create_dir(&covered).unwrap();
-    rustix::mount::mount_bind_recursive(dir, &covered).unwrap();
+    mount::mount_bind_recursive(dir, &covered).unwrap();
     // Otherwise the next mount would appear there too.
-    rustix::mount::mount_change(&covered, rustix::mount::MountPropagationFlags::PRIVATE).unwrap();
-    rustix::mount::mount("sim", dir, "tmpfs", rustix::mount::MountFlags::empty(), c"mode=755")
-        .unwrap();
+    mount::mount_change(&covered, MountPropagationFlags::PRIVATE).unwrap();
+    mount::mount("sim", dir, "tmpfs", MountFlags::empty(), c"mode=755").unwrap();
     for entry in shown {
         show(&Path::new(&covered).join(entry.file_name()), &entry.path());
     }

@@ -338,8 +338,10 @@ pub fn downloaded(name: &str) -> Option<PathBuf> {
     use std::io::Write;
     let path = target_dir().join("downloads").join(name);
     if !path.exists() {
-        let message =
-            format!("{} is missing: install micromamba and run `make test`", path.display());
+        let message = format!(
+            "{} is missing: install micromamba, and run the tests with `make`",
+            path.display()
+        );
         assert!(env::var_os("CI").is_none(), "{message}");
         // The test harness would swallow `eprintln!`.
         std::io::stderr().write_all(format!("\nSKIPPED: {message}\n").as_bytes()).unwrap();

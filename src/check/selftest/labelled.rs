@@ -33,7 +33,7 @@ pub fn run(
     fs::copy(std::env::current_exe()?, rootfs.join(PROGRAM.trim_start_matches('/')))?;
 
     let mut args = vec![PROGRAM.to_owned()];
-    args.extend(running::arguments(checks));
+    args.extend(running::arguments(checks, loaded));
     args.push(format!("--output=/{FINDINGS}"));
     let mut spec = running::spec(vendor, through, loaded, args)?;
     if let Some(mounts) = spec.get_mut("mounts").and_then(Value::as_array_mut) {

@@ -19,14 +19,15 @@ use crate::vendor;
 use crate::vendor::nvidia::cuda::Cuda;
 
 pub const COMMAND: &str = "selftest-probe";
-/// For starting the driver. Each cold GPU takes seconds.
-const START_LIMIT: Duration = Duration::from_secs(60);
 /// For making a context, and for compiling and running the kernel.
 const KERNEL_LIMIT: Duration = Duration::from_secs(20);
 
 #[derive(clap::Args)]
 pub struct Args {
     checks: Vec<Check>,
+    /// How many seconds the driver may take to start
+    #[arg(long)]
+    start_limit: u64,
     /// The major number of GPU device nodes
     #[arg(long, default_value_t)]
     major: u32,
@@ -86,25 +87,22 @@ pub fn run(args: &Args) -> Findings {
 
 /// `driver_start` is how long `cuInit` has taken on this host.
 fn find(check: Check, args: &Args, driver_start: Duration) -> Result<Vec<String>> {
+    let start_limit = Duration::from_secs(args.start_limit);
     match check {
         Check::Nodes => open_own_nodes().map(|()| Vec::new()),
-        Check::Load => isolated("cuInit", || Cuda::load().map(|_| Vec::new())),
-        Check::Smi => listed_by_smi(&mut Command::new("nvidia-smi")),
+        Check::Load => isolated(start_limit, "cuInit", || Cuda::load().map(|_| Vec::new())),
+        Check::Smi => listed_by_smi(&mut Command::new("nvidia-smi"), start_limit),
         Check::Open => minors_that_open(args.major, &args.minor),
         Check::Kernel => {
             // Its process has to start the driver again.
             let limit = KERNEL_LIMIT + driver_start * 2;
-            isolated_for(limit, "the kernel", || Ok(vec![Cuda::load()?.prove()?.to_string()]))
+            isolated(limit, "the kernel", || Ok(vec![Cuda::load()?.prove()?.to_string()]))
         }
     }
 }
 
 /// Does work that starts the driver in a child, since a driver can crash or hang.
-pub fn isolated(what: &str, work: impl FnOnce() -> Result<Vec<String>>) -> Result<Vec<String>> {
-    isolated_for(START_LIMIT, what, work)
-}
-
-fn isolated_for(
+pub fn isolated(
     limit: Duration,
     what: &str,
     work: impl FnOnce() -> Result<Vec<String>>,
@@ -117,9 +115,13 @@ fn isolated_for(
     })
 }
 
+pub fn is_hang(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Failure::Hang(_)))
+}
+
 /// The UUIDs that `nvidia-smi -L` prints.
-pub fn listed_by_smi(smi: &mut Command) -> Result<Vec<String>> {
-    isolated("nvidia-smi", || {
+pub fn listed_by_smi(smi: &mut Command, limit: Duration) -> Result<Vec<String>> {
+    isolated(limit, "nvidia-smi", || {
         let output = smi.arg("-L").stdin(Stdio::null()).output().context("nvidia-smi")?;
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|s| String::from_utf8_lossy(s));
         ensure!(output.status.success(), "nvidia-smi -L: {}", format!("{stderr}{stdout}").trim());

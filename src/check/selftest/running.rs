@@ -12,7 +12,7 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::probe::{self, Check, Findings};
+use super::probe::{self, Check, Failure, Findings};
 use crate::config::Loaded;
 use crate::driver::{Host, Library, Refresh};
 use crate::installation::{HOOK_NAME, sibling};
@@ -46,9 +46,14 @@ pub struct Probe {
 
 impl Probe {
     /// One with these further variables. `dir` is kept for as long as it runs.
-    pub fn on_host(checks: &[Check], variables: &[(&str, &OsStr)], dir: TempDir) -> Result<Self> {
+    pub fn on_host(
+        loaded: &Loaded,
+        checks: &[Check],
+        variables: &[(&str, &OsStr)],
+        dir: TempDir,
+    ) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args(arguments(checks)).envs(variables.iter().copied());
+        command.args(arguments(checks, loaded)).envs(variables.iter().copied());
         Self::start(&mut command, String::new(), dir)
     }
 
@@ -62,7 +67,7 @@ impl Probe {
     ) -> Result<Self> {
         let dir = tempfile::Builder::new().prefix("rungpu-selftest-").tempdir()?;
         let id = dir.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let mut args = [vec![PROGRAM.into()], arguments(checks)].concat();
+        let mut args = [vec![PROGRAM.into()], arguments(checks, loaded)].concat();
         args.extend(vendor.major()?.map(|major| format!("--major={major}")));
         args.extend(minors.iter().map(|minor| format!("--minor={minor}")));
         fs::create_dir(dir.path().join("rootfs"))?;
@@ -89,6 +94,10 @@ impl Probe {
         bail!("{name} ended with {status}: {}", said.lines().last().unwrap_or("it gave no reason"))
     }
 
+    pub fn has_hung(&self, check: Check) -> bool {
+        matches!(self.findings.get(&check), Some(Err(Failure::Hang(_))))
+    }
+
     pub fn found(&self, check: Check) -> Result<&[String]> {
         let finding = self.findings.get(&check).context("the probe did not check it")?;
         finding.as_deref().map_err(|failure| failure.clone().into())
@@ -112,9 +121,12 @@ pub fn run_command(through: Through, loaded: &Loaded, bundle: &Path) -> Result<C
     Ok(command)
 }
 
-pub fn arguments(checks: &[Check]) -> Vec<String> {
+pub fn arguments(checks: &[Check], loaded: &Loaded) -> Vec<String> {
+    let start_limit = loaded.lenient().nvml_timeout.as_secs();
+    let mut arguments = vec![probe::COMMAND.into(), format!("--start-limit={start_limit}")];
     let names = checks.iter().filter_map(Check::to_possible_value);
-    [probe::COMMAND.into()].into_iter().chain(names.map(|name| name.get_name().into())).collect()
+    arguments.extend(names.map(|name| name.get_name().into()));
+    arguments
 }
 
 pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {

@@ -1,11 +1,10 @@
 //! A real libcuda for forward compatibility. Its note lists the branches 535, 570, 580, 590 and
 //! 595, and the brands of the data centre and of workstations.
 
-use super::{gpus_in, nvidia_host};
+use super::{NVIDIA_RTX, gpus_in, nvidia_host};
 use crate::sim::emulated::download;
-use crate::sim::{Sim, Way, sh};
+use crate::sim::{Sim, Way, downloaded, sh};
 
-const NVIDIA_RTX: u32 = 13;
 const GEFORCE: u32 = 5;
 
 /// The version of CUDA that starts in an image with that libcuda, and the GPUs that it sees.
@@ -25,6 +24,9 @@ fn cuda_in_a_newer_image(sim: &Sim) -> String {
 #[test]
 #[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
 fn the_images_cuda_is_chosen_or_passed_over_as_its_note_says() {
+    if downloaded("cuda-compat").is_none() {
+        return;
+    }
     for (branch, brand, expected) in [
         ("535", NVIDIA_RTX, "CUDA 13.2 on GPU 1"),
         ("535", GEFORCE, "CUDA 12.2 on GPU 1"),

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use super::{gpus_in, look, with_each_driver, with_rocm};
+use super::{amd_host, gpus_in, look, with_each_driver};
 use crate::sim::{Bundle, Sim, Way, majors};
 
 /// Runs `script` on the host once rungpu's hook has done its work, in the container's root.
@@ -19,7 +19,7 @@ fn allowing(bundle: Bundle, major: u32, minor: u32) -> Bundle {
 }
 
 fn seen(sim: &Sim, bundle: &Bundle) -> String {
-    gpus_in(sim, &bundle.output(Way::Shim, &look(sim).replace("echo $", "echo - $")))
+    gpus_in(sim, &bundle.output(Way::Shim, look(sim)))
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn smi_and_cuda_notice_a_wrong_node() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_notices_a_wrong_node() {
-    with_rocm(|sim| {
+    amd_host().run(|sim| {
         let rocminfo_sees = |bundle| seen(sim, &bundle).split(' ').next().unwrap().to_owned();
         // GPU 1 has the render minor 131. The minor 129 is that of GPU 2.
         let by_index =

@@ -12,8 +12,15 @@ use crate::sim::{Cgroups, Host, Sim};
 /// No GPU's minor is its index, and the minors are in another order than the indexes.
 const MINORS: [u32; 4] = [2, 3, 1, 0];
 
+/// NVML's number for a brand that has forward compatibility.
+const NVIDIA_RTX: u32 = 13;
+
 fn nvidia_host(branch: &'static str) -> Host {
-    Host::with_minors(&MINORS).cgroups(Cgroups::V1).real_driver(branch)
+    Host::with_minors(&MINORS).real_driver(branch)
+}
+
+fn amd_host() -> Host {
+    Host::with_amd(4).real_rocm()
 }
 
 fn with_each_driver(part: impl Fn(&mut Sim)) {
@@ -22,16 +29,20 @@ fn with_each_driver(part: impl Fn(&mut Sim)) {
     }
 }
 
-fn with_rocm(part: impl FnOnce(&mut Sim)) {
-    Host::with_amd(4).cgroups(Cgroups::V1).real_rocm().run(part);
+/// The engines' tests have cgroup v1, and all others v2.
+fn with_each_driver_on_v1(part: impl Fn(&mut Sim)) {
+    for branch in BRANCHES {
+        nvidia_host(branch).cgroups(Cgroups::V1).run(&part);
+    }
 }
 
-/// A script that has each of the maker's programs list its GPUs on a line of its own.
+/// A script that has each of the maker's programs list its GPUs on a line of its own. The dash
+/// keeps the line of a program that prints nothing.
 fn look(sim: &Sim) -> &'static str {
     if sim.host.amd.is_empty() {
-        "echo $(nvidia-smi -L); echo $(cuda-gpus)"
+        "echo - $(nvidia-smi -L); echo - $(cuda-gpus)"
     } else {
-        "echo $(rocminfo | grep Uuid); echo $(amd-smi list)"
+        "echo - $(rocminfo | grep Uuid); echo - $(amd-smi list)"
     }
 }
 

@@ -5,9 +5,11 @@ use std::process::Child;
 use serde_json::{Value, json};
 use similar::TextDiff;
 
-use super::{with_each_driver, with_rocm};
+use super::{NVIDIA_RTX, amd_host, with_each_driver};
 use crate::sim::emulated::download;
-use crate::sim::{Health, LIBDIR, Sim, Way, command, sh, spawn, stand_in_nvml, wait_until, write};
+use crate::sim::{
+    Health, LIBDIR, Sim, Way, as_user, command, sh, spawn, stand_in_nvml, wait_until, write,
+};
 
 /// A process of the host's, which is killed when this is dropped.
 struct Computing(Child);
@@ -111,6 +113,7 @@ fn a_job_is_idle_when_smi_shows_no_load() {
     with_each_driver(|sim| {
         sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-idle = '1s'");
         let _process = put_to_work(sim);
+        assert_eq!(ask_smi("gpu=utilization.gpu"), "0\n87\n5\n0");
         let _held = ["0", "1"].map(|gpu| sim.bundle().gpus(gpu).sleeper(Way::Shim));
         wait_until("the idle job is ended", || sh("rungpuctl enforce").contains("max-idle"));
         assert_eq!(sim.column("leases", "name"), "c1");
@@ -128,11 +131,12 @@ fn the_stand_in_answers_as_the_nvml_of_smi_does() {
         let cuda = sh("cuda-gpus | sed -n 's/CUDA 12.//p'").parse::<u32>().unwrap();
         sim.change(|host| {
             host.cuda = 12000 + cuda * 10;
-            host.gpus.iter_mut().for_each(|gpu| gpu.brand = 13);
+            host.gpus.iter_mut().for_each(|gpu| gpu.brand = NVIDIA_RTX);
         });
         let _process = put_to_work(sim);
 
-        let compare = |what: &str, user: &str| {
+        // `usable` is the number of GPUs that both must list.
+        let compare = |what: &str, user: &str, usable: usize| {
             let ask = || {
                 sh("rm -rf /run/rungpu/host*");
                 ["list", "status"].map(|it| json_of(&format!("{user} rungpuctl {it} --json")))
@@ -141,25 +145,29 @@ fn the_stand_in_answers_as_the_nvml_of_smi_does() {
             sh(&format!("mount --bind {stand_in} {nvml}"));
             let simulated = ask();
             sh(&format!("umount {nvml}"));
+            assert_eq!(gpus_of(&real[0]).len(), usable, "{what}");
             let [simulated, real] = [simulated, real].map(|it| format!("{:#}", json!(it)));
             let difference = TextDiff::from_lines(&simulated, &real).unified_diff().to_string();
             assert!(difference.is_empty(), "{what}, from the stand-in to the real:\n{difference}");
         };
-        compare("a sound host", "");
+        compare("a sound host", "", 4);
         for health in [Health::OffTheBus, Health::SilentlyLost, Health::NotStarted] {
             sim.change(|host| host.gpus[2].health = health);
-            compare(&format!("{health:?}"), "");
+            compare(&format!("{health:?}"), "", 3);
         }
         sim.change(|host| host.gpus[2].health = Health::Sound);
         sh("chmod 600 /dev/nvidia1");
-        compare("a node's mode", &crate::sim::as_user(1000, None));
+        compare("a node's mode", &as_user(1000, None), 3);
+        // Root's NVML would make it again.
+        sh("rm /dev/nvidia1");
+        compare("a missing node", &as_user(1000, None), 3);
     });
 }
 
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
-fn list_agrees_with_rocminfo_and_has_the_order_of_amd_smi() {
-    with_rocm(|sim| {
+fn list_agrees_amd_hostinfo_and_has_the_order_of_amd_smi() {
+    amd_host().run(|sim| {
         let list = json_of("rungpuctl list --json");
         let ours = lines(&list, |gpu| json!([gpu["arch"], gpu["uuid"]]));
         let mut ours = Vec::from_iter(ours.lines());

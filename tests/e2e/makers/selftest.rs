@@ -1,6 +1,6 @@
 //! `rungpuctl selftest` with the makers' real programs.
 
-use super::{with_each_driver, with_rocm};
+use super::{amd_host, with_each_driver};
 use crate::selftest::Steps;
 use crate::sim::emulated;
 
@@ -10,9 +10,12 @@ use crate::sim::emulated;
 fn smi_and_cuda_pass_it_and_a_kernel_that_never_runs_is_tried_once() {
     with_each_driver(|sim| {
         emulated::reach_containers_without_an_image();
-        Steps::run("")
+        let steps = Steps::run("");
+        let limit = steps.message("host kernel").strip_prefix("the kernel did not finish within ");
+        let seconds: u32 = limit.unwrap().split('s').next().unwrap().parse().unwrap();
+        assert!(seconds < 60, "{seconds}");
+        steps
             .expect("host kernel", "shim kernel, hook kernel")
-            .says("host kernel", "the kernel did not finish within")
             .says("shim kernel", "the driver did not answer on the host")
             .says("hook nvidia-smi", "it lists GPU 0 and no other");
         assert_eq!(sim.states(), "free free free free");
@@ -22,7 +25,7 @@ fn smi_and_cuda_pass_it_and_a_kernel_that_never_runs_is_tried_once() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_passes_it() {
-    with_rocm(|_| {
+    amd_host().run(|_| {
         Steps::run("").expect("", "").says("host rocminfo", "it lists the same GPUs as rungpu");
     });
 }

@@ -1,9 +1,9 @@
 //! By each way in, the maker's programs in the container see exactly the GPUs that were given.
 
-use super::{assert_sees, gpus_in, look, with_each_driver, with_rocm};
+use super::{amd_host, assert_sees, gpus_in, look, with_each_driver, with_each_driver_on_v1};
 use crate::sim::emulated::VOLUMES;
 use crate::sim::engines::{self, IMAGE};
-use crate::sim::{Sim, Way, command, link, people, run, sh};
+use crate::sim::{Cgroups, Sim, Way, command, link, people, run, sh};
 
 fn variable(sim: &Sim) -> &'static str {
     if sim.host.amd.is_empty() { "NVIDIA_VISIBLE_DEVICES" } else { "AMD_VISIBLE_DEVICES" }
@@ -32,7 +32,7 @@ fn smi_and_cuda_by_the_shim_and_the_hook() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_and_amd_smi_by_the_shim_and_the_hook() {
-    with_rocm(by_the_shim_and_the_hook);
+    amd_host().run(by_the_shim_and_the_hook);
 }
 
 fn through_attach_and_detach(sim: &mut Sim) {
@@ -43,8 +43,7 @@ fn through_attach_and_detach(sim: &mut Sim) {
         assert_sees(sim, &container.exec(look(sim)), gpus);
     }
     sh("rungpuctl detach c0");
-    let seen = container.exec(&format!("{}; echo", look(sim)).replace("echo $", "echo - $"));
-    assert_sees(sim, &seen, "none");
+    assert_sees(sim, &container.exec(look(sim)), "none");
 }
 
 #[test]
@@ -56,7 +55,7 @@ fn smi_and_cuda_through_attach_and_detach() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_and_amd_smi_through_attach_and_detach() {
-    with_rocm(through_attach_and_detach);
+    amd_host().run(through_attach_and_detach);
 }
 
 #[test]
@@ -78,7 +77,7 @@ fn smi_and_cuda_by_nvidia_container_cli() {
 #[test]
 #[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
 fn smi_and_cuda_under_docker_run_gpus() {
-    with_each_driver(|sim| {
+    with_each_driver_on_v1(|sim| {
         engines::install(sim);
         engines::add_nvidias_names();
         let _daemon = engines::dockerd();
@@ -104,7 +103,7 @@ fn smi_and_cuda_under_docker_run_gpus() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_and_amd_smi_under_docker() {
-    with_rocm(|sim| {
+    amd_host().cgroups(Cgroups::V1).run(|sim| {
         engines::install(sim);
         link("/usr/local/bin/amd-container-runtime", "rungpu");
         sh("rungpuctl register docker --default");
@@ -118,10 +117,9 @@ fn rocminfo_and_amd_smi_under_docker() {
 
 /// Returns what the programs print in a container of root's, and in one of a user's.
 fn under_podman(sim: &Sim, flags: &str) -> [String; 2] {
-    let script = look(sim).replace("echo $", "echo - $");
     ["", &people::by("ann")].map(|user| {
         let line = format!("{user} podman run --rm --pull never {VOLUMES} {flags} {IMAGE} sh -c");
-        run(command(&line).arg(&script)).success()
+        run(command(&line).arg(look(sim))).success()
     })
 }
 
@@ -141,7 +139,7 @@ fn set_up_podman(sim: &Sim) {
 #[test]
 #[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
 fn smi_and_cuda_under_podman_with_and_without_root() {
-    with_each_driver(|sim| {
+    with_each_driver_on_v1(|sim| {
         set_up_podman(sim);
         for (flags, gpus) in [
             ("--device nvidia.com/gpu=1 --device nvidia.com/gpu=2", "1,2"),
@@ -158,7 +156,7 @@ fn smi_and_cuda_under_podman_with_and_without_root() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_under_podman_with_and_without_root() {
-    with_rocm(|sim| {
+    amd_host().cgroups(Cgroups::V1).run(|sim| {
         set_up_podman(sim);
         sh("chmod 666 /dev/kfd /dev/dri/*");
         for flags in ["--device amd.com/gpu=1", "--runtime rungpu -e AMD_VISIBLE_DEVICES=1"] {
@@ -182,7 +180,7 @@ fn cuda_on_the_host_sees_the_gpus_of_its_run() {
 #[test]
 #[ignore = "downloads AMD's programs: run `make test-driver`"]
 fn rocminfo_on_the_host_sees_the_gpus_of_its_run() {
-    with_rocm(|sim| {
+    amd_host().run(|sim| {
         let seen = sh("echo $(rungpuctl run --gpus 0,2 -- rocminfo | grep Uuid)");
         assert_eq!(gpus_in(sim, &seen), "0,2");
     });

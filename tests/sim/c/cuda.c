@@ -2,8 +2,8 @@
  *
  * So the numbers that come back depend on the text of the kernel and on how it is launched. It
  * needs a GPU whose node it may open. /run/sim/... is out of reach in a container, so faults are
- * compiled in: with IDLE a launch does nothing, and with CRASH it raises SIGSEGV. With NODE, that is
- * the only node that it needs.
+ * compiled in: with IDLE a launch does nothing, and with CRASH it raises SIGSEGV. With HANG it never
+ * starts. With NODE, that is the only node that it needs.
  */
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 const char sim_identity[] = "libcuda " VERSION;
 
@@ -29,6 +30,9 @@ int cuGetErrorName(int error, const char **name)
 
 int cuInit(unsigned flags)
 {
+#ifdef HANG
+    pause();
+#endif
 #ifdef NODE
     if (open(NODE, O_RDWR) < 0 && errno == ENXIO)
         return OK;

@@ -38,7 +38,9 @@ static struct device *counted(unsigned index)
     for (struct device *d = machine.gpus; d < machine.gpus + machine.count; d++) {
         char node[32];
         snprintf(node, sizeof node, "/dev/nvidia%u", d->minor);
-        int is_hidden = access(node, R_OK) != 0 && (errno == EPERM || errno == EACCES);
+        /* For root the real one makes a node that is missing. */
+        int needs_no_node = SPARSE || geteuid() == 0;
+        int is_hidden = access(node, R_OK) != 0 && !(errno == ENOENT && needs_no_node);
         if (d->health != NOT_STARTED && !is_hidden && index-- == 0)
             return d;
     }

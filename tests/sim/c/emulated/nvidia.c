@@ -22,7 +22,7 @@ struct machine machine;
 char module_version[64];
 
 static struct object {
-    uint32_t client, handle;
+    uint32_t client, parent, handle;
     const struct device *gpu;
 } objects[4096];
 static uint32_t last_handle = 0xc1d00000;
@@ -169,7 +169,7 @@ static enum status allocate(struct allocation *call)
     if (!unused)
         return BAD_HANDLE;
     bool is_client = call->client == 0;
-    *unused = (struct object){is_client ? call->handle : call->client, call->handle, gpu};
+    *unused = (struct object){is_client ? call->handle : call->client, call->parent, call->handle, gpu};
     return DONE;
 }
 
@@ -177,12 +177,20 @@ struct release {
     uint32_t client, parent, handle, status;
 };
 
+static void free_with_children(uint32_t client, uint32_t handle)
+{
+    struct object *object = find(client, handle);
+    if (!client || !object)
+        return;
+    *object = (struct object){0};
+    for (size_t i = 0; i < LENGTH(objects); i++)
+        if (objects[i].client == client && objects[i].parent == handle)
+            free_with_children(client, objects[i].handle);
+}
+
 static void release(struct release *call)
 {
-    bool is_client = call->handle == call->client;
-    for (size_t i = 0; i < LENGTH(objects); i++)
-        if (objects[i].client == call->client && (is_client || objects[i].handle == call->handle))
-            objects[i] = (struct object){0};
+    free_with_children(call->client, call->handle);
     call->status = DONE;
 }
 
@@ -195,7 +203,7 @@ struct control_call {
 static enum status control(const struct control_call *call)
 {
     const struct object *object = find(call->client, call->handle);
-    if (!object)
+    if (!call->client || !object)
         return BAD_HANDLE;
     return answer_control(&(struct control){call->command, call->parameters, call->size, object->gpu});
 }
