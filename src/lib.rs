@@ -28,6 +28,7 @@ mod select;
 mod start;
 mod table;
 mod text;
+mod typed;
 mod vendor;
 mod version;
 

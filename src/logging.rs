@@ -1,6 +1,7 @@
 //! Where messages go: stderr, the runtime's `--log`, and the journal. Never stdout, which
 //! belongs to the runtime and the container.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -54,6 +55,13 @@ pub fn to_system_log(priority: u8, message: &str) {
     {
         let _ = socket.send_to(format!("<{priority}>{message}").as_bytes(), "/dev/log");
     }
+}
+
+thread_local!(static FOR_USER: RefCell<Vec<String>> = RefCell::default());
+
+/// All that has been logged with the target [`TO_USER`].
+pub fn lines_for_user() -> Vec<String> {
+    FOR_USER.with_borrow(Clone::clone)
 }
 
 static DEBUG_LOG: OnceLock<File> = OnceLock::new();
@@ -120,6 +128,9 @@ impl log::Log for Logger {
         // Podman shows only stderr. It is the container's too, so the rest stays out of it.
         if record.level() == Level::Error || record.target() == TO_USER || !logged {
             let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
+        }
+        if record.target() == TO_USER {
+            FOR_USER.with_borrow_mut(|lines| lines.push(format!("{message}\n")));
         }
         if self.journal && record.level() <= Level::Warn {
             to_system_log(priority, &message);

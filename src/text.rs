@@ -27,13 +27,6 @@ pub fn items(text: &str) -> Vec<&str> {
     text.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
 }
 
-/// Parses `90s`, `10m` or `1h 30m`. A bare number is seconds.
-pub fn duration(text: &str) -> Option<Duration> {
-    let text = text.trim().to_ascii_lowercase();
-    let seconds = number(&text).map(Duration::from_secs);
-    seconds.or_else(|| humantime::parse_duration(&text).ok())
-}
-
 /// Shows a duration as far as that says enough: `59s`, `4m`, `2h 30m`, `71h`, `6d 23h`.
 pub struct Span(pub Duration);
 
@@ -174,14 +167,6 @@ mod tests {
         ] {
             assert_eq!(Span(Duration::from_secs(seconds)).to_string(), shown);
         }
-    }
-
-    #[test]
-    fn durations_are_read_as_typed() {
-        for (text, seconds) in [("0", 0), ("90", 90), (" 90S ", 90), ("10M", 600)] {
-            assert_eq!(duration(text), Some(Duration::from_secs(seconds)));
-        }
-        assert_eq!([duration("-1"), duration("soon"), duration("")], [None; 3]);
     }
 
     proptest! {

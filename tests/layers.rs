@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::Command;
 
 /// Each may use those before it.
-const TOP: &str = "text version table logging installation linux gpu request config driver select \
-                   plan cdi oci container engine lease history start admin check cli";
-const LEASE: &str = "owner rules ledger job limits wait";
+const TOP: &str = "text version table logging installation linux typed gpu request config driver \
+                   select plan cdi oci container engine lease history start admin check cli";
+const LEASE: &str = "owner rules ledger job limits line_up wait";
 
 /// The imports by which a module in `dir` uses a later one. `path` is how they name `dir`.
 fn upward_imports(dir: &str, path: &str, layers: &str) -> String {

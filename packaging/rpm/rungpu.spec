@@ -49,6 +49,9 @@ if [ -d /run/systemd/system ]; then
     systemctl daemon-reload || true
     systemctl start --no-block rungpu-warm.service rungpu-enforce.timer || true
 fi
+if [ "$1" -gt 1 ]; then
+    rungpuctl doctor --spelling || true
+fi
 
 # In an upgrade this runs last, and must not undo the new package's work.
 %preun

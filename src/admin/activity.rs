@@ -61,11 +61,11 @@ impl Activity {
                 continue;
             }
             let gpus = Vec::from_iter(devices.iter().map(Reading::of));
-            let since = match self.idle.get(&key(job)) {
+            let since = match self.idle.get(&job.key()) {
                 Some(before) if before.gpus == gpus => before.since,
                 _ => now,
             };
-            idle.insert(key(job), Idle { since, gpus });
+            idle.insert(job.key(), Idle { since, gpus });
         }
         Self { sampled: now, idle }
     }
@@ -77,8 +77,13 @@ impl Activity {
     }
 
     /// `None` if it was active at the last sample, or if we cannot tell.
-    pub fn idle_for(&self, job: &Job) -> Option<Duration> {
-        self.idle.get(&key(job)).map(|idle| self.sampled.saturating_sub(idle.since))
+    pub fn idle_since(&self, job: &Job) -> Option<Duration> {
+        self.idle.get(&job.key()).map(|idle| idle.since)
+    }
+
+    /// For how long a job that has been idle since then is known to be so.
+    pub fn idle_time(&self, since: Duration) -> Duration {
+        self.sampled.saturating_sub(since)
     }
 }
 
@@ -87,10 +92,6 @@ impl Reading {
         let usage = device.usage();
         Self { uuid: device.uuid().into(), memory: usage.memory, last_work: usage.last_work }
     }
-}
-
-fn key(job: &Job) -> String {
-    format!("{} {}", job.id(), job.owner().key())
 }
 
 fn path() -> PathBuf {

@@ -2,15 +2,23 @@
 
 use anyhow::{Result, bail};
 
+use crate::config::Config;
+use crate::driver::Host;
+use crate::history::History;
 use crate::lease::job::{self, Job};
+use crate::lease::{Basis, Owner};
 use crate::linux::user;
 use crate::text::Quoted;
 
-/// Those with this name. If some of them are the caller's own, only those are meant.
-pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> Result<Vec<Job<'a>>> {
+/// Those that a person means by this name or id. If some of them are the caller's own, only those
+/// are meant.
+pub fn find<'a>(jobs: &[Job<'a>], name: &str) -> Result<Vec<Job<'a>>> {
     let mut found = job::named(jobs, name);
-    if found.is_empty() {
-        bail!("no job has the name or id {} (see `rungpuctl status`)", Quoted(name));
+    // Whoever types the name of a job that has ended does not mean the id that begins like it.
+    let is_by_start_of_id =
+        found.iter().any(|job| !job.leases().any(|it| job::is_called(it, name)));
+    if is_by_start_of_id && History::open()?.has_name(name)? {
+        found.clear();
     }
     if found.iter().any(is_callers) {
         found.retain(is_callers);
@@ -18,16 +26,42 @@ pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> Result<Vec<Job<'a>>> {
     Ok(found)
 }
 
-/// `way_out` follows the advice to give a token.
+/// The same, but finding none is an error.
+pub fn named<'a>(jobs: &[Job<'a>], name: &str, config: &Config) -> Result<Vec<Job<'a>>> {
+    let found = find(jobs, name)?;
+    if found.is_empty() {
+        ensure_is_no_gpu(jobs, name, &Host::last_known(config))?;
+        bail!("no job has the name or id {} (see `rungpuctl status`)", Quoted(name));
+    }
+    Ok(found)
+}
+
+/// For a name that no job has. `status` shows a GPU's index in its first column.
+pub fn ensure_is_no_gpu(jobs: &[Job], name: &str, host: &Host) -> Result<()> {
+    let Some(gpu) = host.devices().find(|device| device.to_string() == name) else { return Ok(()) };
+    let has_it = |job: &&Job| !job.is_waiting() && job.leases().any(|lease| lease.names(&gpu));
+    let holders = Vec::from_iter(jobs.iter().filter(has_it));
+    if holders.is_empty() {
+        bail!("{name} is a GPU and not a job, and no job has it (see `rungpuctl status`)");
+    }
+    let show =
+        |job: &&Job| format!("{} of {} (id {})", job.label(), job.owner().name, job.short_id());
+    bail!(
+        "{name} is a GPU and not a job; give the name or id of the job that has it: {}",
+        Vec::from_iter(holders.iter().take(8).map(show)).join(", ")
+    )
+}
+
+/// `way_out` follows the advice to give an id.
 pub fn only_one<'a>(mut found: Vec<Job<'a>>, name: &str, way_out: &str) -> Result<Job<'a>> {
     if found.len() == 1
         && let Some(job) = found.pop()
     {
         return Ok(job);
     }
-    let show = |job: &Job| format!("{} of {}", job.main().token(), job.owner().name);
+    let show = |job: &Job| format!("{} of {}", job.short_id(), job.owner().name);
     bail!(
-        "{} jobs have the name or id {}; give one of their tokens instead{way_out}: {}",
+        "{} jobs have the name or id {}; give one of their ids instead{way_out}: {}",
         found.len(),
         Quoted(name),
         Vec::from_iter(found.iter().take(8).map(show)).join(", ")
@@ -38,4 +72,14 @@ pub fn only_one<'a>(mut found: Vec<Job<'a>>, name: &str, way_out: &str) -> Resul
 pub fn is_callers(job: &Job) -> bool {
     let us = rustix::process::geteuid().as_raw();
     user::is_admin() || job.leases().any(|lease| lease.uid == us)
+}
+
+/// An extension takes no signal, so it is enough that root has found out whose job it is.
+pub fn owner_may_extend(job: &Job) -> bool {
+    matches!(job.owner().basis, Basis::User | Basis::Found)
+}
+
+pub fn caller_may_extend(job: &Job) -> bool {
+    let us = Owner::user(rustix::process::geteuid().as_raw());
+    owner_may_extend(job) && us.key() == job.owner().key()
 }

@@ -1,20 +1,22 @@
-//! Taking GPUs out of use, for everybody or for all but one owner, and putting them back.
+//! Taking GPUs out of use, for everybody or for all but some owners, and putting them back.
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::lease::job;
 use crate::lease::ledger::Ledger;
 use crate::lease::ledger::restrictions::{self, Stored, StoredBooking, StoredRestriction};
-use crate::lease::limits::{Limiter, TimeLimit};
+use crate::lease::limits::Limiter;
 use crate::lease::rules::{Booking, Restriction, Restrictions};
-use crate::linux::clock;
+use crate::linux::{clock, user};
 use crate::request::{DeviceList, Hold};
 use crate::select;
 use crate::start::owner;
+use crate::text::Quoted;
+use crate::typed::Owners;
 
 /// A GPU that an admin has named.
 #[derive(Clone)]
@@ -36,7 +38,7 @@ pub struct Change {
 }
 
 pub struct Reservation {
-    pub owner: String,
+    pub owners: Owners,
     /// In seconds since 1970. `None` for now.
     pub from: Option<u64>,
     pub time: Duration,
@@ -83,7 +85,10 @@ pub fn reserve(list: &DeviceList, new: &Reservation, config: &Config) -> Result<
     let gpus = find(list, &[], config)?;
     // Without that key an owner can be any name that containers declare.
     if config.allocator.find_owner {
-        owner::warn_if_nobody(&new.owner, config);
+        new.owners.names().for_each(|name| owner::warn_if_nobody(name, config));
+    }
+    for group in new.owners.groups() {
+        ensure!(user::group_id(group).is_some(), "this host has no group {}", Quoted(group));
     }
     restrictions::change(|stored| {
         let reserve_one = |gpu| match new.from {
@@ -109,7 +114,7 @@ fn reserve_now(stored: &mut Stored, gpu: Gpu, new: &Reservation) -> Result<Chang
     }
     cancel(stored, &gpu, Booking::has_begun);
     let reservation =
-        StoredRestriction::reservation(new.owner.clone(), new.time, new.reason.clone());
+        StoredRestriction::reservation(new.owners.to_string(), new.time, new.reason.clone());
     stored.gpus.insert(gpu.uuid.clone(), reservation);
     Ok(Change { lifted, ..Change::none(gpu) })
 }
@@ -132,7 +137,7 @@ fn book(stored: &mut Stored, gpu: Gpu, from: u64, new: &Reservation) -> Result<C
     stored.bookings.push(StoredBooking::new(&Booking {
         gpu: gpu.uuid.clone(),
         overlaps: gpu.overlaps.clone(),
-        owner: new.owner.clone(),
+        owner: new.owners.to_string(),
         reason: new.reason.clone(),
         from,
         until,
@@ -143,11 +148,12 @@ fn book(stored: &mut Stored, gpu: Gpu, from: u64, new: &Reservation) -> Result<C
     Ok(Change::none(gpu))
 }
 
-/// With an owner, it cancels that owner's reservations and bookings. Without one, it lifts what is
+/// With owners, it cancels the reservations and bookings that are for nobody else. Without any,
+/// it lifts what is
 /// in force now.
-pub fn resume(list: &DeviceList, owner: Option<&str>, config: &Config) -> Result<Vec<Change>> {
+pub fn resume(list: &DeviceList, owner: Option<&Owners>, config: &Config) -> Result<Vec<Change>> {
     let is_meant = |name: Option<&str>| match owner {
-        Some(owner) => name.is_some_and(|name| name.to_lowercase() == owner.to_lowercase()),
+        Some(owner) => name.is_some_and(|name| owner.cover(&Owners::stored(name))),
         None => true,
     };
     restrictions::change(|stored| {
@@ -195,11 +201,11 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
     for job in job::jobs(entries.iter().filter(|entry| !entry.is_waiting())) {
         let on_them = job.leases().find(|lease| {
             lease.hold() != Hold::Monitor
-                && !lease.owner.is_called(&new.owner)
+                && !new.owners.include(&lease.owner.name)
                 && lease.devices().iter().any(is_reserved)
         });
         let Some(lease) = on_them else { continue };
-        let time_left = limiter.limits_of(&job).time_of(lease).map(TimeLimit::left);
+        let time_left = limiter.limits_of(&job).time_of(lease).map(|limit| limit.left);
         if time_left.is_none_or(|left| left > starts_in) {
             found.push(InTheWay {
                 name: job.label().into(),

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::Signal;
 
-use super::notices::{self, Event, Notice};
-use super::signals;
-use crate::config::Config;
+use super::notices;
+use super::outbox::{Event, Outbox};
+use super::signals::{self, Force};
+use crate::config::{Config, Loaded};
 use crate::lease::job::Job;
-use crate::lease::ledger::ended::{End, Ending};
+use crate::lease::ledger::ended::Ending;
 use crate::lease::ledger::notes::Note;
 use crate::lease::ledger::{Entry, Ledger};
 use crate::lease::wait;
@@ -23,6 +23,8 @@ const KILL_PATIENCE: Duration = Duration::from_secs(30);
 const POWERLESS_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a waiter has to leave by itself, and so to tell its user why.
 const WAITER_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a `rungpuctl run` has to end by itself once its command has been killed.
+const RUN_PATIENCE: Duration = Duration::from_millis(1500);
 
 /// A job that is to be ended.
 pub struct Verdict<'a> {
@@ -34,68 +36,159 @@ pub struct Verdict<'a> {
 
 /// How verdicts are carried out.
 pub struct Manner<'a> {
-    pub config: &'a Config,
+    pub loaded: &'a Loaded,
     pub is_dry_run: bool,
     /// Shows the admin a line.
     pub tell: &'a dyn Fn(&str) -> Result<()>,
 }
 
+/// Jobs that have had their SIGTERM.
+pub struct Grace<'a> {
+    ledger: &'a Ledger,
+    verdicts: Vec<Verdict<'a>>,
+    began: Instant,
+    length: Duration,
+    /// Says for each verdict whether it still stands.
+    review: Review<'a>,
+}
+
+pub type Review<'a> = &'a dyn Fn(&[Verdict]) -> Vec<bool>;
+
 impl Manner<'_> {
-    /// Tells the admin and the system's log.
-    pub(super) fn announce(&self, sentence: &str) -> Result<()> {
+    pub fn config(&self) -> &Config {
+        self.loaded.lenient()
+    }
+
+    /// Tells the admin and the system's log. The work goes on even if nobody can be told.
+    pub(super) fn announce(&self, sentence: &str) {
         let line = OneLine(sentence);
-        (self.tell)(&format!("{line}\n"))?;
+        let is_shown = (self.tell)(&format!("{line}\n")).is_ok();
         // Under systemd our output goes to the journal already.
-        if !self.is_dry_run && std::env::var_os("JOURNAL_STREAM").is_none() {
+        let is_logged = is_shown && std::env::var_os("JOURNAL_STREAM").is_some();
+        if !self.is_dry_run && !is_logged {
             logging::to_system_log(logging::NOTICE, &format!("rungpu: {line}"));
+        }
+    }
+
+    fn announce_ending(&self, Verdict { job, reason, .. }: &Verdict) {
+        let verb = if self.is_dry_run { "Would end" } else { "Ending" };
+        self.announce(&format!("{verb} {} of {}: {reason}.", job.label(), job.owner().name));
+    }
+}
+
+/// Ends jobs on a person's word. Returns once their GPUs are free, and fails if one will not end.
+pub fn carry_out(
+    ledger: &Ledger,
+    verdicts: Vec<Verdict>,
+    manner: &Manner,
+    outbox: &mut Outbox,
+) -> Result<()> {
+    let all_stand = |verdicts: &[Verdict]| vec![true; verdicts.len()];
+    Grace::begin(ledger, verdicts, manner, outbox, &all_stand)?.wait(&mut || outbox.go_on())
+}
+
+impl<'a> Grace<'a> {
+    pub fn begin(
+        ledger: &'a Ledger,
+        verdicts: Vec<Verdict<'a>>,
+        manner: &Manner,
+        outbox: &mut Outbox,
+        review: Review<'a>,
+    ) -> Result<Self> {
+        let length = manner.config().allocator.grace;
+        let mut grace = Self { ledger, verdicts, began: Instant::now(), length, review };
+        if manner.is_dry_run || grace.verdicts.is_empty() {
+            for verdict in std::mem::take(&mut grace.verdicts) {
+                manner.announce_ending(&verdict);
+            }
+            return Ok(grace);
+        }
+        processes::pidfd(std::process::id()).context("ending a job takes Linux 5.3 or later")?;
+        // `extend` writes its extension and then looks for the mark. We do it the other way round,
+        // so at least one sees the other.
+        for verdict in grace.verdicts.iter().filter(|verdict| !verdict.job.is_waiting()) {
+            notices::mark_as_ours_to_end(&verdict.job);
+        }
+        grace.review();
+        for verdict in &grace.verdicts {
+            manner.announce_ending(verdict);
+        }
+
+        // Otherwise a waiter could start on the GPUs that we free, and then be killed.
+        let (waiters, holders): (Vec<_>, Vec<_>) =
+            grace.verdicts.iter().partition(|verdict| verdict.job.is_waiting());
+        dismiss(ledger, &waiters)?;
+        for Verdict { job, ending, reason } in &holders {
+            notices::give_notice(job, *ending, reason);
+        }
+        for Verdict { job, reason, .. } in &grace.verdicts {
+            outbox.post(Event::Ended, job, "", reason, Duration::ZERO);
+        }
+        for lease in holders.iter().flat_map(|verdict| verdict.job.leases()) {
+            signals::send(lease, Force::Terminate)?;
+        }
+        grace.began = Instant::now();
+        Ok(grace)
+    }
+
+    /// Sends SIGKILL once the grace is over, and fails if a job is still there a while later.
+    pub fn wait(mut self, meanwhile: &mut dyn FnMut()) -> Result<()> {
+        let mut first_kill: Option<Instant> = None;
+        let mut patience = POWERLESS_PATIENCE;
+        while !self.verdicts.is_empty() {
+            // Before the look, so that we never give up on what we saw before the time was over.
+            let since_kill = first_kill.map(|then| then.elapsed()).unwrap_or_default();
+            let mut left = self.leases_left()?;
+            self.verdicts.retain(|it| left.iter().any(|entry| is_lease_of(&it.job, entry)));
+            if left.is_empty() {
+                break;
+            }
+            ensure!(
+                since_kill <= patience,
+                "{} has not ended, and keeps its GPUs: its processes are stuck in the kernel, or \
+                 belong to another user than its record does",
+                Vec::from_iter(self.verdicts.iter().map(|it| it.job.label())).join(", ")
+            );
+            if first_kill.is_none() && self.began.elapsed() >= self.length {
+                self.review();
+                left = self.leases_left()?;
+                first_kill = Some(Instant::now());
+            }
+            if first_kill.is_some() {
+                let force = if since_kill < RUN_PATIENCE { Force::Kill } else { Force::KillRunToo };
+                for entry in &left {
+                    if signals::send(entry, force)? {
+                        patience = KILL_PATIENCE;
+                    }
+                }
+            }
+            meanwhile();
+            let pause = self.began.elapsed() / 8;
+            std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(200)));
         }
         Ok(())
     }
-}
 
-/// Returns once their GPUs are free, and fails if a job will not end.
-pub fn carry_out(ledger: &Ledger, verdicts: &[Verdict], manner: &Manner) -> Result<()> {
-    for Verdict { job, reason, .. } in verdicts {
-        let verb = if manner.is_dry_run { "Would end" } else { "Ending" };
-        manner.announce(&format!("{verb} {} of {}: {reason}.", job.label(), job.owner().name))?;
-    }
-    if manner.is_dry_run || verdicts.is_empty() {
-        return Ok(());
-    }
-    processes::pidfd(std::process::id()).context("ending a job takes Linux 5.3 or later")?;
-    // Otherwise a waiter could start on the GPUs that we free, and then be killed.
-    let (waiters, holders): (Vec<_>, Vec<_>) = verdicts.iter().partition(|it| it.job.is_waiting());
-    dismiss(ledger, &waiters)?;
-    for verdict in &holders {
-        give_notice(verdict);
-    }
-    for lease in holders.iter().flat_map(|verdict| verdict.job.leases()) {
-        signals::send(lease, Signal::TERM)?;
-    }
-    let left = wait_for_end(ledger, verdicts, manner.config.allocator.grace)?;
-
-    let (stuck, ended): (Vec<_>, Vec<_>) =
-        verdicts.iter().partition(|it| left.iter().any(|entry| is_lease_of(&it.job, entry)));
-    let notice = |it: &&Verdict| Notice::new(Event::Ended, &it.job, &it.reason, Duration::ZERO);
-    notices::notify(&manner.config.allocator.notify, &Vec::from_iter(ended.iter().map(notice)));
-    ensure!(
-        stuck.is_empty(),
-        "{} has not ended, and keeps its GPUs: its processes are stuck in the kernel, or belong to \
-         another user than its record does",
-        Vec::from_iter(stuck.iter().map(|verdict| verdict.job.label())).join(", ")
-    );
-    Ok(())
-}
-
-/// Leaves the reason where the owner, the history and a restart will find it.
-fn give_notice(Verdict { job, ending, reason }: &Verdict) {
-    for lease in job.leases() {
-        End { how: *ending, reason: Some(reason) }.note(lease.token());
-        if let Some(container_id) = lease.record().and_then(|record| record.id.as_deref()) {
-            Note::Stopped { container_id }.write_for(lease.uid, reason);
+    /// Lets those jobs go whose verdicts no longer stand.
+    fn review(&mut self) {
+        let stands = (self.review)(&self.verdicts);
+        for (verdict, stands) in std::mem::take(&mut self.verdicts).into_iter().zip(stands) {
+            if stands {
+                self.verdicts.push(verdict);
+            } else {
+                notices::withdraw_notice(&verdict.job);
+            }
         }
     }
-    notices::tell_containers(job.leases(), &format!("this job is being ended: {reason}"));
+
+    /// A `rungpuctl run` writes a new record for the processes that its command leaves behind.
+    fn leases_left(&self) -> Result<Vec<Entry>> {
+        let leases = self.verdicts.iter().flat_map(|verdict| verdict.job.leases());
+        let tokens = Vec::from_iter(leases.map(Entry::token));
+        let mut left = self.ledger.entries(|name| tokens.contains(&name.token))?;
+        left.retain(|entry| self.verdicts.iter().any(|verdict| is_lease_of(&verdict.job, entry)));
+        Ok(left)
+    }
 }
 
 /// Has waiters leave the queue. One that does not by itself, being stopped or of an earlier
@@ -118,40 +211,12 @@ fn dismiss(ledger: &Ledger, waiters: &[&Verdict]) -> Result<()> {
         left = ledger.entries(|name| tokens.contains(&name.token))?;
     }
     for entry in left.iter().filter(|entry| waiters.iter().any(|it| is_lease_of(&it.job, entry))) {
-        signals::send(entry, Signal::TERM)?;
+        signals::send(entry, Force::Terminate)?;
     }
     for token in tokens {
         Note::Reason(token).remove();
     }
     Ok(())
-}
-
-/// Sends SIGKILL once `grace` is over. Returns the leases that are still there a while later.
-fn wait_for_end(ledger: &Ledger, verdicts: &[Verdict], grace: Duration) -> Result<Vec<Entry>> {
-    let tokens = Vec::from_iter(verdicts.iter().flat_map(|it| it.job.leases()).map(Entry::token));
-    let began = Instant::now();
-    let mut first_kill: Option<Instant> = None;
-    let mut patience = POWERLESS_PATIENCE;
-    loop {
-        // Before the look, so that we never give up on what we saw before the time was over.
-        let is_time_over = first_kill.is_some_and(|then| then.elapsed() > patience);
-        // A `rungpuctl run` writes a new record for the processes that its command leaves behind.
-        let mut left = ledger.entries(|name| tokens.contains(&name.token))?;
-        left.retain(|entry| verdicts.iter().any(|verdict| is_lease_of(&verdict.job, entry)));
-        if left.is_empty() || is_time_over {
-            return Ok(left);
-        }
-        if began.elapsed() >= grace {
-            for entry in &left {
-                if signals::send(entry, Signal::KILL)? {
-                    patience = KILL_PATIENCE;
-                }
-            }
-            first_kill.get_or_insert_with(Instant::now);
-        }
-        let pause = began.elapsed() / 8;
-        std::thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(200)));
-    }
 }
 
 fn is_lease_of(job: &Job, entry: &Entry) -> bool {

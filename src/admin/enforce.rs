@@ -1,148 +1,163 @@
-//! Acting on the limits: warning the jobs that are near one, and ending or detaching those that are
-//! past it.
+//! Acting on the limits: ending or detaching the jobs that a look finds past one.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::fs::File;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
 use super::activity::Activity;
-use super::ending::{self, Manner, Verdict};
-use super::notices::{self, Event, Notice};
-use super::warnings::{self, Approach};
-use crate::config::{Config, Loaded};
-use crate::driver::{Host, Refresh};
+use super::ending::{Grace, Manner, Verdict};
+use super::looking::{self, Breach, Sight};
+use super::outbox::{Event, Outbox};
+use super::{notices, wording};
+use crate::config::Loaded;
 use crate::history;
-use crate::lease::job::{self, Job};
+use crate::lease::job::Job;
 use crate::lease::ledger::ended::Ending;
-use crate::lease::ledger::{Ledger, extensions, restrictions};
-use crate::lease::limits::{Limiter, Limits, Outcome, Source, TimeLimit};
-use crate::linux::user;
+use crate::lease::ledger::watch::Watch;
+use crate::lease::ledger::{Ledger, restrictions};
+use crate::lease::limits::{Limit, Limiter, Outcome, Source, TIMER_PERIOD};
+use crate::lease::rules::deadline::Action;
+use crate::linux::{file, user};
 use crate::start::attach::Running;
-use crate::text::Span;
 
-/// A limit that a job has reached.
-struct Breach {
-    outcome: Outcome,
-    ending: Ending,
-    reason: String,
-}
-
-pub fn enforce(loaded: &Loaded, manner: &Manner) -> Result<()> {
+pub fn enforce(manner: &Manner) -> Result<()> {
     if manner.is_dry_run {
-        loaded.strict()?;
-        return apply_limits(&Ledger::open_to_read()?, manner);
+        manner.loaded.strict()?;
+        let ledger = Ledger::open_to_read()?;
+        return apply_limits(&ledger, manner, &mut Outbox::new(manner.loaded, &ledger), None);
     }
     ensure!(user::is_admin(), "only root can enforce the limits; use sudo, or --dry-run");
     let ledger = Ledger::open()?;
+    let mut outbox = Outbox::new(manner.loaded, &ledger);
+    let applied = lock().and_then(|lock| {
+        if let Err(error) = manner.loaded.strict() {
+            note_broken_config();
+            return Err(error);
+        }
+        outbox.take_up_the_rest();
+        apply_limits(&ledger, manner, &mut outbox, Some(lock))
+    });
     // A broken config must not keep the history from being written.
-    let applied = loaded.strict().and_then(|_| apply_limits(&ledger, manner));
     history::collect_if_root(&ledger);
+    outbox.finish();
     applied
 }
 
-fn apply_limits(ledger: &Ledger, manner: &Manner) -> Result<()> {
-    let config = manner.config;
-    let restrictions = restrictions::read().unwrap_or_else(|error| {
-        log::warn!("no job is ended for a booking: {error:#}");
-        Default::default()
-    });
-    let limiter = Limiter::new(config, &restrictions);
-    let entries = ledger.everyone()?;
-    let jobs = job::jobs(entries.iter().filter(|entry| !entry.is_waiting()));
-    let limits = Vec::from_iter(jobs.iter().map(|job| limiter.limits_of(job)));
-    // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
-    let needs_sample = limits.iter().any(|limits| limits.idle.is_some());
-    let activity = if needs_sample { sample(&jobs, config) } else { Activity::default() };
-    if !manner.is_dry_run {
-        if needs_sample {
-            activity.save();
-        }
-        extensions::tidy(&limiter.extensions, &Vec::from_iter(jobs.iter().map(Job::id)));
-    }
+/// Keeps two runs from warning or ending one job. It is not held during a grace.
+fn lock() -> Result<File> {
+    let path = Path::new(user::RUN_DIR).join("enforce.lock");
+    file::lock(&path).with_context(|| format!("cannot lock {}", path.display()))
+}
 
-    let mut approaches = Vec::new();
-    let mut verdicts = Vec::new();
-    let mut detachments = Vec::new();
-    for (job, limits) in jobs.into_iter().zip(limits) {
-        let idle = activity.idle_for(&job).map(|measured| limits.idle_time(measured));
-        let mut breaches = breaches(&job, &limits, idle);
-        if let Some(index) = breaches.iter().position(|breach| breach.outcome == Outcome::End) {
-            let Breach { ending, reason, .. } = breaches.swap_remove(index);
-            verdicts.push(Verdict { job, ending, reason });
-        } else if breaches.is_empty() {
-            approaches.extend(Approach::all_of(&job, &limits, idle));
-        } else {
-            detachments.push((job, breaches));
-        }
+fn note_broken_config() {
+    let mut watch = Watch::read();
+    watch.was_config_broken = true;
+    if let Err(error) = watch.save() {
+        log::warn!("{error:#}");
+    }
+}
+
+fn apply_limits(
+    ledger: &Ledger,
+    manner: &Manner,
+    outbox: &mut Outbox,
+    lock: Option<File>,
+) -> Result<()> {
+    let sight = Sight::take(ledger, manner)?;
+    let breaches = sight.look(manner, outbox);
+    if !manner.is_dry_run {
+        outbox.go_on();
     }
 
     // A fault with one job must not keep the others from being dealt with.
-    let mut notices = warnings::warn(approaches, manner)?;
     let mut outcomes = Vec::new();
-    for (job, breaches) in &detachments {
-        outcomes.push(detach(job, breaches, manner, &mut notices));
+    let mut verdicts = Vec::new();
+    for Breach { job, limits } in breaches {
+        match limits.iter().find(|limit| limit.outcome == Outcome::End) {
+            Some(limit) => {
+                verdicts.push(Verdict {
+                    job,
+                    ending: ending_at(limit),
+                    reason: wording::reached(limit),
+                });
+            }
+            None if manner.is_dry_run => outcomes.push(detach(&job, &limits, manner, outbox)),
+            None => {
+                notices::mark_as_ours_to_end(&job);
+                let limits = passed_now(&[&job]).pop().unwrap_or_default();
+                outcomes.push(detach(&job, &limits, manner, outbox));
+                notices::unmark(&job);
+            }
+        }
     }
-    outcomes.push(ending::carry_out(ledger, &verdicts, manner));
-    notices::notify(&config.allocator.notify, &notices);
+    let grace = Grace::begin(ledger, verdicts, manner, outbox, &review);
+    drop(lock);
+    let mut last_look = Instant::now();
+    let mut meanwhile = || {
+        // The timer starts no other run while this one lasts, and a grace may be long.
+        if last_look.elapsed() >= TIMER_PERIOD {
+            last_look = Instant::now();
+            if let Err(error) = only_warn(ledger, manner, outbox) {
+                log::warn!("{error:#}");
+            }
+        }
+        outbox.go_on();
+    };
+    outcomes.push(grace.and_then(|grace| grace.wait(&mut meanwhile)));
     outcomes.into_iter().collect()
 }
 
-fn sample(jobs: &[Job], config: &Config) -> Activity {
-    match Host::load(config, Refresh::Always) {
-        Ok(host) => Activity::read().with_sample(jobs, &host),
-        Err(error) => {
-            log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}");
-            Activity::default()
-        }
+fn only_warn(ledger: &Ledger, manner: &Manner, outbox: &mut Outbox) -> Result<()> {
+    let _lock = lock()?;
+    let loaded = Loaded::read();
+    loaded.strict()?;
+    let manner = Manner { loaded: &loaded, ..*manner };
+    Sight::take(ledger, &manner)?.look(&manner, outbox);
+    Ok(())
+}
+
+fn ending_at(limit: &Limit) -> Ending {
+    match limit.source {
+        Source::Booking { .. } => Ending::Booked,
+        Source::MaxIdle => Ending::MaxIdle,
+        Source::Asked | Source::MaxTime | Source::Root => Ending::MaxTime,
     }
 }
 
-fn breaches(job: &Job, limits: &Limits, idle: Option<Duration>) -> Vec<Breach> {
-    let mut breaches = Vec::new();
-    for limit in limits.times.iter().filter(|limit| limit.left().is_zero()) {
-        let is_booked = matches!(limit.source, Source::Booking { .. });
-        let ending = if is_booked { Ending::Booked } else { Ending::MaxTime };
-        breaches.push(Breach { outcome: limit.outcome.clone(), ending, reason: reason_for(limit) });
-    }
-    if let Some((idle, max_idle)) = idle.zip(limits.idle)
-        && idle >= max_idle
-    {
-        let reason = format!(
-            "its GPUs have been idle for {}, and max-idle is {}",
-            Span(idle),
-            Span(max_idle)
-        );
-        breaches.push(Breach { outcome: Outcome::of_whole(job), ending: Ending::MaxIdle, reason });
-    }
-    breaches
+fn review(verdicts: &[Verdict]) -> Vec<bool> {
+    let jobs = Vec::from_iter(verdicts.iter().map(|verdict| &verdict.job));
+    let ends_it = |limits: Vec<Limit>| limits.iter().any(|limit| limit.outcome == Outcome::End);
+    passed_now(&jobs).into_iter().map(ends_it).collect()
 }
 
-fn reason_for(limit: &TimeLimit) -> String {
-    let verb = if limit.outcome == Outcome::End { "run" } else { "had its GPUs" };
-    let used = Span(limit.used);
-    match &limit.source {
-        Source::Booking { owner } => format!("its GPU is booked for {owner} from now on"),
-        Source::Root => format!("it has {verb} for {used}, and the time that root gave it is over"),
-        Source::Asked | Source::Quota => {
-            format!("it has {verb} for {used}, and its time limit is {}", Span(limit.allowed))
-        }
+/// The limits that each job is past, with everything read afresh.
+fn passed_now(jobs: &[&Job]) -> Vec<Vec<Limit>> {
+    let loaded = Loaded::read();
+    if loaded.error().is_some() {
+        return vec![Vec::new(); jobs.len()];
     }
+    let restrictions = restrictions::read().unwrap_or_default();
+    let limiter = Limiter::new(loaded.lenient(), &restrictions);
+    let activity = Activity::read();
+    let passed = |job: &&Job| {
+        let mut limits = looking::limits_of(job, &limiter, &activity);
+        limits.retain(|limit| limit.action == Action::End);
+        limits
+    };
+    jobs.iter().map(passed).collect()
 }
 
 /// Takes GPUs from a container that goes on running, as `detach --force` does.
-fn detach(
-    job: &Job,
-    breaches: &[Breach],
-    manner: &Manner,
-    notices: &mut Vec<Notice>,
-) -> Result<()> {
+fn detach(job: &Job, limits: &[Limit], manner: &Manner, outbox: &mut Outbox) -> Result<()> {
     let mut taken = BTreeSet::new();
-    for Breach { outcome, reason, .. } in breaches {
+    for limit in limits.iter().filter(|limit| limit.outcome != Outcome::End) {
         // Two limits may be about the same GPU.
         let mut losses = Vec::new();
         for lease in job.leases().filter(|lease| lease.is_attached()) {
-            let mut uuids = outcome.taken_from(lease);
+            let mut uuids = limit.outcome.taken_from(lease);
             uuids.retain(|uuid| taken.insert((lease.token(), uuid.clone())));
             if !uuids.is_empty() {
                 losses.push((lease, uuids));
@@ -153,15 +168,16 @@ fn detach(
         }
         let verb = if manner.is_dry_run { "Would detach" } else { "Detaching" };
         let name = job.label();
-        manner.announce(&format!("{verb} GPUs from {name} of {}: {reason}.", job.owner().name))?;
+        let reason = wording::reached(limit);
+        manner.announce(&format!("{verb} GPUs from {name} of {}: {reason}.", job.owner().name));
         if !manner.is_dry_run {
             let sentence = format!("attached GPUs are being taken back: {reason}");
             notices::tell_containers(losses.iter().map(|(lease, _)| *lease), &sentence);
             for (lease, uuids) in &losses {
-                Running::take_back(lease, uuids, reason, manner.config)
+                Running::take_back(lease, uuids, &reason, manner.config())
                     .with_context(|| format!("{name} keeps its GPUs"))?;
             }
-            notices.push(Notice::new(Event::Detached, job, reason, Duration::ZERO));
+            outbox.post(Event::Detached, job, &limit.subject(), &reason, Duration::ZERO);
         }
     }
     Ok(())

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use rustix::process::Signal;
 
 use super::ending::{self, Manner, Verdict};
+use super::outbox::Outbox;
 use crate::history;
 use crate::lease::job;
 use crate::lease::ledger::ended::Ending;
@@ -29,22 +30,35 @@ pub fn end_slurm_job(number: u32, why: Option<&str>, manner: &Manner) -> Result<
         Some(why) => format!("its Slurm job {number} is over ({why})"),
         None => format!("its Slurm job {number} is over"),
     };
-    // These go first, so that no `rungpuctl run` is left for another container to join.
-    let users = leases_of(&ledger, number, |uid| uid != 0)?;
-    if let Err(error) = end(&ledger, &users, &reason, manner) {
-        log::warn!("{error:#}");
-    }
-    loop {
-        let roots = leases_of(&ledger, number, |uid| uid == 0)?;
-        end(&ledger, &roots, &reason, manner)?;
-        if roots.is_empty() || manner.is_dry_run {
-            break;
-        }
-    }
+    let mut outbox = Outbox::new(manner.loaded, &ledger);
+    let ended = end_leases(&ledger, number, &reason, manner, &mut outbox);
+    outbox.finish();
+    ended?;
     if !manner.is_dry_run {
         history::collect_if_root(&ledger);
     }
     end_cgroups_beneath_steps(number, manner)
+}
+
+fn end_leases(
+    ledger: &Ledger,
+    number: u32,
+    reason: &str,
+    manner: &Manner,
+    outbox: &mut Outbox,
+) -> Result<()> {
+    // These go first, so that no `rungpuctl run` is left for another container to join.
+    let users = leases_of(ledger, number, |uid| uid != 0)?;
+    if let Err(error) = end(ledger, &users, reason, manner, outbox) {
+        log::warn!("{error:#}");
+    }
+    loop {
+        let roots = leases_of(ledger, number, |uid| uid == 0)?;
+        end(ledger, &roots, reason, manner, outbox)?;
+        if roots.is_empty() || manner.is_dry_run {
+            return Ok(());
+        }
+    }
 }
 
 /// On cgroup v1 a step's cgroup is its user's, so a rootless runc makes one beneath it for the
@@ -54,7 +68,7 @@ fn end_cgroups_beneath_steps(number: u32, manner: &Manner) -> Result<()> {
     for path in glob::glob(&pattern)?.flatten() {
         let Some(cgroup) = CgroupId::at(&path).filter(CgroupId::is_populated) else { continue };
         let verb = if manner.is_dry_run { "Would end" } else { "Ending" };
-        manner.announce(&format!("{verb} what Slurm has left in {}.", path.display()))?;
+        manner.announce(&format!("{verb} what Slurm has left in {}.", path.display()));
         if !manner.is_dry_run {
             kill_members(&cgroup, &path)?;
         }
@@ -92,7 +106,14 @@ fn leases_of(ledger: &Ledger, number: u32, is_writer: fn(u32) -> bool) -> Result
     Ok(entries)
 }
 
-fn end(ledger: &Ledger, leases: &[Entry], reason: &str, manner: &Manner) -> Result<()> {
+fn end(
+    ledger: &Ledger,
+    leases: &[Entry],
+    reason: &str,
+    manner: &Manner,
+    outbox: &mut Outbox,
+) -> Result<()> {
     let verdict = |job| Verdict { job, ending: Ending::Evicted, reason: reason.into() };
-    ending::carry_out(ledger, &Vec::from_iter(job::jobs(leases).into_iter().map(verdict)), manner)
+    let verdicts = job::jobs(leases).into_iter().map(verdict).collect();
+    ending::carry_out(ledger, verdicts, manner, outbox)
 }

@@ -1,13 +1,17 @@
 //! Ending the jobs that a person names.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, ensure};
 
 use super::choosing::{self, is_callers};
 use super::ending::{self, Manner, Verdict};
+use super::outbox::Outbox;
+use crate::config::Config;
 use crate::history;
 use crate::lease::job::{self, Job};
-use crate::lease::ledger::Ledger;
 use crate::lease::ledger::ended::Ending;
+use crate::lease::ledger::{Ledger, Record};
 use crate::linux::user;
 use crate::text::Quoted;
 
@@ -22,28 +26,69 @@ pub struct Eviction<'a> {
 
 pub fn evict(eviction: &Eviction, manner: &Manner) -> Result<()> {
     let ledger = Ledger::open()?;
-    let entries = ledger.everyone()?;
-    let chosen = eviction.choose(job::jobs(&entries))?;
-    let mut reason = format!("{} has evicted it", user::who_asks());
-    if let Some(why) = eviction.reason {
-        reason += &format!(" ({why})");
-    }
-    let verdict = |job| Verdict { job, ending: Ending::Evicted, reason: reason.clone() };
-    let mut verdicts = Vec::from_iter(chosen.into_iter().map(verdict));
-    verdicts.sort_by_key(|verdict| !verdict.job.is_waiting());
-    ending::carry_out(&ledger, &verdicts, manner)?;
+    let mut outbox = Outbox::new(manner.loaded, &ledger);
+    let evicted = eviction.carry_out(&ledger, manner, &mut outbox);
     history::collect_if_root(&ledger);
-    Ok(())
+    outbox.finish();
+    evicted
 }
 
 impl Eviction<'_> {
-    fn choose<'j>(&self, mut jobs: Vec<Job<'j>>) -> Result<Vec<Job<'j>>> {
+    fn carry_out(&self, ledger: &Ledger, manner: &Manner, outbox: &mut Outbox) -> Result<()> {
+        let began = Instant::now();
+        let entries = ledger.everyone()?;
+        let chosen = self.choose(job::jobs(&entries), manner.config())?;
+        let waiters = chosen.iter().filter(|job| job.is_waiting() && !job.is_notebook());
+        let waiters = Vec::from_iter(waiters.map(|job| (job.short_id(), job.owner().key())));
+        self.end(ledger, chosen, manner, outbox)?;
+        if manner.is_dry_run {
+            return Ok(());
+        }
+
+        // A waiter that is granted meanwhile has another record, and one look can miss both.
+        let was_meant = |job: &Job| {
+            let is_one_of_all = self.takes_all
+                && self.owner.is_none_or(|owner| job.owner().is_called(owner))
+                && self.name.is_none_or(|name| job.leases().any(|it| job::is_called(it, name)))
+                && has_been_there_for(job, began.elapsed());
+            is_callers(job)
+                && (is_one_of_all || waiters.contains(&(job.short_id(), job.owner().key())))
+        };
+        let mut empty_looks = 0;
+        while empty_looks < 2 {
+            let entries = ledger.everyone()?;
+            let mut left = job::jobs(&entries);
+            left.retain(was_meant);
+            empty_looks = if left.is_empty() { empty_looks + 1 } else { 0 };
+            self.end(ledger, left, manner, outbox)?;
+        }
+        Ok(())
+    }
+
+    fn end(
+        &self,
+        ledger: &Ledger,
+        jobs: Vec<Job>,
+        manner: &Manner,
+        outbox: &mut Outbox,
+    ) -> Result<()> {
+        let mut reason = format!("{} has evicted it", user::who_asks());
+        if let Some(why) = self.reason {
+            reason += &format!(" ({why})");
+        }
+        let verdict = |job| Verdict { job, ending: Ending::Evicted, reason: reason.clone() };
+        let mut verdicts = Vec::from_iter(jobs.into_iter().map(verdict));
+        verdicts.sort_by_key(|verdict| !verdict.job.is_waiting());
+        ending::carry_out(ledger, verdicts, manner, outbox)
+    }
+
+    fn choose<'j>(&self, mut jobs: Vec<Job<'j>>, config: &Config) -> Result<Vec<Job<'j>>> {
         if let Some(owner) = self.owner {
             jobs.retain(|job| job.owner().is_called(owner));
             ensure!(!jobs.is_empty(), "{} has no job (see `rungpuctl status`)", Quoted(owner));
         }
         if let Some(name) = self.name {
-            jobs = choosing::named(&jobs, name)?;
+            jobs = choosing::named(&jobs, name, config)?;
             if !self.takes_all {
                 // A container and the `attach` that waits for it have one name. The wait goes first.
                 let all = jobs.clone();
@@ -65,4 +110,12 @@ impl Eviction<'_> {
         }
         Ok(jobs)
     }
+}
+
+/// Whether it has waited and run for that long. A script that goes on starting jobs would otherwise
+/// keep us going for ever.
+fn has_been_there_for(job: &Job, time: Duration) -> bool {
+    // The wait is stored in whole seconds.
+    let waited = |record: &Record| Duration::from_secs(record.terms().waited.saturating_add(1));
+    job.records().any(|record| record.age().saturating_add(waited(record)) >= time)
 }

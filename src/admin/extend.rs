@@ -4,43 +4,93 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::choosing;
+use super::{choosing, notices};
 use crate::config::Config;
 use crate::lease::job::{self, Job};
 use crate::lease::ledger::{Ledger, extensions, restrictions};
-use crate::lease::limits::{Limiter, TimeLimit};
+use crate::lease::limits::Limiter;
 use crate::lease::rules::Restrictions;
+use crate::linux::clock::since_boot;
 use crate::linux::user;
 use crate::text::{Quoted, Span};
 
-pub struct Extended {
-    pub name: String,
-    /// How long it has now. A user's `extend` never shortens that.
-    pub time_left: Option<Duration>,
+pub struct Wish<'a> {
+    pub name: &'a str,
+    /// From now. `Duration::MAX` is forever.
+    pub time: Duration,
+    /// Whether the job is to have exactly that time, even if it has more now.
+    pub may_shorten: bool,
 }
 
-/// Gives the job `time` from now.
-pub fn extend(name: &str, time: Duration, config: &Config) -> Result<Extended> {
-    let entries = Ledger::open()?.everyone()?;
-    let mut found = choosing::named(&job::jobs(&entries), name)?;
+pub struct Extended {
+    pub name: String,
+    pub time_left: Option<Duration>,
+    /// Whether that is another time than it had.
+    pub has_changed: bool,
+    /// When idleness ends it, if its GPUs do no work from now on.
+    pub idle_left: Option<Duration>,
+}
+
+pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
+    let ledger = Ledger::open()?;
+    let entries = ledger.everyone()?;
+    let mut found = choosing::named(&job::jobs(&entries), wish.name, config)?;
     found.retain(|job| !job.is_waiting());
-    ensure!(!found.is_empty(), "{} is still waiting, so its time has not begun", Quoted(name));
-    let job = choosing::only_one(found, name, "")?;
+    ensure!(!found.is_empty(), "{} is still waiting, so its time has not begun", Quoted(wish.name));
+    let job = choosing::only_one(found, wish.name, "")?;
     let restrictions = restrictions::read()?;
-    ensure_not_booked(&job, time, &restrictions)?;
+    ensure_not_booked(&job, wish.time, &restrictions)?;
+    let limiter = Limiter::new(config, &restrictions);
     if !user::is_admin() {
-        ensure_user_may(&job, time, &Limiter::new(config, &restrictions), config)?;
+        ensure_user_may(&job, wish, &limiter)?;
+        ledger.require_access()?;
     }
-    extensions::grant(job.id(), time)?;
-    let limits = Limiter::new(config, &restrictions).limits_of(&job);
-    Ok(Extended { name: job.label().into(), time_left: limits.times.first().map(TimeLimit::left) })
+    ensure_not_being_ended(&job)?;
+    // It is left from a command that was killed during the grace.
+    notices::withdraw_notice(&job);
+    ensure!(
+        !notices::has_notice(&job),
+        "{} has been told to end, and only root can take that back; ask your admin",
+        Quoted(job.label())
+    );
+
+    let before = limiter.limits_of(&job).times.first().map(|limit| limit.left);
+    let mut until = since_boot().saturating_add(wish.time);
+    let mut may_shorten = wish.may_shorten;
+    let earlier = if user::is_admin() {
+        limiter.roots_extension(&job)
+    } else {
+        limiter.users_extension(&job)
+    };
+    if let Some(earlier) = earlier.filter(|_| !wish.may_shorten) {
+        until = until.max(earlier.until());
+        may_shorten = earlier.may_shorten();
+    }
+    extensions::grant(job.id(), until, may_shorten)?;
+    // Whoever begins to end the job from now on sees the extension.
+    ensure_not_being_ended(&job)?;
+
+    let limiter = Limiter::new(config, &restrictions);
+    let time_left = limiter.limits_of(&job).times.first().map(|limit| limit.left);
+    Ok(Extended {
+        name: job.label().into(),
+        time_left,
+        has_changed: wish.may_shorten || before.is_some_and(|before| before < wish.time),
+        idle_left: limiter.idle_limit(&job, since_boot()).map(|limit| limit.left),
+    })
+}
+
+fn ensure_not_being_ended(job: &Job) -> Result<()> {
+    let name = Quoted(job.label());
+    ensure!(!notices::is_being_ended(job), "{name} is being ended, so it is too late to extend it");
+    Ok(())
 }
 
 fn ensure_not_booked(job: &Job, time: Duration, restrictions: &Restrictions) -> Result<()> {
     let devices = job.devices();
     for booking in &restrictions.bookings {
         let is_on_its_gpus = booking.overlaps.iter().any(|uuid| devices.contains(uuid));
-        if !is_on_its_gpus || job.owner().is_called(&booking.owner) || time <= booking.starts_in {
+        if !is_on_its_gpus || booking.is_for(job.owner()) || time <= booking.starts_in {
             continue;
         }
         let name = Quoted(job.label());
@@ -57,26 +107,30 @@ fn ensure_not_booked(job: &Job, time: Duration, restrictions: &Restrictions) -> 
     Ok(())
 }
 
-fn ensure_user_may(job: &Job, time: Duration, limiter: &Limiter, config: &Config) -> Result<()> {
+fn ensure_user_may(job: &Job, wish: &Wish, limiter: &Limiter) -> Result<()> {
     let name = Quoted(job.label());
     ensure!(
-        choosing::is_callers(job),
+        choosing::caller_may_extend(job),
         "you did not start {name} as yourself, so only root can extend it; ask your admin"
     );
+    ensure!(!wish.may_shorten, "only root can shorten a job; `rungpuctl evict` ends one of yours");
     ensure!(
-        limiter.roots_extension(job).is_none(),
+        wish.time != Duration::MAX,
+        "only root can give a job forever; give it a time, such as 8h"
+    );
+    ensure!(
+        limiter.roots_extension(job).is_none_or(|extension| !extension.may_shorten()),
         "root has set the time of {name}, so only root can change it; ask your admin"
     );
-    let age = job.records().map(|record| record.age()).max().unwrap_or_default();
-    if let Some(max_time) = job.owner().limits(config).time {
-        let most = max_time.saturating_sub(age);
+    let limits = limiter.limits_of(job);
+    if let Some(quota) = limits.times.iter().find(|limit| limit.deadline.is_quotas) {
         ensure!(
-            time <= most,
+            wish.time <= quota.left,
             "the quota of {} is max-time = {}, so you can give {name} at most {} more; ask your \
              admin for longer",
             job.owner().name,
-            Span(max_time),
-            Span(most)
+            Span(job.owner().limits(limiter.config).time.unwrap_or(quota.allowed)),
+            Span(quota.left)
         );
     }
     Ok(())

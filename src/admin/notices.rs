@@ -1,51 +1,11 @@
-//! Telling a job's owner that it will be ended, or has been, in the places where they look.
+//! Telling a job of its fate, in the places where its owner looks.
 
-use std::io::Write;
-use std::process::{Child, Stdio};
-use std::time::{Duration, Instant};
-
-use anyhow::{Context, Result, ensure};
-use serde::Serialize;
-
-use super::stderr;
 use crate::lease::job::Job;
 use crate::lease::ledger::Entry;
-use crate::linux::{file, user};
-use crate::text::OneLine;
-
-/// How long the `notify` command may take for all the notices of one run together.
-const NOTIFY_PATIENCE: Duration = Duration::from_secs(20);
-const NOTIFIED_AT_ONCE: usize = 8;
-
-/// What `notify` reads. These keys are a promise to scripts.
-#[derive(Serialize)]
-pub struct Notice {
-    event: Event,
-    owner: String,
-    name: String,
-    reason: String,
-    time_left_seconds: u64,
-}
-
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Event {
-    Warning,
-    Ended,
-    Detached,
-}
-
-impl Notice {
-    pub fn new(event: Event, job: &Job, reason: &str, time_left: Duration) -> Self {
-        Self {
-            event,
-            owner: job.owner().name.clone(),
-            name: job.label().into(),
-            reason: reason.into(),
-            time_left_seconds: time_left.as_secs(),
-        }
-    }
-}
+use crate::lease::ledger::ended::{End, Ending};
+use crate::lease::ledger::notes::Note;
+use crate::linux::{processes, stderr};
+use crate::text::{self, OneLine};
 
 /// Writes a line to the stderr of the containers that have these leases, so that `docker logs` has
 /// it. Any process can stand in a member's record, so only root's count.
@@ -64,44 +24,65 @@ pub fn tell_containers<'a>(leases: impl Iterator<Item = &'a Entry>, sentence: &s
     }
 }
 
-/// Runs the config's `notify` command once for each notice. Only root does, and a failure of it
-/// keeps nothing from happening.
-pub fn notify(command_line: &[String], notices: &[Notice]) {
-    let Some((program, arguments)) = command_line.split_first() else { return };
-    if !user::is_admin() {
-        return;
+pub fn warn(job: &Job, sentence: &str) {
+    for run in job.leases().filter(|lease| lease.is_run()) {
+        Note::Warning(run.token()).write(sentence);
     }
-    let began = Instant::now();
-    for batch in notices.chunks(NOTIFIED_AT_ONCE) {
-        let started = Vec::from_iter(batch.iter().map(|notice| start(program, arguments, notice)));
-        for (child, notice) in started.into_iter().zip(batch) {
-            if let Err(error) = child.and_then(|child| finish(child, began)) {
-                log::warn!("{program} (notify) has not told {}: {error:#}", notice.owner);
-            }
-        }
+    tell_containers(job.leases(), sentence);
+}
+
+/// Says that this process is ending the job. From now on `extend` is refused.
+pub fn mark_as_ours_to_end(job: &Job) {
+    let pid = std::process::id();
+    let start = processes::stat(pid).map_or(0, |stat| stat.starttime);
+    for lease in job.leases() {
+        Note::Ender(lease.token()).write(&format!("{pid} {start}"));
     }
 }
 
-fn start(program: &str, arguments: &[String], notice: &Notice) -> Result<Child> {
-    // A file cannot fill up, as a pipe would that the command does not read.
-    let mut input = tempfile::tempfile()?;
-    writeln!(input, "{}", serde_json::to_string(notice)?)?;
-    std::io::Seek::rewind(&mut input)?;
-    let mut command = file::program(program);
-    command.args(arguments).stdin(input).stdout(Stdio::null()).spawn().context("cannot run it")
+pub fn unmark(job: &Job) {
+    for lease in job.leases() {
+        Note::Ender(lease.token()).remove();
+    }
 }
 
-fn finish(mut child: Child, began: Instant) -> Result<()> {
-    loop {
-        if let Some(status) = child.try_wait()? {
-            ensure!(status.success(), "it ended with {status}");
-            return Ok(());
+/// Whether a process that still runs is ending the job.
+pub fn is_being_ended(job: &Job) -> bool {
+    let ender = |lease: &Entry| {
+        let note = Note::Ender(lease.token()).read_from_root()?;
+        let (pid, start) = note.split_once(' ')?;
+        Some((text::number(pid)?, text::number(start)?))
+    };
+    job.leases().filter_map(ender).any(processes::may_live)
+}
+
+/// Leaves the reason where the owner, the history and a restart will find it.
+pub fn give_notice(job: &Job, ending: Ending, reason: &str) {
+    for lease in job.leases() {
+        End { how: ending, reason: Some(reason) }.note_for(lease.token(), lease.uid);
+        if let Some(container_id) = container_id(lease) {
+            Note::Stopped { container_id }.write_for(lease.uid, reason);
         }
-        let has_time = began.elapsed() < NOTIFY_PATIENCE;
-        if !has_time {
-            child.kill()?;
-        }
-        ensure!(has_time, "it took longer than {}s", NOTIFY_PATIENCE.as_secs());
-        std::thread::sleep(Duration::from_millis(10));
     }
+    tell_containers(job.leases(), &format!("this job is being ended: {reason}"));
+}
+
+pub fn has_notice(job: &Job) -> bool {
+    job.leases().any(|lease| Note::Ending(lease.token()).read(lease.uid).is_some())
+}
+
+/// For a job that goes on after all.
+pub fn withdraw_notice(job: &Job) {
+    for lease in job.leases() {
+        let token = lease.token();
+        let stopped = container_id(lease).map(|container_id| Note::Stopped { container_id });
+        for note in stopped.into_iter().chain([Note::Reason(token), Note::Ending(token)]) {
+            note.remove();
+        }
+    }
+    unmark(job);
+}
+
+fn container_id(lease: &Entry) -> Option<&str> {
+    lease.record()?.id.as_deref()
 }

@@ -11,18 +11,38 @@ use crate::lease::ledger::{Entry, Record};
 use crate::linux::processes;
 use crate::linux::sys::child;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Force {
+    Terminate,
+    Kill,
+    /// Also a `rungpuctl run` that has not ended with its command.
+    KillRunToo,
+}
+
 /// Says whether any process got the signal.
-pub fn send(entry: &Entry, signal: Signal) -> Result<bool> {
+pub fn send(entry: &Entry, force: Force) -> Result<bool> {
     let Some(record) = entry.record() else { return Ok(false) };
+    let signal = if force == Force::Terminate { Signal::TERM } else { Signal::KILL };
     let mut targets = record.life.living();
     // A container's first process is told to stop, as its engine would do it.
     let is_for_first_only = signal != Signal::KILL && !record.is_run && !targets.is_empty();
     if !is_for_first_only {
-        targets = every_process(record, entry.uid);
+        targets = every_process(record, entry.uid, force);
+    }
+    let send = || {
+        let has_sent = send_to(&targets, signal);
+        // A stopped process would not act on SIGTERM, nor a stopped `run` see its command end.
+        send_to(&[targets.clone(), record.life.living()].concat(), Signal::CONT);
+        has_sent
+    };
+    if entry.uid == 0
+        && let Some(cgroup) = record.life.cgroup()
+    {
+        cgroup.thaw();
     }
     let us = rustix::process::geteuid();
     if us.as_raw() == entry.uid {
-        return Ok(send_to(&targets, signal));
+        return Ok(send());
     }
     if !us.is_root() {
         return Ok(false);
@@ -30,12 +50,12 @@ pub fn send(entry: &Entry, signal: Signal) -> Result<bool> {
     child::run(|| {
         let uid = Uid::from_raw(entry.uid);
         setresuid(uid, uid, uid)?;
-        Ok(send_to(&targets, signal))
+        Ok(send())
     })
 }
 
 /// Each with its start time. `uid` is the user whose file the record is.
-fn every_process(record: &Record, uid: u32) -> Vec<(u32, u64)> {
+fn every_process(record: &Record, uid: u32, force: Force) -> Vec<(u32, u64)> {
     let mut roots = Vec::from_iter(record.life.living().into_iter().map(|(pid, _)| pid));
     if uid == 0
         && let Some(cgroup) = record.life.cgroup()
@@ -46,7 +66,9 @@ fn every_process(record: &Record, uid: u32) -> Vec<(u32, u64)> {
     let stat_of = |pid: u32| all.iter().find(|(other, _)| *other == pid).map(|(_, stat)| stat);
     let mut family = processes::family(roots, &all);
     // `rungpuctl run` must outlive its command, to adopt what that leaves behind.
-    if let Some(main) = record.life.pid().and_then(stat_of) {
+    if force != Force::KillRunToo
+        && let Some(main) = record.life.pid().and_then(stat_of)
+    {
         family.retain(|pid| *pid != main.ppid.unsigned_abs());
     }
     family.into_iter().filter_map(|pid| Some((pid, stat_of(pid)?.starttime))).collect()
@@ -56,10 +78,6 @@ fn send_to(targets: &[(u32, u64)], signal: Signal) -> bool {
     let mut has_sent = false;
     for &target in targets {
         has_sent |= processes::signal(target, signal);
-    }
-    // A stopped process would not act on SIGTERM.
-    for &target in targets {
-        processes::signal(target, Signal::CONT);
     }
     has_sent
 }

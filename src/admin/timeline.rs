@@ -1,11 +1,15 @@
 //! For each GPU, who has had it, who has it and until when, and who has booked it.
 
-use anyhow::Result;
-use serde::Serialize;
+use std::rc::Rc;
 
-use super::status::{Row, Status};
+use anyhow::Result;
+use serde::{Serialize, Serializer};
+
+use super::status::{Listed, Status};
+use crate::gpu::MissingGpu;
 use crate::history::{History, Query};
 use crate::lease::ledger::ended::Ending;
+use crate::lease::rules::{Booking, Restriction};
 use crate::linux::clock;
 use crate::request::Hold;
 
@@ -24,8 +28,9 @@ pub struct Track {
     /// Its index, as commands take it.
     pub gpu: String,
     pub uuid: String,
-    /// By their start.
-    pub spans: Vec<Span>,
+    /// By their start. A job with many GPUs is in memory once.
+    #[serde(serialize_with = "shared_spans")]
+    pub spans: Vec<Rc<Span>>,
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -53,26 +58,36 @@ pub enum Kind {
 
 impl Timeline {
     pub fn new(status: &Status, since: u64, until: u64) -> Result<Self> {
-        let mut gpus = Vec::from_iter(status.rows().iter().map(|row| Track::new(row, status)));
-        for lost in status.facts.host.lost() {
-            let uuid = lost.uuid.clone().unwrap_or_default();
-            gpus.push(Track { gpu: lost.name(), uuid, spans: Vec::new() });
+        let mut placed = Vec::new();
+        for row in status.rows() {
+            let gpu = row.device.gpu;
+            let spans = spans_to_come(&row.holders, row.restriction, &row.bookings);
+            let track =
+                Track { gpu: row.device.to_string(), uuid: row.device.uuid().into(), spans };
+            placed.push(((gpu.is_secondary, gpu.index), track));
         }
+        for missing in &status.facts.host.missing {
+            placed
+                .push(((missing.is_secondary, missing.index), Track::of_missing(missing, status)));
+        }
+        placed.sort_by_key(|(place, _)| *place);
+        let mut gpus = Vec::from_iter(placed.into_iter().map(|(_, track)| track));
         let query = Query { since: Some(since), until: Some(until), owner: None };
         History::open()?.each(&query, |line| {
             let only_watched = line.weight == 0;
             if line.ended == Ending::Running || only_watched {
                 return Ok(());
             }
+            let span = Rc::new(Span {
+                kind: Kind::Ended,
+                owner: Some(line.owner.clone()),
+                name: Some(line.holder.clone()),
+                start: line.start,
+                end: Some(line.end),
+                reason: line.reason.clone(),
+            });
             for track in gpus.iter_mut().filter(|track| line.gpus.contains(&track.uuid)) {
-                track.spans.push(Span {
-                    kind: Kind::Ended,
-                    owner: Some(line.owner.clone()),
-                    name: Some(line.holder.clone()),
-                    start: line.start,
-                    end: Some(line.end),
-                    reason: line.reason.clone(),
-                });
+                track.spans.push(Rc::clone(&span));
             }
             Ok(())
         })?;
@@ -87,40 +102,58 @@ impl Timeline {
 }
 
 impl Track {
-    /// With what is there now, and what is to come.
-    fn new(row: &Row, status: &Status) -> Self {
-        let mut spans = Vec::new();
-        for holder in row.holders.iter().filter(|holder| holder.entry.hold() != Hold::Monitor) {
-            let Some(record) = holder.entry.record() else { continue };
-            spans.push(Span {
-                kind: Kind::Running,
-                owner: Some(holder.entry.owner.name.clone()),
-                name: Some(record.label.clone()),
-                start: record.start_date(),
-                end: holder.time_left().map(clock::date_in),
-                reason: None,
-            });
-        }
-        if let Some(restriction) = row.restriction {
-            spans.push(Span {
-                kind: if restriction.is_drain() { Kind::Drained } else { Kind::Reserved },
-                owner: restriction.owner.clone(),
-                name: None,
-                start: restriction.since,
-                end: restriction.time_left.map(clock::date_in),
-                reason: restriction.reason.clone(),
-            });
-        }
-        for booking in status.facts.restrictions.future_bookings(&row.device) {
-            spans.push(Span {
-                kind: Kind::Reserved,
-                owner: Some(booking.owner.clone()),
-                name: None,
-                start: booking.from,
-                end: Some(booking.until),
-                reason: booking.reason.clone(),
-            });
-        }
-        Self { gpu: row.device.to_string(), uuid: row.device.uuid().into(), spans }
+    fn of_missing(gpu: &MissingGpu, status: &Status) -> Self {
+        let uuid = gpu.uuid.clone().unwrap_or_default();
+        let restrictions = &status.facts.restrictions;
+        let mut bookings = Vec::from_iter(&restrictions.bookings);
+        bookings.retain(|booking| booking.gpu == uuid && !booking.has_begun());
+        let spans =
+            spans_to_come(&status.holders_of(gpu), restrictions.current.get(&uuid), &bookings);
+        Self { gpu: gpu.name(), uuid, spans }
     }
+}
+
+/// What is on a GPU now, and what is booked.
+fn spans_to_come(
+    holders: &[&Listed],
+    restriction: Option<&Restriction>,
+    bookings: &[&Booking],
+) -> Vec<Rc<Span>> {
+    let mut spans = Vec::new();
+    for holder in holders.iter().filter(|holder| holder.entry.hold() != Hold::Monitor) {
+        let Some(record) = holder.entry.record() else { continue };
+        spans.push(Span {
+            kind: Kind::Running,
+            owner: Some(holder.entry.owner.name.clone()),
+            name: Some(record.label.clone()),
+            start: record.start_date(),
+            end: holder.time_left().map(clock::date_in),
+            reason: None,
+        });
+    }
+    if let Some(restriction) = restriction {
+        spans.push(Span {
+            kind: if restriction.is_drain() { Kind::Drained } else { Kind::Reserved },
+            owner: restriction.owner.clone(),
+            name: None,
+            start: restriction.since,
+            end: restriction.time_left.map(clock::date_in),
+            reason: restriction.reason.clone(),
+        });
+    }
+    for booking in bookings {
+        spans.push(Span {
+            kind: Kind::Reserved,
+            owner: Some(booking.owner.clone()),
+            name: None,
+            start: booking.from,
+            end: Some(booking.until),
+            reason: booking.reason.clone(),
+        });
+    }
+    spans.into_iter().map(Rc::new).collect()
+}
+
+fn shared_spans<S: Serializer>(spans: &[Rc<Span>], to: S) -> Result<S::Ok, S::Error> {
+    to.collect_seq(spans.iter().map(Rc::as_ref))
 }

@@ -4,6 +4,7 @@ use std::io::{self, BufWriter, ErrorKind, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::linux::file;
@@ -25,8 +26,25 @@ pub fn print(text: &str) -> Result<()> {
     print_with(|out| Ok(out.write_all(text.as_bytes())?))
 }
 
-pub fn print_json(value: &Value) -> Result<()> {
-    print(&text::safe_json(&format!("{value:#}\n")))
+pub fn print_json(value: &impl Serialize) -> Result<()> {
+    print_with(|out| {
+        serde_json::to_writer_pretty(SafeJson(out), value).map_err(io::Error::from)?;
+        Ok(writeln!(out)?)
+    })
+}
+
+/// Passes JSON through [`text::safe_json`]. `serde_json` writes whole characters at a time.
+struct SafeJson<'a>(&'a mut dyn Write);
+
+impl Write for SafeJson<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_all(text::safe_json(&String::from_utf8_lossy(bytes)).as_bytes())?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// For a command with an `--output` flag.

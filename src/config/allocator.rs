@@ -8,8 +8,12 @@ use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use super::Scheduler;
+use super::spelling::Written;
 use crate::request::{DeviceList, Hold};
 use crate::text::{self, Quoted};
+use crate::typed::span;
+
+const WARN_BEFORE: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -18,11 +22,11 @@ pub struct Allocator {
     pub scheduler: Option<Scheduler>,
     /// The GPUs that a count may take.
     #[serde(deserialize_with = "pool")]
-    pub pool: DeviceList,
+    pub(super) pool: Pool,
     pub default_hold: Hold,
     pub allow_holds: Vec<Hold>,
     /// The longest wait while an engine is waiting for us.
-    #[serde(deserialize_with = "super::duration")]
+    #[serde(deserialize_with = "super::timeout")]
     pub max_wait: Duration,
     /// Whether a count asks NVML which GPUs are computing.
     pub avoid_busy: bool,
@@ -37,16 +41,23 @@ pub struct Allocator {
     pub find_owner: bool,
     pub order: Order,
     /// How long a job has between SIGTERM and SIGKILL.
-    #[serde(deserialize_with = "super::duration")]
+    #[serde(deserialize_with = "super::timeout")]
     pub grace: Duration,
     /// How long before a limit a job is warned.
-    #[serde(deserialize_with = "some_duration")]
-    pub warn_before: Option<Duration>,
+    #[serde(deserialize_with = "warn_before")]
+    pub(super) warn_before: Written,
     /// The command line that is told of each warning and ending.
     pub notify: Vec<String>,
     /// The admin's pool, where `pool` is a user's own.
     #[serde(skip)]
     pub system_pool: Option<DeviceList>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Pool {
+    pub gpus: DeviceList,
+    /// The number in `pool = 6`, which may have been meant as a count.
+    pub lone_number: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -74,7 +85,7 @@ impl Default for Allocator {
     fn default() -> Self {
         Self {
             scheduler: None,
-            pool: DeviceList::All,
+            pool: Pool { gpus: DeviceList::All, lone_number: None },
             default_hold: Hold::Shared,
             allow_holds: Hold::ALL.into(),
             max_wait: Duration::from_secs(100),
@@ -86,7 +97,7 @@ impl Default for Allocator {
             find_owner: false,
             order: Order::Arrival,
             grace: Duration::from_secs(30),
-            warn_before: None,
+            warn_before: Written::Span(WARN_BEFORE),
             notify: Vec::new(),
             system_pool: None,
         }
@@ -97,47 +108,81 @@ impl Allocator {
     /// Puts the admin's settings beneath a user's own, which can only make them stricter. `is_set`
     /// says whether the admin's file has a key.
     pub(super) fn restrict(&mut self, system: Self, is_set: impl Fn(&str) -> bool) {
-        self.allow_holds.retain(|hold| system.allow_holds.contains(hold));
-        if is_set("default-hold") {
-            self.default_hold = system.default_hold;
+        // Every key is named, so that a new one cannot be forgotten here.
+        let Self {
+            scheduler,
+            pool,
+            default_hold,
+            allow_holds,
+            max_wait,
+            avoid_busy,
+            engine_counts,
+            default_count,
+            image_count,
+            require_owner,
+            find_owner,
+            order,
+            grace,
+            warn_before,
+            notify,
+            system_pool: _,
+        } = system;
+        self.scheduler = scheduler;
+        self.system_pool = Some(pool.gpus);
+        // No quota counts a monitor.
+        if is_set("default-hold") || self.default_hold == Hold::Monitor {
+            self.default_hold = default_hold;
         }
+        self.allow_holds.retain(|hold| allow_holds.contains(hold));
         if is_set("max-wait") {
             let own = Some(self.max_wait).filter(|own| *own != Self::default().max_wait);
-            self.max_wait = own.unwrap_or(Duration::MAX).min(system.max_wait);
+            self.max_wait = own.unwrap_or(Duration::MAX).min(max_wait);
         }
-        self.avoid_busy |= system.avoid_busy;
-        self.engine_counts |= system.engine_counts;
-        self.require_owner |= system.require_owner;
-        self.default_count = self.default_count.into_iter().chain(system.default_count).min();
-        self.image_count = self.image_count.into_iter().chain(system.image_count).min();
-        self.scheduler = system.scheduler.or(self.scheduler);
-        self.order = system.order;
-        self.grace = system.grace;
-        self.warn_before = system.warn_before;
-        self.system_pool = Some(system.pool);
+        self.avoid_busy |= avoid_busy;
+        self.engine_counts |= engine_counts;
+        self.require_owner |= require_owner;
+        self.default_count = self.default_count.into_iter().chain(default_count).min();
+        let for_images = image_count.or(default_count.map(NonZeroUsize::get));
+        if self.image_count.is_some() || image_count.is_some() {
+            self.image_count = self.image_count.into_iter().chain(for_images).min();
+        }
+        self.find_owner = find_owner;
+        self.order = order;
+        self.grace = grace;
+        self.warn_before = warn_before;
+        self.notify = notify;
     }
 
     pub fn pools(&self) -> impl Iterator<Item = &DeviceList> {
-        [&self.pool].into_iter().chain(&self.system_pool)
+        [&self.pool.gpus].into_iter().chain(&self.system_pool)
+    }
+
+    pub fn warn_before(&self) -> Duration {
+        self.warn_before.span().unwrap_or(WARN_BEFORE)
     }
 }
 
-fn some_duration<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Duration>, D::Error> {
-    super::duration(from).map(Some)
+fn warn_before<'de, D: Deserializer<'de>>(from: D) -> Result<Written, D::Error> {
+    Written::read(from, span::parse)
 }
 
 /// A list of indexes and names, or one string as `NVIDIA_VISIBLE_DEVICES` takes it.
-fn pool<'de, D: Deserializer<'de>>(from: D) -> Result<DeviceList, D::Error> {
+fn pool<'de, D: Deserializer<'de>>(from: D) -> Result<Pool, D::Error> {
     let written = |value: &toml::Value| match value {
         toml::Value::String(text) => Ok(text.clone()),
         toml::Value::Integer(index) => Ok(index.to_string()),
         _ => Err(D::Error::custom("pool lists GPUs by index, UUID or bus id")),
     };
-    let list = match toml::Value::deserialize(from)? {
+    let (list, lone_number) = match toml::Value::deserialize(from)? {
         toml::Value::Array(items) => {
-            items.iter().map(written).collect::<Result<Vec<_>, _>>()?.join(",")
+            (items.iter().map(written).collect::<Result<Vec<_>, _>>()?.join(","), None)
         }
-        single => written(&single)?,
+        single => {
+            let text = written(&single)?;
+            let lone_number = text::number(text.trim());
+            (text, lone_number)
+        }
     };
-    DeviceList::parse("pool", &text::items(&list)).map_err(D::Error::custom)
+    let gpus = DeviceList::parse("pool", &text::items(&list)).map_err(D::Error::custom)?;
+    Ok(Pool { gpus, lone_number })
 }

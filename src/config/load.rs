@@ -86,7 +86,9 @@ impl Loaded {
             loaded.path = Some(file.path);
         }
         if loaded.error.is_some() {
+            let mut variables = std::mem::take(&mut loaded.config.policy.device_variables);
             loaded.config.policy = Policy::open();
+            loaded.config.policy.device_variables.append(&mut variables);
         }
         loaded
     }
@@ -97,12 +99,16 @@ impl Loaded {
             Ok((config, keys)) => {
                 let is_set =
                     |key: &str| keys.get("allocator").is_some_and(|table| table.get(key).is_some());
-                self.config.allocator.restrict(config.allocator, is_set);
-                self.config.system_quota = config.quota;
                 // The admin's pool must mean the same GPUs for everybody.
-                if config.vendors != Vendors::Auto {
+                let has_pool = is_set("pool");
+                if has_pool || config.vendors != Vendors::Auto {
                     self.config.vendors = config.vendors;
                 }
+                if has_pool {
+                    self.config.platform = config.platform;
+                }
+                self.config.allocator.restrict(config.allocator, is_set);
+                self.config.system_quota = config.quota;
             }
             Err(error) => {
                 self.error = Some((system.path.clone(), format!("{SYSTEM_PATH}: {error:#}")))
@@ -111,11 +117,17 @@ impl Loaded {
     }
 
     /// Of a broken file it keeps `runtimes`: `kill` must reach the runtime that has the container.
+    /// It keeps `device-variables` too, so that a container which has one is refused, and does not
+    /// start without its GPUs.
     fn take(&mut self, file: &Source, config: Result<Config>) {
         match config {
             Ok(config) => self.config = config,
             Err(error) => {
-                self.config.runtimes.splice(..0, runtimes_in(file.text().unwrap_or_default()));
+                let text = file.text().unwrap_or_default();
+                self.config.runtimes.splice(..0, strings_in(text, &["runtimes"]));
+                let variables = &mut self.config.policy.device_variables;
+                variables.extend(strings_in(text, &["policy", "device-variables"]));
+                variables.extend(strings_in(text, &["swarm-resource"]));
                 let message = format!("{}: {error:#}", file.path.display());
                 self.error.get_or_insert((file.path.clone(), message));
             }
@@ -230,11 +242,14 @@ fn blame(text: &str) -> Option<anyhow::Error> {
     )
 }
 
-fn runtimes_in(broken: &str) -> Vec<String> {
+/// The items of a list, or of a string with commas, as far as a broken file can be read.
+fn strings_in(broken: &str, keys: &[&str]) -> Vec<String> {
     let (table, _errors) = toml::de::DeTable::parse_recoverable(broken);
-    let listed = table.get_ref().get("runtimes").and_then(|value| value.get_ref().as_array());
-    let names = listed.into_iter().flatten().filter_map(|name| name.get_ref().as_str());
-    names.map(str::to_owned).collect()
+    let top = toml::de::DeValue::Table(table.into_inner());
+    let found = keys.iter().try_fold(&top, |value, key| Some(value.get(*key)?.get_ref()));
+    let Some(value) = found else { return Vec::new() };
+    let listed = value.as_array().into_iter().flatten().filter_map(|item| item.get_ref().as_str());
+    listed.chain(text::items(value.as_str().unwrap_or_default())).map(str::to_owned).collect()
 }
 
 #[cfg(test)]
@@ -263,7 +278,7 @@ mod tests {
                 "line 2: unknown key \"driver_root\"; the nearest valid one is `driver-root`",
             ),
             ("[policy]\n\nallow-capabilities = ['gpu']", "line 3: the unknown capability \"gpu\""),
-            ("nvml-timeout = 'soon'", "line 1: expected a duration"),
+            ("nvml-timeout = 'soon'", "line 1: a span of time is such as"),
             ("driver-root = 'x'", "\"x\" is not an absolute path"),
             ("version = 2", "version is 2"),
         ] {

@@ -7,6 +7,7 @@ pub mod overrides;
 mod quota;
 mod scheduler;
 mod search;
+mod spelling;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::request::Policy;
 use crate::text::{self, Quoted};
+use crate::typed::span;
 use crate::vendor::Vendors;
 use allocator::Allocator;
 pub use allocator::Order;
@@ -25,6 +27,7 @@ use quota::Quota;
 pub use quota::{Limits, WHOLE, in_gpus};
 pub use scheduler::Scheduler;
 pub use search::SearchPaths;
+pub use spelling::Unclear;
 
 const VERSION: u32 = 1;
 
@@ -41,7 +44,7 @@ pub struct Config {
     pub cuda_compat: bool,
     /// Empty for none.
     pub debug_log: PathBuf,
-    #[serde(deserialize_with = "duration")]
+    #[serde(deserialize_with = "timeout")]
     pub nvml_timeout: Duration,
     pub policy: Policy,
     pub search: SearchPaths,
@@ -163,13 +166,17 @@ fn section_of(key: &str) -> Option<&'static str> {
     )
 }
 
-fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
-    let parsed = match toml::Value::deserialize(from)? {
-        toml::Value::Integer(seconds) => u64::try_from(seconds).ok().map(Duration::from_secs),
-        toml::Value::String(text) => text::duration(&text),
-        _ => None,
-    };
-    parsed.ok_or_else(|| D::Error::custom("expected a duration such as \"90s\" or \"10m\""))
+/// A number or a string, as the text that the readers in `typed` take.
+fn text_of<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    match toml::Value::deserialize(from)? {
+        toml::Value::Integer(number) => Ok(number.to_string()),
+        toml::Value::String(text) => Ok(text),
+        _ => Err(D::Error::custom("expected a span of time, such as \"90s\" or \"10m\"")),
+    }
+}
+
+fn timeout<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error> {
+    span::timeout(&text_of(from)?).map_err(D::Error::custom)
 }
 
 fn patterns<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<glob::Pattern>, D::Error> {

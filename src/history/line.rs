@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::lease::ledger::ended::Ending;
+use crate::request::Token;
 use crate::vendor::{self, Vendor};
 
 /// The format of [`Line`]. A new field has a default; any other change needs a new version.
@@ -51,6 +52,10 @@ pub(super) type GrantKey = (String, String);
 impl Line {
     pub fn job(&self) -> &str {
         self.job.as_ref().unwrap_or(&self.lease)
+    }
+
+    pub fn short_id(&self) -> String {
+        Token::parse(self.job()).map(Token::short_id).unwrap_or_default()
     }
 
     pub(super) fn grant(&self) -> GrantKey {

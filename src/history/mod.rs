@@ -1,9 +1,10 @@
 //! Who has had which GPUs.
 //!
 //! ```text
-//! /var/lib/rungpu/history      one line of JSON for each stretch of a job that has ended
-//! /var/lib/rungpu/history.1    the lines before those. Anything older is dropped
-//! /var/lib/rungpu/open         the same for the jobs that were running when root last looked
+//! /var/lib/rungpu/
+//!     history                      one line of JSON for each stretch of a job that has ended
+//!     history.<n>.<first>-<last>   the lines before those, with the times that they cover
+//!     open                         the same for the jobs that were running when root last looked
 //! ```
 //!
 //! Whoever finds that a lease has ended moves its record to `/run/rungpu/ended`, and root collects
@@ -23,7 +24,7 @@ use crate::lease::ledger::{Ledger, ended, state_dir};
 use crate::linux::user;
 use crate::request::Token;
 pub use line::Line;
-pub use query::{History, Query};
+pub use query::{History, Query, Usage};
 use unwritten::Unwritten;
 
 /// One start in this many counts the records that wait to be collected.
@@ -63,5 +64,5 @@ fn collect(ledger: &Ledger) -> Result<()> {
     for file in unwritten.sources {
         let _ = fs::remove_file(file);
     }
-    Ok(())
+    files::close_if_full()
 }

@@ -9,6 +9,7 @@ use super::line::Line;
 use super::unwritten::Unwritten;
 use super::{collect_if_root, files};
 use crate::config::WHOLE;
+use crate::lease::job;
 use crate::lease::ledger::Ledger;
 
 #[derive(Default)]
@@ -20,11 +21,26 @@ pub struct Query {
 }
 
 /// What one owner has used.
+#[derive(Default)]
 pub struct Usage {
     pub owner: String,
     pub jobs: u64,
     pub gpu_seconds: f64,
     pub wait_seconds: u64,
+    /// In seconds since 1970.
+    pub first_start: Option<u64>,
+}
+
+impl Usage {
+    pub fn total(all: &[Self]) -> Self {
+        Self {
+            owner: "(total)".into(),
+            jobs: all.iter().map(|usage| usage.jobs).sum(),
+            gpu_seconds: all.iter().fold(0.0, |sum, usage| sum + usage.gpu_seconds),
+            wait_seconds: all.iter().map(|usage| usage.wait_seconds).fold(0, u64::saturating_add),
+            first_start: all.iter().filter_map(|usage| usage.first_start).min(),
+        }
+    }
 }
 
 pub struct History {
@@ -48,7 +64,7 @@ impl History {
         };
         let unwritten = self.unwritten.ended.iter().chain(&self.unwritten.open);
         let mut pending = BTreeSet::from_iter(unwritten.clone().map(Line::grant));
-        files::each_line(|line| {
+        files::each_line(query.since.unwrap_or(0)..=query.until.unwrap_or(u64::MAX), |line| {
             // Root may have collected it meanwhile.
             if !pending.is_empty() {
                 pending.remove(&line.grant());
@@ -58,20 +74,24 @@ impl History {
         unwritten.filter(|line| pending.contains(&line.grant())).try_for_each(offer)
     }
 
-    /// The line that ended last of those with this name, or with an id that begins so.
+    /// The line that ended last of those with this name or id, or else with a container's id that
+    /// begins so.
     pub fn last_named(&self, name: &str) -> Result<Option<Line>> {
-        let mut last: Option<Line> = None;
+        let mut last: Option<((bool, u64), Line)> = None;
         self.each(&Query::default(), |line| {
-            let has_id =
-                !name.is_empty() && line.id.as_ref().is_some_and(|id| id.starts_with(name));
-            if (line.holder == name || has_id)
-                && last.as_ref().is_none_or(|last| last.end <= line.end)
-            {
-                last = Some(line.clone());
+            let is_called = line.holder == name || line.job() == name || line.short_id() == name;
+            let has_id = line.id.as_ref().is_some_and(|id| job::begins_id(name, id));
+            let rank = (is_called, line.end);
+            if (is_called || has_id) && last.as_ref().is_none_or(|(best, _)| *best <= rank) {
+                last = Some((rank, line.clone()));
             }
             Ok(())
         })?;
-        Ok(last)
+        Ok(last.map(|(_, line)| line))
+    }
+
+    pub fn has_name(&self, name: &str) -> Result<bool> {
+        Ok(self.last_named(name)?.is_some_and(|line| line.holder == name))
     }
 
     /// The sums of each owner, running jobs included, with the largest first.
@@ -83,12 +103,10 @@ impl History {
         self.each(query, |line| {
             let key = line.owner.to_lowercase();
             let is_new_job = counted_jobs.insert(hasher.hash_one((line.job(), &key)));
-            let usage = by_owner.entry(key).or_insert_with(|| Usage {
-                owner: line.owner.clone(),
-                jobs: 0,
-                gpu_seconds: 0.0,
-                wait_seconds: 0,
-            });
+            let usage = by_owner
+                .entry(key)
+                .or_insert_with(|| Usage { owner: line.owner.clone(), ..Usage::default() });
+            usage.first_start = usage.first_start.into_iter().chain([line.start]).min();
             usage.jobs += u64::from(is_new_job);
             usage.gpu_seconds += query.gpu_seconds(line);
             usage.wait_seconds = usage.wait_seconds.saturating_add(line.wait);

@@ -66,8 +66,8 @@ fn ties_of(entry: &Entry) -> Vec<Tie<'_>> {
     ties
 }
 
-/// The jobs that a person may mean by `name`: those with that name or id, or else with an id that
-/// begins so. A lease's token names its job too.
+/// The jobs that a person may mean by `name`: those that are called so, or else those whose
+/// container's id begins so.
 pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> Vec<Job<'a>> {
     let entries = Vec::from_iter(jobs.iter().flat_map(Job::leases));
     let found = entries_named(&entries, name);
@@ -77,16 +77,31 @@ pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> Vec<Job<'a>> {
 
 /// The same for single entries, where it matters which container of a job is meant.
 pub fn entries_named<'a>(entries: &[&'a Entry], name: &str) -> Vec<&'a Entry> {
-    let id_of = |entry: &'a Entry| entry.record()?.id.as_deref();
     let mut found = entries.to_vec();
-    found.retain(|entry| entry.label() == name || id_of(entry) == Some(name));
-    if found.is_empty() && !name.is_empty() {
-        let is_meant = |entry: &&'a Entry| {
-            id_of(entry).is_some_and(|id| id.starts_with(name)) || entry.token().to_string() == name
-        };
-        found.extend(entries.iter().copied().filter(is_meant));
+    found.retain(|entry| is_called(entry, name));
+    if found.is_empty() {
+        let has_id = |entry: &&'a Entry| id_of(entry).is_some_and(|id| begins_id(name, id));
+        found.extend(entries.iter().copied().filter(has_id));
     }
     found
+}
+
+/// Whether this is its name, its container's whole id, its token, or its job's short id.
+pub fn is_called(entry: &Entry, name: &str) -> bool {
+    entry.label() == name
+        || id_of(entry) == Some(name)
+        || entry.token().to_string() == name
+        || Job::of_one(entry).short_id() == name
+}
+
+/// Whether a person may mean this id by typing its start. A small number is more likely a GPU.
+pub fn begins_id(typed: &str, id: &str) -> bool {
+    let may_be_gpu = typed.len() <= 3 && typed.bytes().all(|byte| byte.is_ascii_digit());
+    !may_be_gpu && id.starts_with(typed)
+}
+
+fn id_of(entry: &Entry) -> Option<&str> {
+    entry.record()?.id.as_deref()
 }
 
 impl<'a> Job<'a> {
@@ -106,6 +121,15 @@ impl<'a> Job<'a> {
     /// It stays the same while leases come and go, and the history has it too.
     pub fn id(&self) -> Token {
         self.first.record().and_then(Record::added_to).unwrap_or(self.first.token())
+    }
+
+    pub fn short_id(&self) -> String {
+        self.id().short_id()
+    }
+
+    /// What root remembers it by. A member can write a record with anybody's token.
+    pub fn key(&self) -> String {
+        format!("{} {}", self.id(), self.owner().key())
     }
 
     /// The lease that people know it by: a container's, if it has one.

@@ -1,50 +1,53 @@
-//! How long a job may run, and how long it may be idle. The quotas are the config's of today.
+//! Which limits a job has, from its records, the config of today, the bookings and the extensions.
+//! What follows from a limit is in `rules/deadline.rs`.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::job::{self, Job};
+use super::job::Job;
 use super::ledger::extensions::{self, Extension};
+use super::ledger::watch::{SeenQuota, Warning, Watch};
 use super::ledger::{Entry, Record};
-use super::owner::Owner;
-use super::rules::{Claimant, Restrictions, Tenant, Turn, Unit, forecast, line_up};
+use super::owner::{Basis, Owner};
+use super::rules::Restrictions;
+use super::rules::deadline::{Action, Deadline, NEVER, Seen};
 use crate::config::Config;
-use crate::driver::Host;
+use crate::linux::clock::since_boot;
+use crate::linux::user::Lookup;
 use crate::request::{Hold, Token};
 
-/// A job past its limit goes on until the timer next runs `enforce`.
-const TIMER_PERIOD: Duration = Duration::from_secs(60);
+/// How often the packages' timer runs `enforce`.
+pub const TIMER_PERIOD: Duration = Duration::from_secs(60);
 
 /// All that limits follow from, beside the job itself.
 pub struct Limiter<'a> {
-    config: &'a Config,
-    restrictions: &'a Restrictions,
+    pub config: &'a Config,
+    pub restrictions: &'a Restrictions,
     pub extensions: Vec<Extension>,
+    pub watch: Watch,
+    /// On the boot clock, as are all moments here.
+    now: Duration,
 }
 
 #[derive(Clone, Default)]
 pub struct Limits {
     /// The one that runs out first is the first.
-    pub times: Vec<TimeLimit>,
-    pub idle: Option<Duration>,
-    /// How long ago root extended the job, which restarted its idle time.
-    idle_restart: Option<Duration>,
+    pub times: Vec<Limit>,
+    /// The quota's `max-idle`.
+    pub max_idle: Option<Duration>,
 }
 
 #[derive(Clone)]
-pub struct TimeLimit {
+pub struct Limit {
     pub allowed: Duration,
+    /// For how long the job has run, or been idle.
     pub used: Duration,
+    pub left: Duration,
     pub source: Source,
     pub outcome: Outcome,
-}
-
-/// A waiter at its place in the queue.
-pub struct InLine<'a> {
-    pub entry: &'a Entry,
-    pub turn: Turn,
-    /// By when it is served at the latest, where the limits of those ahead say so.
-    pub served_within: Option<Duration>,
+    pub deadline: Deadline,
+    /// The warning that the job has had of it.
+    pub warning: Option<Warning>,
+    pub action: Action,
 }
 
 /// Who has set a limit.
@@ -52,7 +55,8 @@ pub struct InLine<'a> {
 pub enum Source {
     /// The job itself, or the `attach` that gave it the GPUs.
     Asked,
-    Quota,
+    MaxTime,
+    MaxIdle,
     /// By `rungpuctl extend`.
     Root,
     Booking {
@@ -73,9 +77,19 @@ pub enum Outcome {
     },
 }
 
+/// A limit before the job's warnings are taken into account.
+struct Term {
+    began: Duration,
+    allowed: Duration,
+    source: Source,
+    outcome: Outcome,
+    deadline: Deadline,
+}
+
 impl<'a> Limiter<'a> {
     pub fn new(config: &'a Config, restrictions: &'a Restrictions) -> Self {
-        Self { config, restrictions, extensions: extensions::read_all() }
+        let extensions = extensions::read_all();
+        Self { config, restrictions, extensions, watch: Watch::read(), now: since_boot() }
     }
 
     pub fn limits_of(&self, job: &Job) -> Limits {
@@ -83,15 +97,17 @@ impl<'a> Limiter<'a> {
         let mut idle_times = Vec::new();
         for lease in job.leases() {
             let Some(record) = lease.record() else { continue };
-            limits.times.extend(self.times_of(job, lease, record));
+            let quota = self.quota_of(job, lease);
+            let mut terms = self.times_of(job, lease, record, &quota.time);
             if lease.hold() != Hold::Monitor {
-                limits.times.extend(self.bookings_on(lease, record));
-                idle_times.extend(lease.owner.limits(self.config).idle);
+                terms.extend(self.bookings_on(lease, record));
             }
+            terms.retain(|term| term.deadline.at != NEVER);
+            limits.times.extend(terms.into_iter().map(|term| self.limit(job, term)));
+            idle_times.extend(quota.idle.allowed());
         }
-        limits.times.sort_by_key(|limit| (limit.left(), limit.outcome != Outcome::End));
-        limits.idle = idle_times.into_iter().min();
-        limits.idle_restart = self.roots_extension(job).map(Extension::age);
+        limits.times.sort_by_key(|limit| (limit.left, limit.outcome != Outcome::End));
+        limits.max_idle = idle_times.into_iter().min();
         limits
     }
 
@@ -99,68 +115,187 @@ impl<'a> Limiter<'a> {
     pub fn limits_of_waiter(&self, waiter: &Entry) -> Limits {
         let mut limits = self.limits_of(&Job::of_one(waiter));
         limits.times.retain(|limit| !matches!(limit.source, Source::Booking { .. }));
+        limits.times.sort_by_key(|limit| limit.allowed);
         limits
     }
 
-    fn times_of(&self, job: &Job, lease: &Entry, record: &Record) -> Vec<TimeLimit> {
-        let terms = record.terms();
-        let used = record.age();
-        // An extension is not for GPUs that were attached after it.
-        let covers_it = |extension: &&Extension| extension.age() <= used;
-        let by_root = self.roots_extension(job).filter(covers_it);
-        let mut times = Vec::new();
-        if let Some(seconds) = terms.container_time {
-            let used = record.life.age();
-            let allowed = lengthened(Duration::from_secs(seconds), used, self.roots_extension(job));
-            times.push(TimeLimit { allowed, used, source: Source::Asked, outcome: Outcome::End });
+    /// The limit of a job whose GPUs have been idle since then.
+    pub fn idle_limit(&self, job: &Job, idle_since: Duration) -> Option<Limit> {
+        if job.leases().any(|lease| self.watch.services.contains(&lease.key())) {
+            return None;
         }
-        if let Some(extension) = by_root {
-            let allowed = used.saturating_add(extension.left());
-            times.push(TimeLimit {
-                allowed,
-                used,
-                source: Source::Root,
-                outcome: Outcome::of_lease(lease),
-            });
-            return times;
+        let began = self.idle_start(job, idle_since);
+        let term_of = |lease: &Entry| {
+            let seen = self.quota_of(job, lease).idle;
+            self.term_of_quota(lease, &seen, began, Source::MaxIdle, Outcome::of_whole(job))
+        };
+        let first = job.leases().filter_map(term_of).min_by_key(|term| term.deadline.at)?;
+        Some(self.limit(job, first))
+    }
+
+    /// An `extend` restarts the idle time.
+    pub fn idle_start(&self, job: &Job, idle_since: Duration) -> Duration {
+        let extensions = [self.roots_extension(job), self.users_extension(job)];
+        extensions.into_iter().flatten().map(Extension::granted).fold(idle_since, Duration::max)
+    }
+
+    /// The quota of a lease, as `enforce` has seen it and would see it now.
+    pub fn quota_of(&self, job: &Job, lease: &Entry) -> SeenQuota {
+        let Some(record) = lease.record() else {
+            return SeenQuota { time: Seen::default(), idle: Seen::default() };
+        };
+        let before = self.watch.quotas.get(&lease.key()).cloned().unwrap_or_else(|| SeenQuota {
+            time: Seen::at_grant(record.terms().max_time.map(Duration::from_secs)),
+            idle: Seen::default(),
+        });
+        if self.doubt_about(lease).is_some() {
+            return before;
         }
-        if let Some(seconds) = terms.time {
-            let by_user = self.users_extension(job).filter(covers_it);
-            let allowed = lengthened(Duration::from_secs(seconds), used, by_user);
-            times.push(TimeLimit {
-                allowed,
-                used,
-                source: Source::Asked,
-                outcome: Outcome::of_lease(lease),
-            });
-        }
+        let limits = lease.owner.limits(self.config);
         let only_watches = record.weight() == 0;
-        if !only_watches && let Some(allowed) = lease.owner.limits(self.config).time {
-            let outcome =
-                if job.is_notebook() { Outcome::of_whole(job) } else { Outcome::of_lease(lease) };
-            times.push(TimeLimit { allowed, used, source: Source::Quota, outcome });
+        let max_time = limits.time.filter(|it| !only_watches && !self.is_beyond_quota(lease, *it));
+        let is_service = self.watch.services.contains(&lease.key());
+        let max_idle = limits.idle.filter(|_| lease.hold() != Hold::Monitor && !is_service);
+
+        let promised = self.users_extension(job).map_or(Duration::ZERO, Extension::until);
+        let mut time = before.time.then(max_time, self.now, promised);
+        let mut idle = before.idle.then(max_idle, self.now, Duration::ZERO);
+        // Nobody could be warned while the config was broken, so a limit that has passed is new.
+        if self.watch.was_config_broken {
+            if time.runs_out(record.began()) <= self.now {
+                time = Seen::default().then(max_time, self.now, promised);
+            }
+            idle = Seen::default().then(max_idle, self.now, Duration::ZERO);
         }
-        times
+        SeenQuota { time, idle }
+    }
+
+    /// Whether it has asked for longer than `max_time`, on GPUs that are reserved for its owner.
+    fn is_beyond_quota(&self, lease: &Entry, max_time: Duration) -> bool {
+        let asked = lease.record().and_then(|record| record.terms().time);
+        let is_reserved = |uuid: &String| {
+            self.restrictions.current.get(uuid).is_some_and(|it| it.is_for(&lease.owner))
+        };
+        asked.is_some_and(|asked| asked > max_time.as_secs())
+            && lease.devices().iter().all(is_reserved)
+    }
+
+    /// The lookups on which the quota of a lease depends.
+    pub fn lookups_for(&self, lease: &Entry) -> Vec<(String, Lookup)> {
+        if lease.owner.basis == Basis::Namespace || !self.config.limits_time() {
+            return Vec::new();
+        }
+        let mut lookups = self.config.lookups_for(&lease.owner.name);
+        // The owner of a user's record goes by its number while it has no name.
+        if lease.uid != 0 {
+            let has_name = lease.owner.name != lease.uid.to_string();
+            let lookup = if has_name { Lookup::Found } else { Lookup::Missing };
+            lookups.push((format!("the user {}", lease.uid), lookup));
+        }
+        lookups
+    }
+
+    /// The name that cannot be looked up now, so that we cannot tell which quota the lease is under.
+    pub fn doubt_about(&self, lease: &Entry) -> Option<String> {
+        let is_in_doubt = |(name, lookup): &(String, Lookup)| match lookup {
+            Lookup::Found => false,
+            Lookup::Missing => self.watch.found_names.contains(name),
+            Lookup::Failed => true,
+        };
+        self.lookups_for(lease).into_iter().find(is_in_doubt).map(|(name, _)| name)
+    }
+
+    fn times_of(&self, job: &Job, lease: &Entry, record: &Record, quota: &Seen) -> Vec<Term> {
+        let began = record.began();
+        let by_root = self.roots_extension(job);
+        let by_user = self.users_extension(job);
+        let mut terms = Vec::new();
+        if let Some(seconds) = record.terms().container_time {
+            let began = self.now.saturating_sub(record.life.age());
+            let term = self.term(began, Duration::from_secs(seconds), Source::Asked, Outcome::End);
+            terms.push(term.lengthened(by_user).lengthened(by_root));
+        }
+
+        // An extension is not for GPUs that were attached after it.
+        let covers_it = |extension: &&Extension| extension.granted() >= began;
+        let by_root = by_root.filter(covers_it);
+        let by_user = by_user.filter(covers_it);
+        let outcome = Outcome::of_lease(lease);
+        if let Some(extension) = by_root.filter(|extension| extension.may_shorten()) {
+            terms.push(self.term_until(began, extension.until(), Source::Root, outcome));
+            return terms;
+        }
+        if let Some(seconds) = record.terms().time {
+            let asked = Duration::from_secs(seconds);
+            let term = self.term(began, asked, Source::Asked, outcome.clone());
+            terms.push(term.lengthened(by_user).lengthened(by_root));
+        }
+        let outcome = if job.is_notebook() { Outcome::of_whole(job) } else { outcome };
+        let of_quota = self.term_of_quota(lease, quota, began, Source::MaxTime, outcome);
+        terms.extend(of_quota.map(|term| term.lengthened(by_root)));
+        terms
     }
 
     /// A job that was running before a booking was made has never been told of it, and goes on.
-    fn bookings_on(&self, lease: &Entry, record: &Record) -> Vec<TimeLimit> {
-        let used = record.age();
-        let mut times = Vec::new();
+    fn bookings_on(&self, lease: &Entry, record: &Record) -> Vec<Term> {
+        let mut terms = Vec::new();
         for booking in &self.restrictions.bookings {
             let mut booked = record.devices.clone();
             booked.retain(|uuid| booking.overlaps.contains(uuid));
-            if booked.is_empty() || lease.owner.is_called(&booking.owner) || used > booking.age {
+            if booked.is_empty() || booking.is_for(&lease.owner) || record.age() > booking.age {
                 continue;
             }
-            times.push(TimeLimit {
-                allowed: used.saturating_add(booking.starts_in),
-                used,
-                source: Source::Booking { owner: booking.owner.clone() },
-                outcome: Outcome::of_part(lease, booked),
-            });
+            let mut term = self.term_until(
+                record.began(),
+                self.now.saturating_add(booking.starts_in),
+                Source::Booking { owner: booking.owner.clone() },
+                Outcome::of_part(lease, booked),
+            );
+            term.deadline.is_in_doubt = booking.may_be_for(&lease.owner);
+            terms.push(term);
         }
-        times
+        terms
+    }
+
+    fn term(&self, began: Duration, allowed: Duration, source: Source, outcome: Outcome) -> Term {
+        self.term_until(began, began.saturating_add(allowed), source, outcome)
+    }
+
+    fn term_until(&self, began: Duration, end: Duration, source: Source, outcome: Outcome) -> Term {
+        let deadline = Deadline::on_time(end, self.config.allocator.warn_before());
+        Term { began, allowed: end.saturating_sub(began), source, outcome, deadline }
+    }
+
+    fn term_of_quota(
+        &self,
+        lease: &Entry,
+        seen: &Seen,
+        began: Duration,
+        source: Source,
+        outcome: Outcome,
+    ) -> Option<Term> {
+        let allowed = seen.allowed()?;
+        let warn_before = self.config.allocator.warn_before();
+        let mut deadline = Deadline::of_quota(seen.runs_out(began), allowed, warn_before);
+        deadline.is_in_doubt = self.doubt_about(lease).is_some();
+        Some(Term { began, allowed, source, outcome, deadline })
+    }
+
+    fn limit(&self, job: &Job, Term { began, allowed, source, outcome, deadline }: Term) -> Limit {
+        let warnings = self.watch.warnings.get(&job.key());
+        let warning = warnings.and_then(|all| all.get(&subject(&source, &outcome)));
+        let warning = warning.filter(|it| deadline.was_subject_of(&it.warned)).cloned();
+        let warned = warning.as_ref().map(|warning| warning.warned);
+        Limit {
+            allowed,
+            used: self.now.saturating_sub(began),
+            left: deadline.end(self.now, warned).saturating_sub(self.now),
+            action: deadline.decide(self.now, warned),
+            source,
+            outcome,
+            deadline,
+            warning,
+        }
     }
 
     pub fn roots_extension(&self, job: &Job) -> Option<&Extension> {
@@ -169,59 +304,39 @@ impl<'a> Limiter<'a> {
             .find(|extension| extension.job == job.id() && extension.user.is_none())
     }
 
-    /// Anyone in the group can write one. It counts if it is the owner's, and only ever lengthens
-    /// the time that the job itself asked for.
-    fn users_extension(&self, job: &Job) -> Option<&Extension> {
+    /// Anyone in the group can write one. It counts if it is the owner's, and never lengthens a
+    /// limit that the quota already had.
+    pub fn users_extension(&self, job: &Job) -> Option<&Extension> {
         let is_owners = |uid| Owner::user(uid).key() == job.owner().key();
         self.extensions.iter().find(|it| it.job == job.id() && it.user.is_some_and(is_owners))
     }
+}
 
-    /// The waiters among these entries in their order, each with its forecast.
-    pub fn line_up<'e>(&self, entries: &'e [Entry], host: &Host) -> Vec<InLine<'e>> {
-        let reserved = self.restrictions.reserved(host);
-        let claimant = |entry: &Entry| reserved.mark(entry.claimant_under(self.restrictions, host));
-        let claimants = Vec::from_iter(entries.iter().map(claimant));
-        let waiters = entries.iter().filter(|entry| entry.is_waiting());
-        let by_token = BTreeMap::from_iter(waiters.map(|entry| (entry.token(), entry)));
-        let mut queue = Vec::new();
-        for place in line_up(&Vec::from_iter(&claimants), self.config.allocator.order) {
-            if let Some(&entry) = by_token.get(&place.waiter.arrival.token) {
-                queue.push((entry, place.turn));
+impl Term {
+    fn lengthened(mut self, extension: Option<&Extension>) -> Self {
+        if let Some(extension) = extension.filter(|it| it.until() > self.deadline.at) {
+            self.deadline.at = extension.until();
+            self.allowed = extension.until().saturating_sub(self.began);
+            if extension.user.is_none() {
+                self.source = Source::Root;
             }
         }
-        let holders = job::jobs(entries.iter().filter(|entry| !entry.is_waiting()));
-        let times = self.forecast(&holders, &queue, host);
-        let in_line = |((entry, turn), served_within)| InLine { entry, turn, served_within };
-        queue.into_iter().zip(times).map(in_line).collect()
+        self
     }
+}
 
-    fn forecast(
-        &self,
-        holders: &[Job],
-        queue: &[(&Entry, Turn)],
-        host: &Host,
-    ) -> Vec<Option<Duration>> {
-        let slack = TIMER_PERIOD.saturating_add(self.config.allocator.grace);
-        let tenant = |lease: &Entry, limit: Option<Duration>| Tenant {
-            claimant: lease.claimant_under(self.restrictions, host),
-            time: limit.map(|limit| limit.saturating_add(slack)),
-        };
-        let mut tenants = Vec::new();
-        for job in holders {
-            let limits = self.limits_of(job);
-            tenants
-                .extend(job.leases().map(|it| tenant(it, limits.time_of(it).map(TimeLimit::left))));
-        }
-        let waiter = |&(entry, turn): &(&Entry, Turn)| {
-            let asked = entry.record().and_then(|it| it.terms().time).map(Duration::from_secs);
-            (tenant(entry, asked.or(entry.owner.limits(self.config).time)), turn)
-        };
-        let closes_in = |waiter: &Claimant, unit: &Unit| {
-            let device = host.devices().find(|device| Unit::of(device) == *unit)?;
-            let mut bookings = self.restrictions.future_bookings(&device);
-            bookings.find(|it| it.owner.to_lowercase() != waiter.owner).map(|it| it.starts_in)
-        };
-        forecast(tenants, &Vec::from_iter(queue.iter().map(waiter)), closes_in)
+impl Limit {
+    /// What tells its warning from those of the job's other limits.
+    pub fn subject(&self) -> String {
+        subject(&self.source, &self.outcome)
+    }
+}
+
+fn subject(source: &Source, outcome: &Outcome) -> String {
+    match outcome {
+        _ if *source == Source::MaxIdle => "idle".into(),
+        Outcome::End => "time".into(),
+        Outcome::Detach { uuids, .. } => uuids.join(","),
     }
 }
 
@@ -259,29 +374,11 @@ impl Outcome {
     }
 }
 
-fn lengthened(allowed: Duration, used: Duration, extension: Option<&Extension>) -> Duration {
-    match extension {
-        Some(extension) => allowed.max(used.saturating_add(extension.left())),
-        None => allowed,
-    }
-}
-
 impl Limits {
     /// The first limit at which this lease of the job loses a GPU.
-    pub fn time_of(&self, lease: &Entry) -> Option<&TimeLimit> {
+    pub fn time_of(&self, lease: &Entry) -> Option<&Limit> {
         let ends_it =
             |outcome: &Outcome| *outcome == Outcome::End || !outcome.taken_from(lease).is_empty();
         self.times.iter().find(|limit| ends_it(&limit.outcome))
-    }
-
-    /// How long the job counts as idle, if its GPUs have been so for `measured`.
-    pub fn idle_time(&self, measured: Duration) -> Duration {
-        self.idle_restart.map_or(measured, |restart| measured.min(restart))
-    }
-}
-
-impl TimeLimit {
-    pub fn left(&self) -> Duration {
-        self.allowed.saturating_sub(self.used)
     }
 }

@@ -12,12 +12,14 @@
 //! ledger    the records, and reading and changing them
 //! job       which leases belong together
 //! limits    how long a job may run
+//! line_up   the queue, with its forecast
 //! wait      taking a lease, and queueing for one
 //! ```
 
 pub mod job;
 pub mod ledger;
 pub mod limits;
+pub mod line_up;
 mod owner;
 pub mod rules;
 pub mod wait;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Limits};
 use crate::linux::user;
+use crate::typed::Owners;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Owner {
@@ -62,6 +63,10 @@ impl Owner {
         self.name.to_lowercase() == name.trim().to_lowercase()
     }
 
+    pub fn is_among(&self, stored: &str) -> bool {
+        is_listed(&self.name, stored)
+    }
+
     pub fn limits(&self, config: &Config) -> Limits {
         if self.basis == Basis::Namespace {
             Limits::default()
@@ -69,6 +74,12 @@ impl Owner {
             config.limits_for(&self.name)
         }
     }
+}
+
+/// Whether the owners of a reservation, as it stores them, include the one with this name.
+pub fn is_listed(name: &str, stored: &str) -> bool {
+    // An earlier release took the whole text for one name.
+    stored.to_lowercase() == name.to_lowercase() || Owners::stored(stored).include(name)
 }
 
 impl fmt::Display for Owner {

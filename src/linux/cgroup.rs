@@ -116,6 +116,24 @@ impl CgroupId {
         members
     }
 
+    /// Undoes a `pause`, under which no process acts on SIGTERM, and on v1 not even on SIGKILL.
+    pub fn thaw(&self) {
+        let Ok(Some(dir)) = self.open() else { return };
+        let (state, frozen, thawed) = if Cgroupfs::of(&dir) == Some(Cgroupfs::V2) {
+            (self.path.join("cgroup.freeze"), "1", "0")
+        } else {
+            // A runtime gives a container the same name in each hierarchy.
+            let name = PathBuf::from_iter(self.path.iter().skip(1));
+            (Path::new("freezer").join(name).join("freezer.state"), "FROZEN", "THAWED")
+        };
+        let state = Path::new(CGROUPS).join(state);
+        if fs::read_to_string(&state).is_ok_and(|state| state.trim() == frozen)
+            && let Err(error) = fs::write(&state, thawed)
+        {
+            log::debug!("cannot write {}: {error}", state.display());
+        }
+    }
+
     /// The path is a user's word, so it is confined to cgroupfs. `None` if the cgroup is gone.
     fn open(&self) -> io::Result<Option<Node>> {
         let dir = Tree::new(Node::at(CWD, CGROUPS)?).dir(&self.path)?;

@@ -10,8 +10,6 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rustix::io::Errno;
-use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::boot_id;
@@ -176,7 +174,7 @@ impl Life {
         }
         match stat(process.pid) {
             Some(stat) if stat.starttime == process.start => liveness_from(&stat),
-            None if is_hidden(process.pid) => Liveness::Running,
+            None if processes::is_hidden(process.pid) => Liveness::Running,
             _ => Liveness::Ended,
         }
     }
@@ -192,12 +190,6 @@ fn liveness_from(stat: &Stat) -> Liveness {
     } else {
         Liveness::Running
     }
-}
-
-/// procfs can hide other users' processes. Signal 0 still tells that one is there.
-fn is_hidden(pid: u32) -> bool {
-    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
-    pid.is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(Errno::SRCH))
 }
 
 /// A process that was recorded in a namespace beneath ours has that pid among its several.

@@ -15,6 +15,7 @@ pub mod life;
 pub mod mountinfo;
 pub mod pci;
 pub mod processes;
+pub mod stderr;
 pub mod sys;
 pub mod tree;
 pub mod user;

@@ -57,6 +57,17 @@ pub fn lives((pid, start): (u32, u64)) -> bool {
     stat(pid).is_some_and(|now| now.starttime == start && !is_dead(&now))
 }
 
+/// The same, but one that procfs hides from us may.
+pub fn may_live((pid, start): (u32, u64)) -> bool {
+    if stat(pid).is_some() { lives((pid, start)) } else { is_hidden(pid) }
+}
+
+/// procfs can hide other users' processes. Signal 0 still tells that one is there.
+pub fn is_hidden(pid: u32) -> bool {
+    let pid = i32::try_from(pid).ok().and_then(Pid::from_raw);
+    pid.is_some_and(|pid| rustix::process::test_kill_process(pid) != Err(rustix::io::Errno::SRCH))
+}
+
 /// Whether it has SIGKILL pending, or has begun to exit.
 pub fn is_dying(stat: &Stat) -> bool {
     stat.signal & SIGKILL_BIT != 0 || stat.flags & StatFlags::PF_EXITING.bits() != 0

@@ -6,6 +6,7 @@ use std::ffi::CString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use nix::unistd::{Group, User};
@@ -61,14 +62,60 @@ pub fn name(uid: u32) -> String {
     KNOWN.with_borrow_mut(|known| known.entry(uid).or_insert_with(look_up).clone())
 }
 
-/// The ids of all the groups of the user with this name.
-pub fn groups_of(name: &str) -> Vec<u32> {
-    let groups = || {
-        let user =
-            [name, &name.to_lowercase()].iter().find_map(|name| User::from_name(name).ok()?)?;
-        nix::unistd::getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()
+/// What the system says of a user's or a group's name. A directory service that is down may give
+/// either of the last two.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lookup {
+    Found,
+    Missing,
+    Failed,
+}
+
+impl Lookup {
+    fn of<T>(answer: &nix::Result<Option<T>>) -> Self {
+        match answer {
+            Ok(Some(_)) => Self::Found,
+            // The C library may report a name that it does not find as one of these errors.
+            Ok(None) | Err(nix::Error::ENOENT | nix::Error::ESRCH) => Self::Missing,
+            Err(_) => Self::Failed,
+        }
+    }
+}
+
+pub fn look_up_user(name: &str) -> Lookup {
+    Lookup::of(&user_named(name))
+}
+
+pub fn look_up_group(name: &str) -> Lookup {
+    Lookup::of(&Group::from_name(name))
+}
+
+fn user_named(name: &str) -> nix::Result<Option<User>> {
+    match User::from_name(name) {
+        Ok(Some(user)) => Ok(Some(user)),
+        _ => User::from_name(&name.to_lowercase()),
+    }
+}
+
+/// One decision asks this many times, and a directory service is slow. A waiter lives for hours, so
+/// an answer is kept only briefly.
+pub fn is_in_group(name: &str, group: &str) -> bool {
+    const KEPT_FOR: Duration = Duration::from_secs(1);
+    type Answers = BTreeMap<(String, String), (Instant, bool)>;
+    thread_local!(static KNOWN: RefCell<Answers> = RefCell::default());
+    let look_up = || {
+        let user = user_named(name).ok()??;
+        let groups = nix::unistd::getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?;
+        Some(groups.contains(&group_id(group)?.into()))
     };
-    groups().into_iter().flatten().map(|gid| gid.as_raw()).collect()
+    KNOWN.with_borrow_mut(|known| {
+        known.retain(|_, (asked, _)| asked.elapsed() < KEPT_FOR);
+        let answer = known.entry((name.into(), group.into())).or_insert_with(|| {
+            let is_member = look_up().unwrap_or(false);
+            (Instant::now(), is_member)
+        });
+        answer.1
+    })
 }
 
 pub fn group_id(name: &str) -> Option<u32> {

@@ -36,6 +36,7 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         device_rules: spec.items(RULES).iter().map(rule).collect(),
         hooks: stages.flat_map(|stage| spec.items(stage)).map(hook).collect(),
         mount_label: spec.string("/linux/mountLabel").filter(|label| !label.is_empty()),
+        has_terminal: spec.is_true("/process/terminal"),
         user: ["/process/user/uid", "/process/user/gid"].map(|id| spec.number(id).unwrap_or(0)),
         has_user_namespace: namespaces.iter().any(|ns| has_type(ns, "user")),
         lacks_mount_namespace: !namespaces.iter().any(|ns| has_type(ns, "mount")),

@@ -5,7 +5,8 @@ pub mod docker;
 pub mod restarts;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -41,7 +42,10 @@ pub fn identity(container: &Container) -> Identity {
         .clone()
         .or(pod)
         .or_else(|| container.annotation(&["nerdctl/name"]).map(str::to_owned));
-    let name = name.or_else(stored).or_else(|| podmans_name(container)).unwrap_or_else(short_id);
+    let name = name
+        .or_else(stored)
+        .or_else(|| podmans_entry(container)?.names.into_iter().next())
+        .unwrap_or_else(short_id);
     let is_by_daemon =
         docker.is_some() || container.bundle.to_string_lossy().contains("/io.containerd.");
     let labels = docker.and_then(|docker| docker.config.labels);
@@ -81,19 +85,34 @@ fn podmans_storage(container: &Container) -> Option<&Path> {
     if container.bundle.ends_with(own) { container.bundle.ancestors().nth(2) } else { None }
 }
 
-fn podmans_name(container: &Container) -> Option<String> {
-    #[derive(Deserialize)]
-    struct Podman {
-        id: String,
-        #[serde(default)]
-        names: Vec<String>,
+/// A directory of the engine's that lasts as long as the container does.
+pub fn lasting_dir(container: &Container) -> Option<PathBuf> {
+    docker::dir_of(container)
+        .or_else(|| podmans_storage(container).map(|_| container.bundle.clone()))
+}
+
+/// A container in the lists of Podman's storage.
+#[derive(Deserialize)]
+struct Podman {
+    id: String,
+    #[serde(default)]
+    names: Vec<String>,
+    created: Option<String>,
+}
+
+impl Podman {
+    fn created(&self) -> Option<SystemTime> {
+        humantime::parse_rfc3339(self.created.as_ref()?).ok()
     }
+}
+
+fn podmans_entry(container: &Container) -> Option<Podman> {
     let storage = podmans_storage(container)?;
     // The second has those of `--rm` and `--transient-store`.
     for list in ["containers.json", "volatile-containers.json"] {
         let all: Vec<Podman> = read(&storage.join(list)).unwrap_or_default();
         if let Some(found) = all.into_iter().find(|it| container.id.as_ref() == Some(&it.id)) {
-            return found.names.into_iter().next();
+            return Some(found);
         }
     }
     None

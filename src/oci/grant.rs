@@ -36,6 +36,9 @@ pub struct Grant {
     /// Whether the container comes from a checkpoint, which has our mounts in it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_restore: bool,
+    /// The lines that the hook is to write to the container's terminal.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notices: Vec<String>,
     pub(super) added: Added,
 }
 

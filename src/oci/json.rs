@@ -76,6 +76,10 @@ impl<'a> Json<'a> {
         text::number(self.get(path)?.text)
     }
 
+    pub fn is_true(&self, path: &str) -> bool {
+        self.get(path).is_some_and(|value| value.text == "true")
+    }
+
     pub fn key(&self) -> Cow<'a, str> {
         self.key.and_then(unquote).unwrap_or_default()
     }

@@ -4,13 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 use super::Environment;
 use super::lease_key::LeaseKey;
 use super::requirement::Requirement;
 use crate::text::{self, Quoted};
+use crate::typed::{Ambiguous, Size, owners, span};
 
 pub const COUNT: &str = "RUNGPU_COUNT";
 pub const LEASE: &str = "RUNGPU_LEASE";
@@ -20,19 +21,10 @@ pub const MATCH: &str = "RUNGPU_MATCH";
 pub const MEMORY: &str = "RUNGPU_MEMORY";
 pub const OWNER: &str = "RUNGPU_OWNER";
 pub const TIME: &str = "RUNGPU_TIME";
+pub const WAIT: &str = "RUNGPU_WAIT";
 /// The variables of ours that a container may have. It is only told the last two.
-const VARIABLES: [&str; 10] = [
-    COUNT,
-    HOLD,
-    LEASE,
-    MATCH,
-    MEMORY,
-    OWNER,
-    TIME,
-    "RUNGPU_WAIT",
-    "RUNGPU_ASSIGNED",
-    "RUNGPU_CONFIG",
-];
+const VARIABLES: [&str; 10] =
+    [COUNT, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT, "RUNGPU_ASSIGNED", "RUNGPU_CONFIG"];
 
 #[derive(Clone, Debug, Default)]
 pub struct Claim {
@@ -43,12 +35,15 @@ pub struct Claim {
     pub matching: Option<Requirement>,
     /// The lease of a `rungpuctl run` to join.
     pub lease: Option<LeaseKey>,
-    /// The bytes that it wants of each GPU, which others may then share.
-    pub memory: Option<u64>,
+    /// What it wants of each GPU, which others may then share.
+    pub memory: Option<Size>,
     /// When its job is to be ended.
     pub time: Option<Duration>,
     /// The owner that it declares.
     pub owner: Option<String>,
+    /// Why a new container is refused for how its variables are spelt. An existing one starts: a
+    /// time like that sets no limit, and a condition means what it always did.
+    pub ambiguities: Vec<String>,
 }
 
 /// Holds work like a readers-writer lock for each GPU.
@@ -71,16 +66,29 @@ pub struct Token(pub u128);
 
 impl Claim {
     pub fn read(env: &Environment) -> Result<Self> {
+        let mut ambiguities = Vec::new();
         let matching = env.filled(MATCH).map(|text| Requirement::for_count(MATCH, text));
+        let matching = matching.transpose()?;
+        ambiguities.extend(matching.as_ref().and_then(Requirement::ambiguity));
+        let time = match time_limit(env) {
+            Err(error) if error.is::<Ambiguous>() => {
+                ambiguities.push(format!("{error:#}"));
+                None
+            }
+            time => time?,
+        };
+        // Everybody can read why a start has failed, so the secret is not quoted.
+        let lease = env.filled(LEASE).map(str::parse).transpose();
         let claim = Self {
             count: variable(env, COUNT, parse_count)?,
             hold: variable(env, HOLD, str::parse)?,
-            wait: variable(env, "RUNGPU_WAIT", str::parse)?,
-            lease: variable(env, LEASE, str::parse)?,
-            memory: variable(env, MEMORY, parse_memory)?,
-            time: time_limit(env)?,
+            wait: variable(env, WAIT, str::parse)?,
+            lease: lease.with_context(|| format!("{LEASE} cannot be read"))?,
+            memory: variable(env, MEMORY, parse_share)?,
             owner: declared_owner(env)?,
-            matching: matching.transpose()?,
+            time,
+            matching,
+            ambiguities,
         };
         ensure!(
             claim.memory.is_none() || claim.hold.is_none_or(|hold| hold == Hold::Shared),
@@ -110,11 +118,11 @@ impl Claim {
 }
 
 pub fn time_limit(env: &Environment) -> Result<Option<Duration>> {
-    variable(env, TIME, parse_time)
+    variable(env, TIME, span::limit)
 }
 
 pub fn declared_owner(env: &Environment) -> Result<Option<String>> {
-    variable(env, OWNER, parse_owner)
+    variable(env, OWNER, owners::name)
 }
 
 fn variable<T>(env: &Environment, name: &str, parse: fn(&str) -> Result<T>) -> Result<Option<T>> {
@@ -138,40 +146,10 @@ pub fn parse_count(text: &str) -> Result<usize> {
     text::number(text).filter(|&count| count > 0).context("a count is a whole number from 1 up")
 }
 
-/// `20GiB`, `1.5G` or `512MiB`. As in a requirement, `GB` means GiB.
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the range is checked")]
-pub fn parse_memory(text: &str) -> Result<u64> {
-    let text = text.trim().to_ascii_lowercase();
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let shift = match unit.trim().trim_end_matches('b').trim_end_matches('i') {
-        "m" => Some(20),
-        "g" => Some(30),
-        "t" => Some(40),
-        _ => None,
-    };
-    let bytes = number
-        .parse::<f64>()
-        .ok()
-        .zip(shift)
-        .map(|(number, shift)| number * (1u64 << shift) as f64);
-    let bytes = bytes.filter(|bytes| (1_048_576.0..1e15).contains(bytes));
-    Ok(bytes
-        .context("a share is a size of at least 1MiB, with its unit, such as `20GiB` or `512MiB`")?
-        as u64)
-}
-
-pub fn parse_time(text: &str) -> Result<Duration> {
-    text::duration(text)
-        .filter(|time| time.as_secs() > 0)
-        .context("a time limit is at least a second, such as `90m` or `8h`")
-}
-
-pub fn parse_owner(text: &str) -> Result<String> {
-    let name = text.trim();
-    let is_sound = (1..=64).contains(&name.chars().count()) && !name.contains(text::is_unsafe);
-    ensure!(is_sound, "an owner is a name of at most 64 printable characters");
-    Ok(name.into())
+pub fn parse_share(text: &str) -> Result<Size> {
+    let size: Size = text.parse()?;
+    ensure!(size.bytes() > 0, "a share is at least 1MiB");
+    Ok(size)
 }
 
 impl Hold {
@@ -217,18 +195,27 @@ impl FromStr for Wait {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text::duration(text) {
-            Some(duration) => Ok(Self(duration)),
-            None if text.eq_ignore_ascii_case("forever") => Ok(Self(Duration::MAX)),
-            None => bail!("a wait is `0`, a time such as `90s` or `10m`, or `forever`"),
-        }
+        span::wait(text)
+            .map(Self)
+            .map_err(|why| anyhow!("a wait is `0`, `forever` or a span; {why}"))
     }
 }
 
 impl Token {
+    const SHORT_ID_BITS: u128 = 0xfff_ffff << 32;
+
     pub fn parse(text: &str) -> Option<Self> {
         let well_formed = text.len() == 32 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
         u128::from_str_radix(text, 16).ok().filter(|_| well_formed).map(Self)
+    }
+
+    /// What tells jobs of one name apart. A waiter keeps it when it is granted.
+    pub fn short_id(self) -> String {
+        format!("{:07x}", (self.0 & Self::SHORT_ID_BITS) >> Self::SHORT_ID_BITS.trailing_zeros())
+    }
+
+    pub fn with_short_id_of(self, other: Self) -> Self {
+        Self(self.0 & !Self::SHORT_ID_BITS | other.0 & Self::SHORT_ID_BITS)
     }
 
     /// Its last bits, which are random in every token.

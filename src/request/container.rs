@@ -37,6 +37,9 @@ pub struct Container {
     pub mount_label: Option<String>,
     /// The user and group of its process.
     pub user: [u32; 2],
+    pub has_terminal: bool,
+    /// Whether its bundle shows that the shim has started it before.
+    pub was_granted_before: bool,
     pub has_user_namespace: bool,
     /// Whether its bundle leaves it in the mount namespace of its runtime.
     pub lacks_mount_namespace: bool,

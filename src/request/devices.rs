@@ -10,7 +10,7 @@ use crate::gpu::BusId;
 use crate::text::{self, Quoted};
 use crate::vendor::{self, Vendor};
 
-pub const MAX_ITEMS: usize = 1024;
+const MAX_ITEMS: usize = 1024;
 /// Stands before a plain name in what NVIDIA's runtime passes on.
 const BUILT_IN_KIND: &str = "runtime.nvidia.com/gpu=";
 
@@ -50,7 +50,9 @@ impl DeviceList {
 
     /// A list as a person types it on a command line.
     pub fn typed(origin: &str, text: &str) -> Result<Self> {
-        let items = text::items(unquote(text));
+        // Docker's flag has it so.
+        let text = unquote(text).trim_start();
+        let items = text::items(text.strip_prefix("device=").unwrap_or(text));
         let items =
             Vec::from_iter(items.iter().map(|it| it.strip_prefix(BUILT_IN_KIND).unwrap_or(it)));
         ensure!(
@@ -75,10 +77,9 @@ impl DeviceList {
 
     /// The first `all` or `none` stands for the whole list, but every item must make sense.
     pub fn parse(origin: &str, items: &[&str]) -> Result<Self> {
-        ensure!(items.len() <= MAX_ITEMS, "{origin} has more than {MAX_ITEMS} items");
         let mut keyword = None;
         let mut selectors = Vec::new();
-        for item in items {
+        for item in &without_ranges(origin, items)? {
             let lower = item.to_ascii_lowercase();
             match (lower.as_str(), Selector::parse(&lower)) {
                 ("all", _) => keyword = keyword.or(Some(Self::All)),
@@ -100,6 +101,31 @@ impl DeviceList {
     }
 }
 
+/// Puts each index in the place of `0-3` or `amd:0-3`.
+fn without_ranges(origin: &str, items: &[&str]) -> Result<Vec<String>> {
+    let mut single = Vec::new();
+    for &item in items {
+        let (prefix, rest) = item.split_at(item.rfind(':').map_or(0, |colon| colon + 1));
+        let range = rest.split_once('-').and_then(|(first, last)| {
+            text::number::<u32>(first.trim()).zip(text::number::<u32>(last.trim()))
+        });
+        match range {
+            Some((first, last)) => {
+                ensure!(
+                    first <= last,
+                    "{origin} names the range {}, which is backwards",
+                    Quoted(item)
+                );
+                let indexes = (first..=last).take(MAX_ITEMS + 1);
+                single.extend(indexes.map(|index| format!("{prefix}{index}")));
+            }
+            None => single.push(item.to_owned()),
+        }
+        ensure!(single.len() <= MAX_ITEMS, "{origin} has more than {MAX_ITEMS} items");
+    }
+    Ok(single)
+}
+
 /// Whether an item is `<vendor>/<class>=<name>`.
 pub fn is_cdi_name(item: &str) -> bool {
     item.split_once('=').is_some_and(|(kind, _)| kind.contains('/'))
@@ -112,7 +138,7 @@ fn advice(item: &str) -> &'static str {
     } else if item.contains([' ', '\t', ';']) {
         "which is not one GPU; put commas between GPUs"
     } else {
-        "which is not a GPU; use `all`, `none`, or indexes, UUIDs and PCI bus ids with commas \
+        "which is not a GPU; use `all`, `none`, or indexes, ranges, UUIDs and PCI bus ids with commas \
          between them (see `rungpuctl list`)"
     }
 }
@@ -181,6 +207,45 @@ impl fmt::Display for Selector {
             Self::MigIndex { gpu, slot } => write!(f, "{gpu}:{slot}"),
             Self::MigUuid(uuid) => write!(f, "MIG-{uuid}"),
             Self::MigInstance { gpu, ids: [a, b] } => write!(f, "MIG-GPU-{gpu}/{a}/{b}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_taken() {
+        for (text, meaning) in [
+            ("ALL", "all"),
+            (" 1 , 0, 1,", "1,0"),
+            ("0-3", "0,1,2,3"),
+            ("5, 0 - 1", "5,0,1"),
+            ("amd:1-2", "amd:1,amd:2"),
+            ("device=2", "2"),
+            ("\"device=0,2\"", "0,2"),
+            ("1:0", "1:0"),
+            ("GPU-5D3C", "GPU-5d3c"),
+            ("3b:00.0", "0000:3b:00.0"),
+        ] {
+            assert_eq!(DeviceList::typed("the list", text).unwrap().to_string(), meaning);
+        }
+    }
+
+    #[test]
+    fn what_is_refused() {
+        for (text, cause) in [
+            ("3-1", "backwards"),
+            ("0-4294967295", "more than 1024 items"),
+            ("0 1", "put commas between GPUs"),
+            ("0-", "is not a GPU"),
+            ("-1", "is not a GPU"),
+            ("nvidia.com/gpu=0", "not by CDI name"),
+            ("void", "names no GPU"),
+        ] {
+            let error = DeviceList::typed("the list", text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{text}: {error}");
         }
     }
 }

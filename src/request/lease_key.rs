@@ -8,12 +8,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
-use super::claim::{COUNT, Claim, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME, Token};
+use super::claim::{COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME, Token};
 use super::devices::DeviceList;
 use super::environment::Environment;
 use super::selection::Selection;
@@ -44,9 +44,9 @@ impl LeaseKey {
             (COUNT, claim.count.map(|count| count.to_string())),
             (vendor.names().variable, Some(asked.devices.to_string())),
             (HOLD, claim.hold.map(|hold| hold.to_string())),
-            (MEMORY, claim.memory.map(|bytes| format!("{}MiB", bytes >> 20))),
+            (MEMORY, claim.memory.map(|size| size.to_string())),
             (MATCH, claim.matching.as_ref().map(ToString::to_string)),
-            (TIME, claim.time.map(|time| time.as_secs().to_string())),
+            (TIME, claim.time.map(|time| format!("{}s", time.as_secs()))),
             (OWNER, Some(owner.to_owned())),
         ];
         let variable = |(name, value): (&str, Option<String>)| Some(format!("{name}={}", value?));
@@ -78,12 +78,21 @@ impl LeaseKey {
         if self.request.is_empty() {
             return Ok(None);
         }
-        let env = Environment::new(&self.request);
+        // Earlier releases wrote the seconds without their unit.
+        let with_unit = |entry: &String| {
+            let lacks_unit =
+                entry.starts_with(TIME) && entry.ends_with(|c: char| c.is_ascii_digit());
+            if lacks_unit { format!("{entry}s") } else { entry.clone() }
+        };
+        let env = Environment::new(self.request.iter().map(with_unit));
         let devices = match self.vendor().and_then(|vendor| env.list(vendor.names().variable)) {
             Some(items) => DeviceList::parse(LEASE, &items)?,
             None => DeviceList::All,
         };
-        Ok(Some(Selection { devices, origin: LEASE, claim: Claim::read(&env)? }))
+        let claim = Claim::read(&env)?;
+        // An image could otherwise make itself a monitor that computes.
+        ensure!(claim.hold != Some(Hold::Monitor), "{LEASE} was not set by `rungpuctl run`");
+        Ok(Some(Selection { devices, origin: LEASE, claim }))
     }
 }
 
@@ -117,6 +126,13 @@ impl fmt::Display for LeaseKey {
 mod tests {
     use super::*;
     use proptest::prelude::*;
+
+    #[test]
+    fn the_bare_seconds_of_an_earlier_release_are_still_its_time() {
+        let request = vec!["RUNGPU_COUNT=1".into(), "RUNGPU_TIME=7200".into()];
+        let key = LeaseKey { token: Token(1), secret: Some(Token(2)), request };
+        assert_eq!(key.asked().unwrap().unwrap().claim.time.unwrap().as_secs(), 7200);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -20,10 +20,11 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 pub use capabilities::Capabilities;
-pub use claim::{COUNT, Claim, Hold, LEASE, OWNER, Token, Wait, misspellings};
-pub use claim::{declared_owner, parse_count, parse_memory, parse_owner, parse_time, time_limit};
+pub use claim::{COUNT, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT};
+pub use claim::{Claim, Hold, Token, Wait, misspellings};
+pub use claim::{declared_owner, parse_count, parse_share, time_limit};
 pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
-pub use devices::{DeviceList, MAX_ITEMS, Selector, is_cdi_name};
+pub use devices::{DeviceList, Selector, is_cdi_name};
 pub use environment::Environment;
 pub use features::{Feature, MEMORY_LIMIT};
 pub use lease_key::{LeaseKey, hash as hash_secret};
@@ -62,6 +63,8 @@ pub struct Request {
     /// How it was read.
     pub reading: Reading,
     pub capabilities: Capabilities,
+    /// Whether it is a monitor that is to get nothing to compute with.
+    pub only_watches: bool,
     pub requirements: Vec<Requirement>,
     pub on_unmet: OnUnmet,
     pub imex_channels: Vec<u32>,
@@ -111,6 +114,7 @@ impl Request {
             selection,
             reading: Reading::Plain,
             capabilities: Capabilities::empty(),
+            only_watches: false,
             requirements: Vec::new(),
             on_unmet: OnUnmet::Refuse,
             imex_channels: Vec::new(),
@@ -122,6 +126,15 @@ impl Request {
             may_cover_proc: true,
             library_path: String::new(),
         }
+    }
+
+    pub fn confine_to_watching(&mut self, policy: &Policy) {
+        self.only_watches = true;
+        if !self.capabilities.is_empty() {
+            self.capabilities = Capabilities::UTILITY.intersection(policy.allow_capabilities);
+        }
+        self.features.clear();
+        self.imex_channels.clear();
     }
 
     /// All GPUs with these parts of the driver, for a command about the host itself.

@@ -1,6 +1,6 @@
 //! Conditions on the driver and the GPU: `cuda>=12.8 brand=tesla,driver>=535`.
 //!
-//! A blank separates alternatives. A comma joins terms that must all hold.
+//! A blank or `or` separates alternatives. A comma or `and` joins terms that must all hold.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Environment;
 use crate::text::Quoted;
+use crate::typed::Size;
 use crate::vendor;
 use crate::version::Version;
 
@@ -30,6 +31,8 @@ pub struct Alternative {
     /// Or why it is invalid. Images carry alternatives that only other tools understand, so
     /// that matters only when no other one holds.
     pub terms: Result<Vec<Term>, String>,
+    /// Whether `or` stands before it, and not only a blank.
+    follows_or: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,17 +50,9 @@ pub enum Value {
     /// An architecture that has a name, such as `gfx90a`.
     Target(String),
     Brand(String),
-    Memory(u64, Unit),
+    Memory(Size),
     Model(String),
     Profile(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Unit {
-    MiB,
-    GiB,
-    /// The makers of GPUs write this and mean GiB, but before ECC has taken its share.
-    GB,
 }
 
 /// What a requirement is checked against.
@@ -114,31 +109,62 @@ pub fn of_image(env: &Environment) -> Result<Vec<Requirement>> {
 impl Requirement {
     pub fn parse(origin: &str, text: &str) -> Result<Self> {
         ensure!(text.len() <= MAX_LENGTH, "{origin} is longer than {MAX_LENGTH} bytes");
-        let mut pieces: Vec<String> = Vec::new();
-        for word in text.split_whitespace() {
-            match pieces.last_mut() {
-                // Blanks around an operator separate nothing.
-                Some(last) if last.ends_with(OPERATOR) || word.starts_with(OPERATOR) => {
-                    last.push_str(word);
-                }
-                _ => pieces.push(word.to_owned()),
+        let mut alternatives = Vec::new();
+        let mut follows_or = false;
+        for text in pieces(text) {
+            if text.eq_ignore_ascii_case("or") {
+                follows_or = true;
+                continue;
             }
-        }
-        pieces.retain(|piece| piece.contains(|c| c != ','));
-        let alternatives = pieces.into_iter().map(|text| {
             let terms = text.split(',').filter(|term| !term.is_empty());
             let terms = terms.map(Term::parse).collect::<Result<_>>();
             let terms = terms.map_err(|error| error.to_string());
-            Alternative { text, terms }
-        });
-        Ok(Self { origin: origin.to_owned(), alternatives: alternatives.collect() })
+            alternatives.push(Alternative { text, terms, follows_or });
+            follows_or = false;
+        }
+        Ok(Self { origin: origin.to_owned(), alternatives })
     }
 
     /// A condition that a person has typed for a count, so every part of it must make sense.
     pub fn for_count(origin: &str, text: &str) -> Result<Self> {
-        let joined = text.split(',').map(str::trim).collect::<Vec<_>>().join(",");
+        let is_and = |word: &str| word.eq_ignore_ascii_case("and");
+        let words = text.split_whitespace().map(|word| if is_and(word) { "," } else { word });
+        let text = Vec::from_iter(words).join(" ");
+        let joined = Vec::from_iter(text.split(',').map(str::trim)).join(",");
         let condition = Self::parse(origin, &joined)?;
         condition.validate().map(|()| condition)
+    }
+
+    /// The same from a flag, where nothing that is ambiguous has to go on working.
+    pub fn of_flag(text: &str) -> Result<Self> {
+        let condition = Self::for_count("--match", text)?;
+        match condition.ambiguity() {
+            Some(why) => bail!(why),
+            None => Ok(condition),
+        }
+    }
+
+    /// People take the blank in `memory>=40GiB arch>=7.0` for an "and", and NVIDIA for an "or".
+    pub fn ambiguity(&self) -> Option<String> {
+        let key_if_bare = |alternative: &Alternative| match alternative.terms.as_deref() {
+            Ok([term]) => Some(std::mem::discriminant(&term.value)),
+            _ => None,
+        };
+        for (first, second) in self.alternatives.iter().zip(self.alternatives.iter().skip(1)) {
+            let keys = key_if_bare(first).zip(key_if_bare(second));
+            if !second.follows_or && keys.is_some_and(|(one, other)| one != other) {
+                let both = format!("{},{}", first.text, second.text);
+                let either = format!("{} or {}", first.text, second.text);
+                return Some(format!(
+                    "{} has a blank between two conditions; write {} if both must hold, or {} if \
+                     one is enough",
+                    self.origin,
+                    Quoted(&both),
+                    Quoted(&either)
+                ));
+            }
+        }
+        None
     }
 
     pub fn names_profile(&self) -> bool {
@@ -170,7 +196,7 @@ impl Requirement {
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let alternatives = self.alternatives.iter().map(|alternative| alternative.text.as_str());
-        f.write_str(&Vec::from_iter(alternatives).join(" "))
+        f.write_str(&Vec::from_iter(alternatives).join(" or "))
     }
 }
 
@@ -205,7 +231,9 @@ impl Term {
             "brand" => Value::Brand(name()?),
             "model" => Value::Model(name()?),
             "profile" => Value::Profile(name()?),
-            "memory" => memory(value).with_context(|| invalid("give a size such as 40GiB"))?,
+            "memory" => Value::Memory(
+                value.parse().ok().with_context(|| invalid("give a size such as 40GiB"))?,
+            ),
             _ => {
                 bail!(invalid("the keys are cuda, driver, arch, brand, memory, model and profile"))
             }
@@ -221,14 +249,8 @@ impl Term {
             (Value::Arch(value), Some(gpu)) => gpu.arch.map(|arch| arch.cmp(value)),
             (Value::Target(value), Some(gpu)) => Some(gpu.target.unwrap_or_default().cmp(value)),
             (Value::Brand(value), Some(gpu)) => Some(gpu.brand.to_ascii_lowercase().cmp(value)),
-            (Value::Memory(amount, Unit::GB), Some(gpu)) if self.fits_the_box(*amount, gpu) => {
-                return true;
-            }
-            // A card that is sold as 24 GB reports 23.99 GiB.
-            (Value::Memory(amount, unit), Some(gpu)) => {
-                let bytes = if *unit == Unit::MiB { 1 << 20 } else { 1 << 30 };
-                gpu.memory.map(|memory| memory.div_ceil(bytes).cmp(amount))
-            }
+            (Value::Memory(size), Some(gpu)) if self.fits_the_box(*size, gpu) => return true,
+            (Value::Memory(size), Some(gpu)) => gpu.memory.map(|bytes| size.compared_to_it(bytes)),
             (Value::Model(value), Some(gpu)) if has_words(gpu.model, value) => {
                 Some(Ordering::Equal)
             }
@@ -239,38 +261,42 @@ impl Term {
     }
 
     /// Whether `=` or `>=` holds for the size that the card is sold under.
-    fn fits_the_box(&self, gigabytes: u64, gpu: &GpuFacts) -> bool {
-        match (self.accepts, gpu.memory.and_then(size_before_ecc)) {
-            ([Ordering::Equal], Some(size)) => size == gigabytes,
-            ([Ordering::Greater, Ordering::Equal], Some(size)) => size >= gigabytes,
+    fn fits_the_box(&self, size: Size, gpu: &GpuFacts) -> bool {
+        let Some(ordering) = gpu.memory.and_then(|bytes| size.box_compared_to_it(bytes)) else {
+            return false;
+        };
+        match self.accepts {
+            [Ordering::Equal] => ordering.is_eq(),
+            [Ordering::Greater, Ordering::Equal] => ordering.is_ge(),
             _ => false,
         }
     }
 }
 
+/// The text between blanks. Those around an operator, or before a unit, separate nothing.
+fn pieces(text: &str) -> Vec<String> {
+    let is_unit = |word: &str| {
+        let first = word.split(',').next().unwrap_or_default();
+        first.starts_with(char::is_alphabetic) && format!("1{first}").parse::<Size>().is_ok()
+    };
+    let mut pieces: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match pieces.last_mut() {
+            Some(last)
+                if last.ends_with(OPERATOR) || word.starts_with(OPERATOR) || is_unit(word) =>
+            {
+                last.push_str(word);
+            }
+            _ => pieces.push(word.to_owned()),
+        }
+    }
+    pieces.retain(|piece| piece.contains(|c| c != ','));
+    pieces
+}
+
 fn is_target(text: &str) -> bool {
     let mut prefixes = vendor::ALL.into_iter().filter_map(|vendor| vendor.names().arch_prefix);
     prefixes.any(|prefix| text.to_ascii_lowercase().starts_with(prefix))
-}
-
-/// In GiB. ECC takes a sixteenth of a card with GDDR memory and the driver a little more, so a T4
-/// of 16 GB reports 15360 MiB. Such cards come in multiples of 4 GiB.
-fn size_before_ecc(bytes: u64) -> Option<u64> {
-    let size = bytes.div_ceil(4 << 30) * 4;
-    let percent = (bytes >> 20).saturating_mul(100).checked_div(size << 10)?;
-    (92..94).contains(&percent).then_some(size)
-}
-
-fn memory(text: &str) -> Option<Value> {
-    let text = text.to_ascii_lowercase();
-    let (amount, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit())?);
-    let unit = match unit {
-        "m" | "mi" | "mb" | "mib" => Unit::MiB,
-        "gi" | "gib" => Unit::GiB,
-        "g" | "gb" => Unit::GB,
-        _ => return None,
-    };
-    Some(Value::Memory(amount.parse().ok()?, unit))
 }
 
 /// Whether each word of `wanted` is one of `model`: an `a10` is no `NVIDIA A100-SXM4-80GB`.

@@ -224,7 +224,7 @@ proptest! {
         unit in " ?[mM]([iI]?[bB]|i)?",
         other in "\\PC{0,12}",
     ) {
-        prop_assert_eq!(parse_memory(&format!("{size}{unit}")).unwrap(), size << 20);
-        prop_assert!(parse_memory(&other).ok().is_none_or(|bytes| bytes >= 1 << 20));
+        prop_assert_eq!(parse_share(&format!("{size}{unit}")).unwrap().bytes(), size << 20);
+        prop_assert!(parse_share(&other).ok().is_none_or(|size| size.bytes() >= 1 << 20));
     }
 }

@@ -39,7 +39,10 @@ pub fn candidates<'a>(
         narrow("the pool in rungpu's config", &mut found, &|device| is_in_pool(settings, device));
     }
     narrow("the size of the share", &mut found, &|device| {
-        selection.claim.memory.is_none_or(|share| device.memory().is_some_and(|size| size >= share))
+        selection
+            .claim
+            .memory
+            .is_none_or(|share| device.memory().is_some_and(|it| share.fits_in(it)))
     });
     // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
     let asks_for_mig = selection.devices.names_mig() || matching.is_some_and(|m| m.names_profile());

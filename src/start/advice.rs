@@ -102,8 +102,8 @@ impl Resolved {
             format!("set {OWNER}=NAME, or run this under your own account")
         } else if self.requested.config.allocator.find_owner {
             format!(
-                "rungpu could not tell who started it, as happens when two people start the same \
-                 thing at once; run it again, or set {OWNER}=NAME"
+                "rungpu could not tell who made it, as happens with `docker create`, and when two \
+                 people start the same thing at once; make it anew with `-e {OWNER}=$USER`"
             )
         } else {
             format!(

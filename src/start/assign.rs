@@ -20,7 +20,7 @@ use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::life::Life;
 use crate::linux::{file, user};
 use crate::logging::TO_USER;
-use crate::request::{Capabilities, Container, DeviceList, Hold, OnUnmet, Token};
+use crate::request::{Container, DeviceList, Hold, OnUnmet, Token};
 use crate::text::Span;
 use crate::{history, select};
 
@@ -59,7 +59,7 @@ impl Resolved {
             self.refuse_count()?;
         }
         let (holder, owner) = self.holder(life)?;
-        self.check_terms(&owner)?;
+        self.check_owner(&owner)?;
         let view = View { host: &self.host, config: &self.requested.config };
         let want = self.want(view, &holder.life, &owner)?;
         if !caller.follows_shim() {
@@ -112,7 +112,13 @@ impl Resolved {
         loop {
             Loaded::read().refresh(&mut config);
             let freshness = resolve::freshness(&self.selection, &self.requested.request);
-            let host = newer_host.insert(Host::of(self.host.vendor, &config, freshness)?);
+            let host = match Host::of(self.host.vendor, &config, freshness) {
+                Ok(host) => newer_host.insert(host),
+                Err(fault) => {
+                    ticket.wait_out(fault, &self.policy(&config, &owner))?;
+                    continue;
+                }
+            };
             let view = View { host, config: &config };
             let want = self.want(view, &life, &owner)?;
             // Another `attach` has given the container the same GPUs.
@@ -151,6 +157,7 @@ impl Resolved {
         if self.requested.caller.addition().is_some() {
             leave_out_what_it_has(&mut candidates, selection.claim.number(), life)?;
         }
+        self.keep_to_max_time(&mut candidates, owner, view.config)?;
         if request.on_unmet == OnUnmet::Refuse {
             select::check(&request.requirements, view.host, &candidates)?;
         }
@@ -159,6 +166,9 @@ impl Resolved {
         let is_all_by_cdi =
             view.host.gpus.len() > 1 && resolve::is_all_by_cdi(selection, request, view.host);
         let is_all = selection.devices == DeviceList::All || is_all_by_cdi;
+        // A share of 80GB is the whole of a card that is sold as that, and has a little less.
+        let smallest = candidates.iter().filter_map(Device::memory).min().unwrap_or(u64::MAX);
+        let share = selection.claim.memory.map(|size| size.bytes().min(smallest));
         Ok(Want {
             hold,
             candidates,
@@ -168,10 +178,11 @@ impl Resolved {
             } else {
                 selection.claim.number()
             },
-            share: selection.claim.memory,
+            share,
             time: selection.claim.time,
             is_all: is_all && !selection.claim.assigns(),
-            only_watches: hold == Hold::Monitor && request.capabilities == Capabilities::UTILITY,
+            only_watches: hold == Hold::Monitor && self.cannot_compute(),
+            max_time: owner.limits(view.config).time,
             busy: Vec::new(),
             owner: owner.clone(),
         })
@@ -289,7 +300,7 @@ fn warn_of_restrictions(want: &Want, granted: &[Device], policy: &Policy) {
     if want.is_all {
         for device in want.candidates.iter().filter(|device| !granted.contains(device)) {
             let why = want.obstacle(device, policy).unwrap_or_default();
-            log::warn!("leaving out GPU {device}, which is {why}");
+            log::warn!(target: TO_USER, "leaving out GPU {device}, which is {why}");
         }
     }
     // A job with a time of its own gets only GPUs that are free for all of it.

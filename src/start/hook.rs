@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
-use super::{Caller, failures, read, restore};
+use super::{Caller, failures, notices, read, restore};
 use crate::config::Loaded;
 use crate::container::{self, Target};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
@@ -38,13 +38,18 @@ pub(super) fn serve(state: &State, spec: &Path, caller: Caller, loaded: &Loaded)
     let container = Bundle::open(&state.bundle, spec)?.container(&state.id)?;
     let was_granted = caller.follows_shim();
     let is_restored = caller.grant().is_some_and(|grant| grant.is_restore);
+    let shims_notices = caller.grant().map(|grant| grant.notices.clone()).unwrap_or_default();
     match read(&container, caller, loaded)? {
-        Some(requested) if is_restored => requested.serve(&Target::running(state.pid, &container)?),
-        Some(requested) => requested.serve(&Target::process(state.pid, &container)?),
+        Some(requested) if is_restored => {
+            requested.serve(&Target::running(state.pid, &container)?)?
+        }
+        Some(requested) => requested.serve(&Target::process(state.pid, &container)?)?,
         None if was_granted => bail!(
             "config.json has GPUs that it no longer asks for; run it through rungpu, which takes \
              them out"
         ),
-        None => Ok(()),
+        None => {}
     }
+    notices::pass_on(shims_notices, &container, state.pid);
+    Ok(())
 }

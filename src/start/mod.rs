@@ -17,12 +17,15 @@ mod caller;
 mod cdi;
 mod deactivate;
 mod memory;
+mod misread;
+mod notices;
 pub mod owner;
 mod planning;
 mod read;
 mod resolve;
 mod scheduler;
 mod served;
+mod stays_ended;
 mod terms;
 pub mod update;
 
@@ -44,7 +47,7 @@ use crate::cdi::Edits;
 use crate::config::Config;
 use crate::driver::Host;
 use crate::lease::ledger::Lease;
-use crate::request::{Container, Hold, Request, Selection, Token};
+use crate::request::{Claim, Container, Hold, Request, Selection, Token};
 use crate::vendor;
 use allocator::AllocatedBy;
 
@@ -126,11 +129,16 @@ impl Requested {
 
     fn new(
         subject: Subject,
-        request: Request,
+        mut request: Request,
         config: &Config,
         caller: Caller,
         allocated_by: AllocatedBy,
     ) -> Self {
+        if let Subject::Container(container) = &subject
+            && may_only_watch(container, &request.selection.claim, config)
+        {
+            request.confine_to_watching(&config.policy);
+        }
         let config = if caller.is_preview() { config.without_loading() } else { config.clone() };
         Self { subject, request, config, caller, allocated_by, cdi: Edits::default() }
     }
@@ -141,6 +149,16 @@ impl Requested {
             Subject::Command { .. } => None,
         }
     }
+}
+
+/// A monitor gets past every hold, quota and drain, and an image can call itself one. So it must
+/// not be able to compute, unless someone other than the image has vouched for it.
+fn may_only_watch(container: &Container, claim: &Claim, config: &Config) -> bool {
+    let is_vouched_for = container.privileged
+        || container.pod().is_some()
+        || config.allocator.default_hold == Hold::Monitor;
+    // One that joins a run holds its GPUs as the run does.
+    claim.hold == Some(Hold::Monitor) && claim.lease.is_none() && !is_vouched_for
 }
 
 impl Resolved {

@@ -1,5 +1,7 @@
 //! From devices to a plan: their nodes, and the steps that their vendor adds.
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::{Resolved, cdi, resolve};
@@ -16,7 +18,21 @@ impl Resolved {
         if !self.requested.request.nodes.is_empty() {
             self.settle_cdi_nodes(&mut plan, devices)?;
         }
+        if self.requested.request.only_watches {
+            self.withdraw_compute_nodes(&mut plan);
+        }
         Ok(plan)
+    }
+
+    /// Also those that a CDI spec lists, or the engine has given the container.
+    fn withdraw_compute_nodes(&self, plan: &mut Plan) {
+        for path in self.host.vendor.names().compute_nodes.iter().map(Path::new) {
+            plan.nodes.nodes.retain(|node| node.path != path);
+            if self.requested.container().is_some_and(|it| it.nodes.iter().any(|node| node == path))
+            {
+                plan.withdrawn.extend(DeviceNode::at(path, path.into()));
+            }
+        }
     }
 
     /// The plan for a container that has not been served. Without a root, its image is an empty one.

@@ -5,14 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::allocator::AllocatedBy;
-use super::{Requested, Resolved, cdi};
+use super::{Requested, Resolved, cdi, stays_ended};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Gpu, MissingGpu};
 use crate::lease::ledger::Lease;
-use crate::lease::ledger::notes::Note;
 use crate::logging::TO_USER;
 use crate::oci::engine;
-use crate::oci::engine::restarts::{self, Restarter};
 use crate::request::{COUNT, Claim, Container, DeviceList, LeaseKey, Request, Selection, Selector};
 use crate::text::plural;
 use crate::vendor;
@@ -50,7 +48,9 @@ impl Requested {
             let is_starting = !is_decided && self.caller.addition().is_none();
             let asks = is_starting && !selection.devices.is_none();
             let shim_gave_none = self.caller.grant().is_some_and(|grant| grant.devices.is_empty());
-            if shim_gave_none || asks && !self.caller.is_preview() && stays_ended(container)? {
+            if shim_gave_none
+                || asks && !self.caller.is_preview() && !stays_ended::admit(container)?
+            {
                 selection.devices = DeviceList::NONE;
                 run = None;
             } else if asks {
@@ -69,6 +69,13 @@ impl Requested {
         }
         if !is_decided && let Some(scheduled) = resolved.requested.allocated_by.scheduled() {
             resolved.selection.devices = scheduled.confine(&resolved)?;
+        }
+        let is_starting = !is_decided && resolved.requested.caller.addition().is_none();
+        if let Some(container) = resolved.requested.container()
+            && is_starting
+            && !resolved.selection.devices.is_none()
+        {
+            resolved.check_spelling(container)?;
         }
         Ok(resolved)
     }
@@ -139,27 +146,6 @@ impl Requested {
             }
         }
         true
-    }
-}
-
-/// Whether a container that was ended is to run without GPUs now. A restart policy must not take
-/// them straight back, while a person who starts it again has seen why it ended.
-fn stays_ended(container: &Container) -> Result<bool> {
-    let Some(container_id) = &container.id else { return Ok(false) };
-    let note = Note::Stopped { container_id };
-    let Some(reason) = note.read(rustix::process::geteuid().as_raw()) else { return Ok(false) };
-    let why = format!("this container was ended, and its restart policy gets it no GPUs: {reason}");
-    match restarts::automatic(container) {
-        None => {
-            note.remove();
-            Ok(false)
-        }
-        Some(Restarter::Docker) => bail!("{why}; `docker start` gets them again"),
-        // Podman answers a refusal with another restart at once, without end.
-        Some(Restarter::Podman) => {
-            log::warn!(target: TO_USER, "{why}; `podman restart` gets them again");
-            Ok(true)
-        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::checkpoint::Note;
-use super::{Assignment, Caller, cdi, failures, read};
+use super::{Assignment, Caller, cdi, failures, notices, read};
 use crate::config::Loaded;
 use crate::container::Rootfs;
 use crate::linux::life::Life;
@@ -14,7 +14,7 @@ use crate::oci::bundle::Bundle;
 use crate::oci::edit::Hook;
 use crate::oci::grant::Grant;
 use crate::oci::runtime::{Action, Call};
-use crate::request::Reading;
+use crate::request::{Container, Reading};
 
 /// Makes every check that needs no live container, and only then changes `config.json`. `None` if
 /// the container wants nothing of us.
@@ -35,8 +35,8 @@ fn prepare(
     reading: Reading,
 ) -> Result<Option<Grant>> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
-    bundle.revoke()?;
-    let container = bundle.container(&call.id)?;
+    let was_granted_before = bundle.revoke()?;
+    let container = Container { was_granted_before, ..bundle.container(&call.id)? };
     let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
     let Some(mut requested) = read(&container, caller, loaded)? else {
         bundle.save()?;
@@ -58,7 +58,8 @@ fn prepare(
     if !user::is_rootless() {
         plan.nodes.link_for_systemd();
     }
-    let grant = grant_for(assignment, call, &bundle);
+    let mut grant = grant_for(assignment, call, &bundle);
+    grant.notices = notices::for_hook(&container);
     bundle.grant(&container, &plan, grant.clone(), hook)?;
     bundle.save()?;
     Ok(Some(grant))

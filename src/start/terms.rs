@@ -1,14 +1,17 @@
 //! Who asks for a lease, and the terms that do not depend on which GPUs they get.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::caller::Leasing;
 use super::{Resolved, Subject, owner};
-use crate::lease::ledger::{Holder, Origin, Phase, Terms};
+use crate::config::Config;
+use crate::gpu::Device;
+use crate::lease::ledger::{Holder, Origin, Phase, Terms, restrictions};
+use crate::lease::rules::Restriction;
 use crate::lease::{Basis, Owner};
 use crate::linux::life::Life;
-use crate::oci::engine::{self, Identity};
-use crate::request::{Container, hash_secret, time_limit};
+use crate::oci::engine::{self, Identity, restarts};
+use crate::request::{Capabilities, Container, DeviceList, LEASE, hash_secret, time_limit};
 
 impl Resolved {
     /// The holder of a lease for as long as `life` lasts, and its owner.
@@ -70,6 +73,7 @@ impl Resolved {
     fn owner(&self, identity: Option<&Identity>) -> Result<Owner> {
         let declared = self.selection.claim.owner.as_deref();
         if let Some(run) = &self.run {
+            self.ensure_may_join(&run.owner(), identity)?;
             return Ok(run.owner());
         }
         // It is the container's owner who gets the GPUs, and not the admin who attaches them.
@@ -79,27 +83,72 @@ impl Resolved {
                 return Ok(owner);
             }
         }
-        owner::of_request(&self.requested, declared, identity)
+        let wants_own_gpus = !self.selection.devices.is_none() && !self.cannot_compute();
+        owner::of_request(&self.requested, declared, identity, wants_own_gpus)
     }
 
-    /// Fails if the config does not let this owner ask for this.
-    pub(super) fn check_terms(&self, owner: &Owner) -> Result<()> {
-        let config = &self.requested.config;
-        let wants_gpus = !self.selection.devices.is_none();
-        if config.allocator.require_owner && owner.basis == Basis::Unknown && wants_gpus {
-            return self.refuse_unknown_owner();
+    /// An image can have a `RUNGPU_LEASE` in it, as after `docker commit`.
+    fn ensure_may_join(&self, run: &Owner, identity: Option<&Identity>) -> Result<()> {
+        let is_a_person =
+            |it: &Owner| matches!(it.basis, Basis::User | Basis::Found) && !it.is_called("root");
+        if !is_a_person(run) {
+            return Ok(());
         }
-        if let Some(asked) = self.selection.claim.time
-            && let Some(allowed) = owner.limits(config).time
-            && asked > allowed
-        {
-            let [asked, allowed] = [asked, allowed].map(humantime::format_duration);
-            bail!(
-                "the time limit asked for is {asked}, but the quota of {} is max-time = {allowed}; \
-                 ask for less",
-                owner.name
-            );
-        }
+        let own = owner::of_joiner(&self.requested, identity)?;
+        ensure!(
+            !is_a_person(&own) || own.key() == run.key(),
+            "{LEASE} is a lease of {}, and this container was started by {}; if the variable comes \
+             from the image, as after `docker commit`, add `-e {LEASE}=`",
+            run.name,
+            own.name
+        );
         Ok(())
+    }
+
+    /// Fails if the config wants to know the owner, and we do not.
+    pub(super) fn check_owner(&self, owner: &Owner) -> Result<()> {
+        let is_unknown =
+            self.requested.config.allocator.require_owner && owner.basis == Basis::Unknown;
+        if !is_unknown || self.selection.devices.is_none() || self.requested.request.only_watches {
+            return Ok(());
+        }
+        // It is too late to tell who made a container that has run before.
+        let is_restart = self.requested.caller.addition().is_none()
+            && self.requested.container().is_some_and(restarts::has_run);
+        if is_restart { Ok(()) } else { self.refuse_unknown_owner() }
+    }
+
+    /// A request for longer than its quota allows gets only GPUs that are reserved for all that time.
+    pub(super) fn keep_to_max_time(
+        &self,
+        candidates: &mut Vec<Device>,
+        owner: &Owner,
+        config: &Config,
+    ) -> Result<()> {
+        let Some(asked) = self.selection.claim.time else { return Ok(()) };
+        let Some(allowed) = owner.limits(config).time.filter(|allowed| asked > *allowed) else {
+            return Ok(());
+        };
+        let needed = match self.selection.claim.number() {
+            Some(count) => count,
+            None if self.selection.devices == DeviceList::All => 1,
+            None => candidates.len().max(1),
+        };
+        let restrictions = restrictions::read()?;
+        let lasts = |it: &Restriction| it.is_for(owner) && it.time_left >= Some(asked);
+        candidates.retain(|device| restrictions.of(device).is_some_and(lasts));
+        let [asked, allowed] = [asked, allowed].map(humantime::format_duration);
+        ensure!(
+            candidates.len() >= needed,
+            "the time limit asked for is {asked}, but the quota of {} is max-time = {allowed}; \
+             ask for less, or ask your admin to reserve GPUs for you for longer than that",
+            owner.name
+        );
+        Ok(())
+    }
+
+    pub(super) fn cannot_compute(&self) -> bool {
+        let request = &self.requested.request;
+        request.only_watches || request.capabilities == Capabilities::UTILITY
     }
 }

@@ -7,7 +7,8 @@ use crate::driver::Host;
 use crate::gpu::{Device, Minor};
 use crate::lease::job::Job;
 use crate::lease::ledger::{Entry, Phase, Record, State};
-use crate::lease::limits::{InLine, Limiter, Limits, TimeLimit};
+use crate::lease::limits::{Limit, Limiter, Limits};
+use crate::lease::line_up::InLine;
 use crate::lease::rules::{Turn, Unit};
 use crate::linux::mountinfo;
 
@@ -20,6 +21,8 @@ pub struct Listed<'a> {
     units: Vec<Unit>,
     pub limits: Limits,
     pub idle: Option<Duration>,
+    /// The limit that its idleness is using up.
+    idle_limit: Option<Limit>,
     /// The most bytes that it uses on one of its GPUs, if the driver says.
     pub memory_used: Option<u64>,
     /// `None` for a holder.
@@ -43,7 +46,10 @@ impl<'a> Listed<'a> {
                     continue;
                 }
             }
-            holder.idle = facts.activity.idle_for(job).map(|measured| limits.idle_time(measured));
+            if let Some(since) = facts.activity.idle_since(job) {
+                holder.idle = Some(facts.activity.idle_time(limiter.idle_start(job, since)));
+                holder.idle_limit = limiter.idle_limit(job, since);
+            }
             let own = facts.host.devices().filter(|device| holder.names(device));
             holder.memory_used = own.filter_map(|device| memory_used(job, &device)).max();
             holders.push(holder);
@@ -68,6 +74,7 @@ impl<'a> Listed<'a> {
             units: entry.units(),
             limits,
             idle: None,
+            idle_limit: None,
             memory_used: None,
             turn: None,
             served_within: None,
@@ -99,13 +106,26 @@ impl<'a> Listed<'a> {
         self.memory_used.zip(self.share()).is_some_and(|(used, share)| used > share)
     }
 
-    pub fn time_limit(&self) -> Option<&TimeLimit> {
+    pub fn time_limit(&self) -> Option<&Limit> {
         self.limits.time_of(self.entry)
     }
 
     /// A waiter's time has not begun.
     pub fn time_left(&self) -> Option<Duration> {
-        if self.entry.is_waiting() { None } else { self.time_limit().map(TimeLimit::left) }
+        if self.entry.is_waiting() { None } else { self.time_limit().map(|limit| limit.left) }
+    }
+
+    /// The limit that it reaches first, if it stays as idle as it is.
+    pub fn first_limit(&self) -> Option<&Limit> {
+        self.time_limit().into_iter().chain(&self.idle_limit).min_by_key(|limit| limit.left)
+    }
+
+    /// The first limit that it has been warned of, and what it was told.
+    pub fn warning(&self) -> Option<(&Limit, &str)> {
+        let limits = self.limits.times.iter().chain(&self.idle_limit);
+        let warned =
+            limits.filter_map(|limit| Some((limit, limit.warning.as_ref()?.text.as_str())));
+        warned.min_by_key(|(limit, _)| limit.left)
     }
 
     pub fn state(&self) -> &'static str {

@@ -15,6 +15,7 @@ use crate::gpu::MissingGpu;
 use crate::lease::job::{self, Job};
 use crate::lease::ledger::{self, Entry, Ledger, restrictions};
 use crate::lease::limits::Limiter;
+use crate::lease::line_up::line_up;
 use crate::lease::rules::{Restrictions, Usage};
 use crate::linux::user;
 use crate::start::failures::{self, Failure};
@@ -53,7 +54,6 @@ pub struct Status<'a> {
     pub queue: Vec<Listed<'a>>,
     /// Each owner that holds something, by name.
     pub owners: BTreeMap<&'a str, Account>,
-    jobs: Vec<Job<'a>>,
 }
 
 /// In parts of a whole GPU.
@@ -126,9 +126,9 @@ impl Facts {
                 owners.entry(owner.name.as_str()).or_insert(account);
             }
         }
-        let queue = limiter.line_up(&self.entries, &self.host);
+        let queue = line_up(&limiter, &self.entries, &self.host);
         let queue = queue.into_iter().map(|waiter| Listed::waiter(waiter, &limiter)).collect();
-        Status { facts: self, holders, queue, owners, jobs }
+        Status { facts: self, holders, queue, owners }
     }
 }
 
@@ -162,20 +162,26 @@ impl<'a> Status<'a> {
         found
     }
 
-    /// The leases of the one running job that has this name, with the named one first. There are
-    /// none if no running job has it.
+    /// The leases of the one job that has this name, with the named one first. There are none if no
+    /// job that runs or waits has it.
     pub fn job_named(&self, name: &str) -> Result<Vec<&Listed<'a>>> {
-        let found = job::named(&self.jobs, name);
+        let jobs = job::jobs(&self.facts.entries);
+        let mut found = choosing::find(&jobs, name)?;
         if found.is_empty() {
+            choosing::ensure_is_no_gpu(&jobs, name, &self.facts.host)?;
             return Ok(Vec::new());
         }
+        // A container and the `attach` that waits for it have one name.
+        let all = found.clone();
+        found.retain(|job| !all.iter().any(|other| job.waits_to_attach_to(other)));
         let job = choosing::only_one(found, name, "")?;
         let named = job::entries_named(&Vec::from_iter(job.leases()), name);
         let is_among = |entries: &[&Entry], holder: &Listed| {
             entries.iter().any(|entry| std::ptr::eq(*entry, holder.entry))
         };
         let leases = Vec::from_iter(job.leases());
-        let mut holders = Vec::from_iter(self.holders.iter().filter(|it| is_among(&leases, it)));
+        let mut holders = Vec::from_iter(self.holders.iter().chain(&self.queue));
+        holders.retain(|listed| is_among(&leases, listed));
         holders.sort_by_key(|holder| !is_among(&named, holder));
         Ok(holders)
     }

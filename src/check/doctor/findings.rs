@@ -41,7 +41,7 @@ impl Findings {
 }
 
 impl Check<'_> {
-    /// Something that stops GPU containers.
+    /// Something that stops GPU containers, or a limit that is not kept.
     pub fn error(&mut self, message: impl Display, fix: impl Into<String>) {
         self.add(ERROR, message, Some(fix.into()));
     }

@@ -98,10 +98,6 @@ pub fn sharing(mut check: Check, config: &Config) {
             check.warning(message, "df -h /var/lib");
         }
     }
-    for group in config.unknown_groups() {
-        let message = format!("a quota names the group {group}, which this host does not have");
-        check.warning(message, format!("getent group {}", text::shell_word(group)));
-    }
     for pitfall in config.quota_pitfalls() {
         check.warning(pitfall, "sudoedit /etc/rungpu/config.toml");
     }

@@ -9,7 +9,7 @@ mod selinux;
 
 use clap::ValueEnum;
 
-use crate::config::Loaded;
+use crate::config::{Config, Loaded, Unclear};
 use crate::driver::Host;
 use crate::engine::Engine;
 use crate::vendor;
@@ -20,6 +20,7 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     let config = &loaded.lenient().without_loading();
     let mut found = Findings::default();
     checks::config(found.of("config"), loaded);
+    spelling(found.of("spelling"), config);
     checks::runtime(found.of("runtime"), config);
     checks::cgroups(found.of("cgroups"));
     let served = vendor::served(config);
@@ -36,4 +37,21 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     ledger::check(found.of("ledger"), &served);
     ledger::sharing(found.of("sharing"), config);
     (found, hosts)
+}
+
+/// Only what is ambiguous in the config. It says nothing if nothing is.
+pub fn examine_spelling(loaded: &Loaded) -> Findings {
+    let mut found = Findings::default();
+    spelling(found.of("spelling"), loaded.lenient());
+    found
+}
+
+fn spelling(mut check: Check, config: &Config) {
+    const FIX: &str = "sudoedit /etc/rungpu/config.toml";
+    for unclear in config.unclear_values() {
+        match unclear {
+            Unclear::Error(message) => check.error(message, FIX),
+            Unclear::Warning(message) => check.warning(message, FIX),
+        }
+    }
 }

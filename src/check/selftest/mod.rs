@@ -26,6 +26,9 @@ pub use running::Probe;
 use running::Through;
 pub use steps::{Skip, Step, Steps, Verdict, need};
 
+/// Whom its leases are charged to.
+pub const OWNER: &str = "selftest";
+
 const WAYS: [(&str, Through); 2] = [("shim", Through::Shim), ("hook", Through::Hook)];
 
 /// The test of one vendor's GPUs, once they have been looked for. The vendor says what follows.
@@ -185,7 +188,7 @@ pub fn take(vendor: Vendor, caller: Caller, count: usize, loaded: &Loaded) -> Re
     let claim = Claim {
         count: Some(count),
         wait: Some(Wait(Duration::ZERO)),
-        owner: Some("selftest".into()),
+        owner: Some(OWNER.into()),
         ..Claim::default()
     };
     let selection = Selection {

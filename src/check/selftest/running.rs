@@ -157,7 +157,7 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
             "args": args,
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "env": [format!("PATH={STANDARD_PATH}"), format!("{}=all", vendor.names().variable), "RUNGPU_COUNT=1", "RUNGPU_OWNER=selftest"],
+            "env": [format!("PATH={STANDARD_PATH}"), format!("{}=all", vendor.names().variable), "RUNGPU_COUNT=1", format!("RUNGPU_OWNER={}", super::OWNER)],
             "capabilities":
                 {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
         },

@@ -11,9 +11,10 @@ use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::linux::sys::signals;
 use crate::request::requirement::Requirement;
-use crate::request::{Claim, DeviceList, Selection, parse_count, parse_owner, parse_time};
+use crate::request::{Claim, DeviceList, Selection, parse_count};
 use crate::start::attach::Running;
 use crate::text::OneLine;
+use crate::typed::{owners, span};
 
 #[derive(clap::Args)]
 pub struct Which {
@@ -42,10 +43,10 @@ pub struct Attach {
     #[arg(long, value_name = "TIME")]
     wait: Option<String>,
     /// Lend them for this long, such as 2h. The container then loses them, and goes on running
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = span::limit)]
     time: Option<Duration>,
     /// Whom to charge, if not the container's owner
-    #[arg(long, value_parser = parse_owner)]
+    #[arg(long, value_parser = owners::name)]
     owner: Option<String>,
     /// A command to run on the host, such as `docker exec`. The GPUs are detached when it ends
     #[arg(last = true)]
@@ -75,8 +76,7 @@ impl Which {
 
 pub fn attach(args: &Attach, config: &Config) -> Result<ExitCode> {
     let wait = args.wait.as_deref().map(str::parse).transpose().context("--wait is not valid")?;
-    let matching = args.matching.as_ref().map(|text| Requirement::for_count("--match", text));
-    let matching = matching.transpose()?;
+    let matching = args.matching.as_deref().map(Requirement::of_flag).transpose()?;
     let (running, list) = args.which.find()?;
     let count = if list.is_none() { args.count.or(Some(1)) } else { args.count };
     let claim = Claim {

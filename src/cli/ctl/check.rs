@@ -20,9 +20,19 @@ pub struct Args {
     json: bool,
 }
 
-pub fn doctor(args: &Args, loaded: &Loaded) -> Result<ExitCode> {
-    let (findings, _) = doctor::examine(loaded);
-    if args.json {
+#[derive(clap::Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    output: Args,
+    /// Look only for values in the config that are ambiguous, as the packages do after an upgrade
+    #[arg(long)]
+    spelling: bool,
+}
+
+pub fn doctor(args: &Doctor, loaded: &Loaded) -> Result<ExitCode> {
+    let findings =
+        if args.spelling { doctor::examine_spelling(loaded) } else { doctor::examine(loaded).0 };
+    if args.output.json {
         print_json(&json!({"findings": findings}))?;
     } else {
         print(&findings.to_string())?;

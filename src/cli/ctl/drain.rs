@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use super::moment::{self, in_local_time};
 use super::parse_reason;
@@ -10,14 +10,16 @@ use crate::admin::drains::{self, Change, InTheWay, Overlap, Reservation};
 use crate::cli::print;
 use crate::config::Config;
 use crate::lease::rules::Booking;
-use crate::request::{DeviceList, parse_owner, parse_time};
-use crate::text::{OneLine, Span, shell_word};
+use crate::linux::clock::unix_time;
+use crate::request::DeviceList;
+use crate::text::{OneLine, Quoted, Span, shell_word};
+use crate::typed::{Owners, span};
 
 const JOBS_GO_ON: &str = "Jobs that are running there go on; `rungpuctl status` shows them.";
 
 #[derive(clap::Args)]
 pub struct Gpus {
-    /// Indexes, UUIDs or PCI bus ids with commas between them, or `all`
+    /// Indexes, ranges such as 0-3, UUIDs or PCI bus ids with commas between them, or `all`
     gpus: String,
 }
 
@@ -34,12 +36,15 @@ pub struct Drain {
 pub struct Reserve {
     #[command(flatten)]
     drain: Drain,
-    /// The only owner whose jobs may start on them
-    #[arg(long = "for", value_name = "OWNER", value_parser = parse_owner)]
-    owner: String,
+    /// The only owners whose jobs may start on them, such as ann or ann,bob or @staff
+    #[arg(long = "for", value_name = "OWNERS")]
+    owners: Owners,
     /// For how long, such as 2d
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    time: Duration,
+    #[arg(long, value_name = "TIME", value_parser = span::limit, required_unless_present = "until")]
+    time: Option<Duration>,
+    /// Until when, such as friday or 18:00
+    #[arg(long, value_name = "WHEN", conflicts_with = "time")]
+    until: Option<String>,
     /// Book them from this time on, such as 'tomorrow 9:00' or '2027-01-15 18:00'. It is local time
     /// unless it names a zone. Without this they are reserved from now
     #[arg(long, value_name = "WHEN", value_parser = moment::parse_start)]
@@ -50,9 +55,20 @@ pub struct Reserve {
 pub struct Resume {
     #[command(flatten)]
     gpus: Gpus,
-    /// Cancel only this owner's reservations, those of the future included
-    #[arg(long = "for", value_name = "OWNER", value_parser = parse_owner)]
-    owner: Option<String>,
+    /// Cancel only the reservations of these owners, those of the future included
+    #[arg(long = "for", value_name = "OWNERS")]
+    owners: Option<Owners>,
+}
+
+impl Reserve {
+    fn time(&self) -> Result<Duration> {
+        let Some(until) = &self.until else { return self.time.context("give --time or --until") };
+        let from = self.from.unwrap_or_else(unix_time);
+        let until = moment::parse_end(until, from)
+            .with_context(|| format!("--until is {}", Quoted(until)))?;
+        moment::ensure_is_a_span("reservation", from, until, ["--from", "--until"])?;
+        Ok(Duration::from_secs(until - from))
+    }
 }
 
 impl Gpus {
@@ -72,20 +88,17 @@ pub fn drain(args: &Drain, config: &Config) -> Result<()> {
 }
 
 pub fn reserve(args: &Reserve, config: &Config) -> Result<()> {
-    let Reserve { owner, time, from, drain } = args;
-    let reservation = Reservation {
-        owner: owner.clone(),
-        from: *from,
-        time: *time,
-        reason: drain.reason.clone(),
-    };
+    let Reserve { owners, from, drain, .. } = args;
+    let time = args.time()?;
+    let reservation =
+        Reservation { owners: owners.clone(), from: *from, time, reason: drain.reason.clone() };
     let changes = match drains::reserve(&drain.gpus.list()?, &reservation, config) {
         Ok(changes) => changes,
         Err(error) => return explain_overlap(error),
     };
     let state = match from {
-        Some(from) => booked(owner, *from, from.saturating_add(time.as_secs())),
-        None => format!("reserved for {owner} for another {}", Span(*time)),
+        Some(from) => booked(&owners.to_string(), *from, from.saturating_add(time.as_secs())),
+        None => format!("reserved for {owners} for another {}", Span(time)),
     };
     let mut lines = Vec::new();
     for change in &changes {
@@ -119,7 +132,7 @@ fn explain_overlap(error: anyhow::Error) -> Result<()> {
 
 pub fn resume(args: &Resume, config: &Config) -> Result<()> {
     let list = args.gpus.list()?;
-    let changes = drains::resume(&list, args.owner.as_deref(), config)?;
+    let changes = drains::resume(&list, args.owners.as_ref(), config)?;
     let mut lines = Vec::new();
     for Change { gpu, lifted, cancelled, kept } in &changes {
         let gpu = &gpu.name;
@@ -133,7 +146,7 @@ pub fn resume(args: &Resume, config: &Config) -> Result<()> {
             lines.push(format!("GPU {gpu} is no longer {}.", describe(booking)));
         }
         if lifted.is_none() && cancelled.is_empty() && list != DeviceList::All {
-            lines.push(match &args.owner {
+            lines.push(match &args.owners {
                 Some(owner) => format!("GPU {gpu} was not reserved for {owner}."),
                 None => format!("GPU {gpu} was neither drained nor reserved."),
             });

@@ -8,22 +8,22 @@ use super::moment::in_local_time;
 use super::parse_reason;
 use crate::admin::ending::Manner;
 use crate::admin::evict::{self, Eviction};
-use crate::admin::extend::{self, Extended};
+use crate::admin::extend::{self, Extended, Wish};
 use crate::admin::{enforce, epilog};
 use crate::cli::print;
 use crate::config::{Config, Loaded};
-use crate::linux::clock;
-use crate::request::{parse_owner, parse_time};
+use crate::linux::{clock, user};
 use crate::text::{OneLine, Span};
+use crate::typed::{owners, span};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
 pub struct Evict {
-    /// The job's name in `rungpuctl status`, or the start of its container's id
+    /// The job's name or id in `rungpuctl status`, or the start of its container's id
     #[arg(group = "which")]
     holder: Option<String>,
     /// End all of this owner's jobs and waiters, or with a name only those of that name
-    #[arg(long, value_name = "NAME", value_parser = parse_owner, group = "which")]
+    #[arg(long, value_name = "NAME", value_parser = owners::name, group = "which")]
     owner: Option<String>,
     /// End every job and waiter of that name
     #[arg(long, requires = "holder")]
@@ -47,22 +47,25 @@ pub struct Enforce {
 
 #[derive(clap::Args)]
 pub struct Extend {
-    /// The job's name in `rungpuctl status`, or the start of its container's id
+    /// The job's name or id in `rungpuctl status`, or the start of its container's id
     job: String,
-    /// How long it may still run, counted from now, such as 8h
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    /// How long it may still run at least, counted from now, such as 8h. Root may give forever
+    #[arg(long, value_name = "TIME", value_parser = span::limit_or_forever)]
     time: Duration,
+    /// End it after that time even if it has more now. Only root may
+    #[arg(long)]
+    shorten: bool,
 }
 
 impl Enforce {
-    fn manner<'a>(&self, config: &'a Config) -> Manner<'a> {
-        Manner { config, is_dry_run: self.dry_run, tell: &print }
+    fn manner<'a>(&self, loaded: &'a Loaded) -> Manner<'a> {
+        Manner { loaded, is_dry_run: self.dry_run, tell: &print }
     }
 }
 
-pub fn evict(args: &Evict, config: &Config) -> Result<()> {
+pub fn evict(args: &Evict, loaded: &Loaded) -> Result<()> {
     if let Some(number) = args.job {
-        return epilog::end_slurm_job(number, args.reason.as_deref(), &args.how.manner(config));
+        return epilog::end_slurm_job(number, args.reason.as_deref(), &args.how.manner(loaded));
     }
     let eviction = Eviction {
         name: args.holder.as_deref(),
@@ -70,21 +73,32 @@ pub fn evict(args: &Evict, config: &Config) -> Result<()> {
         takes_all: args.all || args.owner.is_some(),
         reason: args.reason.as_deref(),
     };
-    evict::evict(&eviction, &args.how.manner(config))
+    evict::evict(&eviction, &args.how.manner(loaded))
 }
 
 pub fn enforce(args: &Enforce, loaded: &Loaded) -> Result<()> {
-    enforce::enforce(loaded, &args.manner(loaded.lenient()))
+    enforce::enforce(&args.manner(loaded))
 }
 
 pub fn extend(args: &Extend, config: &Config) -> Result<()> {
-    let Extended { name, time_left } = extend::extend(&args.job, args.time, config)?;
+    let wish = Wish { name: &args.job, time: args.time, may_shorten: args.shorten };
+    let Extended { name, time_left, has_changed, idle_left } = extend::extend(&wish, config)?;
     let name = OneLine(&name);
-    match time_left {
-        Some(left) => {
-            let until = in_local_time(clock::date_in(left));
-            print(&format!("{name} may run until {until}, which is in {}.\n", Span(left)))
-        }
-        None => print(&format!("{name} has no time limit.\n")),
+    let when =
+        |left| format!("{}, which is in {}", in_local_time(clock::date_in(left)), Span(left));
+    let mut text = match time_left {
+        Some(left) => format!("{name} may run until {}.\n", when(left)),
+        None => format!("{name} has no time limit.\n"),
+    };
+    if !has_changed {
+        text += "Nothing has changed in that, since it had that much time already.";
+        text += if user::is_admin() { " To give it less, add --shorten.\n" } else { "\n" };
     }
+    if let Some(left) = idle_left {
+        text += &format!(
+            "Its idle time starts anew. If its GPUs do no work, max-idle ends it on {}.\n",
+            when(left)
+        );
+    }
+    print(&text)
 }

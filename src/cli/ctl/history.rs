@@ -1,43 +1,64 @@
-//! `rungpuctl history` and `usage`. The names of their columns are a promise to scripts.
+//! `rungpuctl history`, and the flags that it shares with `usage`. The names of its columns are a promise to scripts.
 
 use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::moment::{self, in_utc};
-use crate::cli::{JsonList, print, print_json, print_with};
+use super::moment::{self, in_local_time, in_utc};
+use crate::cli::{JsonList, print_with};
 use crate::config::{WHOLE, in_gpus};
 use crate::history::{History, Line, Query};
 use crate::lease::ledger::ended::Ending;
-use crate::table::{self, Columns, Csv, Table};
+use crate::linux::clock::unix_time;
+use crate::table::{self, Columns, Csv};
 use crate::text::Span;
+use crate::typed::owners;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// From this time on: 7d (ago), yesterday, 2026-12-01, or '2026-12-01 08:00', which is in UTC
-    /// unless it names a zone
+    /// From this time on: 7d (ago), yesterday, monday, 2026-12-01, or '2026-12-01 08:00'. It is local
+    /// time unless it names a zone
     #[arg(long, value_name = "TIME", value_parser = moment::parse_past)]
     since: Option<u64>,
-    /// Up to this time
+    /// Up to this time. A date alone is the midnight at which that day begins
     #[arg(long, value_name = "TIME", value_parser = moment::parse_past)]
     until: Option<u64>,
+    /// The whole of this month, such as 2026-11
+    #[arg(long, value_parser = moment::parse_month, conflicts_with_all = ["since", "until"])]
+    month: Option<(u64, u64)>,
     /// Only this owner's jobs
-    #[arg(long)]
+    #[arg(long, value_parser = owners::name)]
     owner: Option<String>,
     /// Print JSON
     #[arg(long, conflicts_with = "csv")]
-    json: bool,
+    pub(super) json: bool,
     /// Print CSV, for a spreadsheet
     #[arg(long)]
-    csv: bool,
+    pub(super) csv: bool,
 }
 
 impl Args {
-    fn query(&self) -> Query {
-        Query { since: self.since, until: self.until, owner: self.owner.clone() }
+    pub(super) fn query(&self) -> Result<Query> {
+        let (since, until) =
+            if self.month.is_some() { self.month.unzip() } else { (self.since, self.until) };
+        if let Some(since) = since {
+            // What begins this very second is not empty.
+            let until = until.unwrap_or_else(|| unix_time() + 1);
+            moment::ensure_is_a_span("report", since, until, ["--since", "--until"])?;
+        }
+        Ok(Query { since, until, owner: self.owner.clone() })
     }
+}
+
+/// The last line of a table.
+pub(super) fn covered(since: Option<u64>, until: Option<u64>) -> String {
+    let since = since.map_or("the start of the history".into(), in_local_time);
+    format!(
+        "\nThis covers the time from {since} to {}.\n",
+        in_local_time(until.unwrap_or_else(unix_time))
+    )
 }
 
 /// The lines that have ended. The history is too long to be held in memory, so each is printed as
@@ -48,7 +69,7 @@ struct Listing {
 }
 
 pub fn history(args: &Args) -> Result<()> {
-    let listing = Listing { history: History::open()?, query: args.query() };
+    let listing = Listing { history: History::open()?, query: args.query()? };
     print_with(|out| {
         if args.json {
             listing.as_json(out)
@@ -85,6 +106,7 @@ impl Listing {
                 "exit_status": line.exit_status,
                 "slurm_job": line.slurm_job,
                 "vendor": line.vendor,
+                "short_id": line.short_id(),
             }))
         })?;
         list.end()
@@ -129,16 +151,17 @@ impl Listing {
 
     /// It reads the lines twice: first for the widths of the columns.
     fn as_table(&self, out: &mut dyn Write) -> Result<()> {
-        let heading =
-            ["OWNER", "HOLDER", "GPUS", "WAITED", "START", "RAN", "ENDED", "WHY"].map(String::from);
+        let heading = ["OWNER", "HOLDER", "GPUS", "WAITED", "START", "RAN", "ID", "ENDED", "WHY"]
+            .map(String::from);
         let cells = |line: &Line| {
             table::cells([
                 &line.owner,
                 &with_slurm_job(&line.holder, line.slurm_job),
                 &in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64),
                 &span(line.wait),
-                &in_utc(line.start),
+                &in_local_time(line.start),
                 &span(line.end.saturating_sub(line.start)),
+                &line.short_id(),
                 &line.ended.name(),
                 &why(line).unwrap_or_default(),
             ])
@@ -149,7 +172,8 @@ impl Listing {
             Ok(())
         })?;
         out.write_all(columns.line(&heading).as_bytes())?;
-        self.each(|line| Ok(out.write_all(columns.line(&cells(line)).as_bytes())?))
+        self.each(|line| Ok(out.write_all(columns.line(&cells(line)).as_bytes())?))?;
+        Ok(out.write_all(covered(self.query.since, self.query.until).as_bytes())?)
     }
 }
 
@@ -170,45 +194,10 @@ pub fn why(line: &Line) -> Option<String> {
     }
 }
 
-pub fn usage(args: &Args) -> Result<()> {
-    let usages = History::open()?.usage(&args.query())?;
-    if args.json {
-        let owners = usages.iter().map(|usage| {
-            json!({
-                "owner": usage.owner,
-                "jobs": usage.jobs,
-                "gpu_hours": hours(usage.gpu_seconds),
-                "wait_seconds": usage.wait_seconds,
-            })
-        });
-        return print_json(&json!({"owners": owners.collect::<Value>()}));
-    }
-    if args.csv {
-        return print_with(|out| {
-            let mut csv = Csv::new(out, ["owner", "jobs", "gpu_hours", "wait_seconds"])?;
-            for usage in &usages {
-                csv.row([
-                    &usage.owner,
-                    &usage.jobs,
-                    &hours(usage.gpu_seconds),
-                    &usage.wait_seconds,
-                ])?;
-            }
-            csv.end()
-        });
-    }
-    let mut table = Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED"]);
-    for usage in &usages {
-        let hours = format!("{:.1}", usage.gpu_seconds / 3600.0);
-        table.row([&usage.owner, &usage.jobs, &hours, &span(usage.wait_seconds)]);
-    }
-    print(&table.render())
-}
-
-fn hours(seconds: f64) -> f64 {
+pub(super) fn hours(seconds: f64) -> f64 {
     (seconds / 3600.0 * 1e6).round() / 1e6
 }
 
-fn span(seconds: u64) -> Span {
+pub(super) fn span(seconds: u64) -> Span {
     Span(Duration::from_secs(seconds))
 }

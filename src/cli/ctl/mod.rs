@@ -13,6 +13,7 @@ pub mod register;
 mod run;
 mod status;
 mod timeline;
+mod usage;
 
 use std::process::ExitCode;
 
@@ -59,8 +60,8 @@ enum Command {
     Evict(evict::Evict),
     /// Give a job more time
     ///
-    /// A user may extend the jobs that they started as themselves, as far as their quota's max-time.
-    /// Root may extend any job, until someone else's booking begins.
+    /// A user may extend the jobs that they started, as far as their quota's max-time. Root may
+    /// extend any job, until someone else's booking begins. The job's idle time starts anew.
     Extend(evict::Extend),
     /// Warn or end the jobs that reach their time or idle limit, and bring the history up to date
     ///
@@ -68,7 +69,7 @@ enum Command {
     Enforce(evict::Enforce),
     /// Let the jobs on some GPUs finish, and admit no new ones
     Drain(drain::Drain),
-    /// Admit only one owner's jobs to some GPUs, from now or from a later time
+    /// Admit only some owners' jobs to some GPUs, from now or from a later time
     Reserve(drain::Reserve),
     /// Open drained or reserved GPUs to everybody again
     Resume(drain::Resume),
@@ -93,7 +94,7 @@ enum Command {
     /// Find what keeps containers from their GPUs, and say how to mend it
     ///
     /// The exit status is 1 if there is an error, and 0 if there are only warnings.
-    Doctor(check::Args),
+    Doctor(check::Doctor),
     /// Prove that containers can compute on this host's GPUs
     ///
     /// It starts small containers from the host's own files, through the shim and through the hook,
@@ -127,14 +128,14 @@ pub fn main() -> Result<ExitCode> {
         Command::Unregister(args) => register::unregister(&args)?,
         Command::Attach(args) => return attach::attach(&args, config.strict()?),
         Command::Detach(args) => attach::detach(&args, config.lenient())?,
-        Command::Evict(args) => evict::evict(&args, config.lenient())?,
+        Command::Evict(args) => evict::evict(&args, config)?,
         Command::Extend(args) => evict::extend(&args, config.strict()?)?,
         Command::Enforce(args) => evict::enforce(&args, config)?,
         Command::Drain(args) => drain::drain(&args, config.lenient())?,
         Command::Reserve(args) => drain::reserve(&args, config.lenient())?,
         Command::Resume(args) => drain::resume(&args, config.lenient())?,
         Command::History(args) => history::history(&args)?,
-        Command::Usage(args) => history::usage(&args)?,
+        Command::Usage(args) => usage::run(&args, config.lenient())?,
         Command::Cdi(args) => cdi::run(&args, config.strict()?)?,
         Command::Explain(args) => explain::run(&args, config)?,
         Command::Doctor(args) => return check::doctor(&args, config),

@@ -6,27 +6,30 @@ use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::Config;
 use crate::lease::wait::Refusal;
 use crate::linux::sys::signals;
 use crate::request::requirement::Requirement;
-use crate::request::{Claim, Environment, Hold, Selection, Wait};
-use crate::request::{declared_owner, parse_count, parse_memory, parse_time};
+use crate::request::{COUNT, Claim, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait};
+use crate::request::{declared_owner, parse_count, parse_share};
 use crate::start::run;
+use crate::text;
+use crate::typed::{Size, span};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// How many GPUs to hold, exclusively
     #[arg(long, short = 'n', value_name = "N", value_parser = parse_count)]
     count: Option<usize>,
-    /// Which GPUs to hold, or with --count or --memory to choose from, such as 0,1
+    /// Which GPUs to hold, or with --count or --memory to choose from, such as 0,1 or 0-3 or
+    /// device=2
     #[arg(long, value_name = "LIST")]
     gpus: Option<String>,
     /// Book only this much of each GPU, such as 20GiB, and leave the rest to other shares
-    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
-    memory: Option<u64>,
+    #[arg(long, value_name = "SIZE", value_parser = parse_share)]
+    memory: Option<Size>,
     /// Which GPUs will do, such as 'memory>=40GiB,arch>=8.0'
     #[arg(long = "match", value_name = "CONDITION")]
     matching: Option<String>,
@@ -34,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME")]
     wait: Option<Wait>,
     /// Have the job ended after this long, such as 8h
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    #[arg(long, value_name = "TIME", value_parser = span::limit)]
     time: Option<Duration>,
     /// What `status` and `evict` call the job
     #[arg(long)]
@@ -53,7 +56,8 @@ impl Args {
     }
 
     fn selection(&self) -> Result<Selection> {
-        let matching = self.matching.as_ref().map(|text| Requirement::for_count("--match", text));
+        self.ensure_list_is_no_count()?;
+        let matching = self.matching.as_deref().map(Requirement::of_flag);
         // The tasks of one Slurm job may each lease all of the job's GPUs.
         let is_exclusive = self.says_which_gpus() && self.memory.is_none();
         let claim = Claim {
@@ -61,19 +65,51 @@ impl Args {
             hold: is_exclusive.then_some(Hold::Exclusive),
             wait: self.wait,
             matching: matching.transpose()?,
-            lease: None,
             memory: self.memory,
             time: self.time,
             owner: declared_owner(&own_environment())?,
+            ..Claim::default()
         };
         let origin = if self.gpus.is_some() { "--gpus" } else { "--count" };
         let selection = Selection::typed(origin, self.gpus.as_deref(), claim)?;
         ensure!(!selection.devices.is_none(), "--gpus names no GPU");
         Ok(selection)
     }
+
+    /// To users of Docker and Slurm, `--gpus 2` is a count.
+    fn ensure_list_is_no_count(&self) -> Result<()> {
+        let lone_number = self.gpus.as_deref().and_then(|list| text::number::<u32>(list.trim()));
+        if let Some(number @ 1..) = lone_number
+            && self.count.is_none()
+        {
+            bail!(
+                "`--gpus {number}` could be a count or an index; write `--count {number}` for that \
+                 many GPUs, or `--gpus device={number}` for GPU {number}"
+            );
+        }
+        Ok(())
+    }
+
+    /// The variables are for containers. One that the command passes on to a container is in order.
+    fn warn_of_unused_variables(&self) {
+        let environment = own_environment();
+        for (variable, flag, has_flag) in [
+            (COUNT, "--count", self.count.is_some()),
+            (MATCH, "--match", self.matching.is_some()),
+            (MEMORY, "--memory", self.memory.is_some()),
+            (TIME, "--time", self.time.is_some()),
+            (WAIT, "--wait", self.wait.is_some()),
+        ] {
+            let is_passed_on = self.command.iter().any(|word| word == variable);
+            if environment.filled(variable).is_some() && !has_flag && !is_passed_on {
+                log::warn!("{variable} has no effect on `rungpuctl run`; give it {flag} instead");
+            }
+        }
+    }
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
+    args.warn_of_unused_variables();
     if !args.says_which_gpus() && config.allocator.scheduler.is_none() {
         let message = "say which GPUs to hold, with --count, --gpus or --memory\n";
         clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit();

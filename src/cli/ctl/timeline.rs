@@ -1,9 +1,9 @@
 //! `rungpuctl timeline`.
 
 use std::io::IsTerminal;
+use std::rc::Rc;
 
-use anyhow::{Result, ensure};
-use serde_json::json;
+use anyhow::Result;
 
 use super::moment::{self, in_local_time};
 use crate::admin::status::{Facts, Reader};
@@ -23,10 +23,10 @@ const LEGEND: &str = "- ended   = running   # reserved   x drained   . free";
 #[derive(clap::Args)]
 pub struct Args {
     /// Where it begins: 7d (ago), or a date in local time. By default a day ago
-    #[arg(long, value_name = "TIME", value_parser = moment::parse_local_past)]
+    #[arg(long, value_name = "TIME", value_parser = moment::parse_past)]
     since: Option<u64>,
     /// Where it ends: 7d (from now), or a date in local time. By default in three days
-    #[arg(long, value_name = "TIME", value_parser = moment::parse_local_future)]
+    #[arg(long, value_name = "TIME", value_parser = moment::parse_future)]
     until: Option<u64>,
     /// Print JSON
     #[arg(long)]
@@ -36,16 +36,11 @@ pub struct Args {
 pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let since = args.since.unwrap_or_else(|| unix_time().saturating_sub(DAY));
     let until = args.until.unwrap_or_else(|| unix_time().max(since).saturating_add(3 * DAY));
-    ensure!(
-        since < until,
-        "the timeline would begin at {} and end at {}; give a --since that is before --until",
-        in_local_time(since),
-        in_local_time(until)
-    );
+    moment::ensure_is_a_span("timeline", since, until, ["--since", "--until"])?;
     let facts = Facts::gather(loaded, Reader::Collector)?;
     let timeline = Timeline::new(&facts.status(), since, until)?;
     if args.json {
-        return print_json(&json!(timeline));
+        return print_json(&timeline);
     }
     let has_colour = std::io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let picture = Picture::new(&timeline, terminal_width(), has_colour);
@@ -110,7 +105,7 @@ impl<'a> Picture<'a> {
 
     /// A stretch is its owner's name, and then the sign of its kind.
     fn row(&self, track: &Track) -> String {
-        let mut spans = Vec::from_iter(&track.spans);
+        let mut spans = Vec::from_iter(track.spans.iter().map(Rc::as_ref));
         spans.sort_by_key(|span| span.kind);
         let mut cells: Vec<Option<(Kind, Option<&str>)>> = vec![None; self.columns];
         for span in spans {
@@ -148,7 +143,7 @@ impl<'a> Picture<'a> {
 fn in_words(timeline: &Timeline) -> String {
     let mut lines: Vec<(&Span, Vec<&str>)> = Vec::new();
     for track in &timeline.gpus {
-        for span in track.spans.iter().filter(|span| span.kind != Kind::Ended) {
+        for span in track.spans.iter().map(Rc::as_ref).filter(|span| span.kind != Kind::Ended) {
             match lines.iter_mut().find(|(other, _)| *other == span) {
                 Some((_, gpus)) => gpus.push(&track.gpu),
                 None => lines.push((span, vec![&track.gpu])),

@@ -73,10 +73,11 @@ pub struct End<'a> {
 impl End<'_> {
     pub const DETACHED: Self = Self { how: Ending::Detached, reason: None };
 
-    pub fn note(self, token: Token) {
-        Note::Ending(token).write(&self.how.name());
+    /// `uid` is the user whose lease it is, who can take the notes back.
+    pub fn note_for(self, token: Token, uid: u32) {
+        Note::Ending(token).write_for(uid, &self.how.name());
         if let Some(reason) = self.reason {
-            Note::Reason(token).write(reason);
+            Note::Reason(token).write_for(uid, reason);
         }
     }
 }
@@ -120,7 +121,8 @@ fn read(file_name: &str) -> Option<Ended> {
     // Earlier releases left no stamp, but moving the record set its other time.
     let ago = clock::age_of_stamp(&file.stat).unwrap_or_else(|| clock::since(file.stat.st_ctime));
     let token = name.token;
-    let notes = [Note::Ending(token), Note::Reason(token), Note::Warning(token)];
+    let notes =
+        [Note::Ending(token), Note::Reason(token), Note::Warning(token), Note::Ender(token)];
     let mut files = vec![Path::new(ENDED_DIR).join(file_name)];
     files.extend(notes.map(Note::path));
     Some(Ended {

@@ -123,6 +123,11 @@ impl Entry {
         self.name.token
     }
 
+    /// What root remembers it by. A member can write a record with anybody's token.
+    pub fn key(&self) -> String {
+        format!("{} {}", self.token(), self.uid)
+    }
+
     pub fn hold(&self) -> Hold {
         self.name.hold
     }

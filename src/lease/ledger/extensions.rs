@@ -30,6 +30,9 @@ struct Stored {
     /// On the boot clock, as is `until`.
     granted: Duration,
     until: Duration,
+    /// Whether the job keeps a later end that it has. Otherwise this replaces its other limits.
+    #[serde(default)]
+    only_lengthens: bool,
 }
 
 pub struct Extension {
@@ -41,25 +44,29 @@ pub struct Extension {
 }
 
 impl Extension {
-    pub fn age(&self) -> Duration {
-        since_boot().saturating_sub(self.stored.granted)
+    pub fn granted(&self) -> Duration {
+        self.stored.granted
     }
 
-    pub fn left(&self) -> Duration {
-        self.stored.until.saturating_sub(since_boot())
+    pub fn until(&self) -> Duration {
+        self.stored.until
+    }
+
+    pub fn may_shorten(&self) -> bool {
+        self.user.is_none() && !self.stored.only_lengthens
     }
 }
 
-/// Gives a job this long from now, in the name of whoever we are.
-pub fn grant(job: Token, time: Duration) -> Result<()> {
+/// Lets a job run until that moment on the boot clock, in the name of whoever we are.
+pub fn grant(job: Token, until: Duration, may_shorten: bool) -> Result<()> {
     let path = if user::is_admin() {
         file::create_dir(Path::new(ROOTS_DIR), 0o755)?;
         Path::new(ROOTS_DIR).join(job.to_string())
     } else {
         Path::new(DIR).join(format!("{USERS_PREFIX}{job}.{}", user::host_uid()))
     };
-    let granted = since_boot();
-    let stored = Stored { version: VERSION, granted, until: granted.saturating_add(time) };
+    let stored =
+        Stored { version: VERSION, granted: since_boot(), until, only_lengthens: !may_shorten };
     let json = serde_json::to_string(&stored)?;
     file::create_by_rename(&path, |new| symlink(json, new))
         .with_context(|| format!("cannot write {}", path.display()))
@@ -82,7 +89,9 @@ pub fn read_all() -> Vec<Extension> {
 
 fn read(path: PathBuf, job: &str) -> Option<Extension> {
     let (writer, json) = read_link(&path)?;
-    let stored = serde_json::from_str::<Stored>(&json).ok().filter(|it| it.version == VERSION)?;
+    // One from the future would keep a job from ever being idle.
+    let is_sound = |stored: &Stored| stored.version == VERSION && stored.granted <= since_boot();
+    let stored = serde_json::from_str::<Stored>(&json).ok().filter(is_sound)?;
     Some(Extension { job: Token::parse(job)?, user: Some(writer), stored, path })
 }
 

@@ -149,7 +149,7 @@ impl Lease {
     }
 
     fn end_as(&self, name: &Name, end: End) {
-        end.note(name.token);
+        end.note_for(name.token, rustix::process::geteuid().as_raw());
         self.ledger.retire(name);
     }
 

@@ -11,6 +11,7 @@ pub mod notes;
 mod record;
 pub mod restrictions;
 pub mod state_dir;
+pub mod watch;
 
 pub use dir::{DIR, GROUP, Ledger};
 pub use entry::{Entry, State};

@@ -6,6 +6,7 @@
 //!     why.<token>         the word for how the lease ends
 //!     reason.<token>      the same as a sentence, which the history keeps and `run` prints
 //!     warning.<token>     the latest warning, which `run` prints
+//!     ender.<token>       the pid and start time of the process that is ending it
 //!     stopped.<hash>      the reason why the container with that id was ended
 //! ```
 
@@ -27,6 +28,7 @@ pub enum Note<'a> {
     Ending(Token),
     Reason(Token),
     Warning(Token),
+    Ender(Token),
     Stopped { container_id: &'a str },
 }
 
@@ -48,6 +50,10 @@ impl Note<'_> {
         (writer == 0 || writer == uid).then(|| cut(&text, MAX_LENGTH))
     }
 
+    pub fn read_from_root(self) -> Option<String> {
+        self.read(0)
+    }
+
     pub fn remove(self) {
         let _ = fs::remove_file(self.path());
     }
@@ -57,6 +63,7 @@ impl Note<'_> {
             Self::Ending(token) => format!("why.{token}"),
             Self::Reason(token) => format!("reason.{token}"),
             Self::Warning(token) => format!("warning.{token}"),
+            Self::Ender(token) => format!("ender.{token}"),
             Self::Stopped { container_id } => format!("stopped.{:x}", Sha256::digest(container_id)),
         })
     }

@@ -81,6 +81,9 @@ pub struct Terms {
     pub max_gpus: Option<u64>,
     /// The time limit that it asked for, in seconds.
     pub time: Option<u64>,
+    /// The `max-time` that it was granted under, in seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_time: Option<u64>,
     /// How many seconds it was in the queue.
     pub waited: u64,
     /// The hash of the secret that a container needs to join it.
@@ -152,6 +155,11 @@ impl Record {
             terms: Some(Terms {
                 owner: Some(want.owner.clone()),
                 share: want.share,
+                // On reserved GPUs a job may have asked for longer, and is then under none.
+                max_time: want
+                    .max_time
+                    .filter(|max| want.time <= Some(*max))
+                    .map(|max| max.as_secs()),
                 weight: (weight != WHOLE).then_some(weight),
                 began: Some(since_boot()),
                 ..holder.terms.clone()
@@ -203,6 +211,11 @@ impl Record {
             Some(began) => since_boot().saturating_sub(began),
             None => Duration::from_secs(unix_time().saturating_sub(self.since)),
         }
+    }
+
+    /// On the boot clock.
+    pub fn began(&self) -> Duration {
+        self.terms().began.unwrap_or_else(|| since_boot().saturating_sub(self.age()))
     }
 
     /// The same record with only those devices whose UUIDs pass the test.

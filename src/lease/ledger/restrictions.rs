@@ -2,7 +2,6 @@
 //! it, and every start reads it.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +16,9 @@ use crate::text;
 /// The format of [`Stored`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
 const NAME: &str = "closures.json";
-const MAX_SIZE: usize = 1 << 20;
+const MAX_SIZE: usize = 2 << 20;
+/// Bookings may fill the file only this far, so that there is always room for drains.
+const MAX_SIZE_FOR_BOOKINGS: usize = 1 << 20;
 /// How long a booking stays in the file once it is over.
 const KEPT_AFTER_END: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -62,27 +63,21 @@ pub fn read() -> Result<Restrictions> {
     Ok(Stored::read()?.in_force())
 }
 
-/// A disk that cannot be read stops no start. A file that cannot be understood does: it may be all
-/// that keeps jobs off a broken GPU.
-pub fn read_for_start() -> Result<Restrictions> {
-    match read() {
-        Err(error) if error.is::<io::Error>() => {
-            log::warn!("cannot tell which GPUs are drained: {error:#}");
-            Ok(Restrictions::default())
-        }
-        read => read,
-    }
-}
-
 /// Nothing is written unless the file was read whole and `edit` succeeds.
 pub fn change<T>(edit: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
     let _lock = state_dir::lock()?;
     let mut stored = Stored::read()?;
     stored.bookings.retain(|booking| booking.until.time_since() < KEPT_AFTER_END);
+    let bookings_before = stored.bookings.len();
     let outcome = edit(&mut stored)?;
-    let json = serde_json::to_vec_pretty(&stored)?;
+    let has_new_booking = stored.bookings.len() > bookings_before;
+    let mut json = serde_json::to_vec_pretty(&stored)?;
+    if json.len() > MAX_SIZE_FOR_BOOKINGS {
+        stored.bookings.retain(|booking| booking.unless_over().is_some());
+        json = serde_json::to_vec_pretty(&stored)?;
+    }
     ensure!(
-        json.len() <= MAX_SIZE,
+        json.len() <= if has_new_booking { MAX_SIZE_FOR_BOOKINGS } else { MAX_SIZE },
         "there would be too many bookings; cancel some with `rungpuctl resume GPUS --for OWNER`"
     );
     state_dir::save(&state_dir::path(NAME), &json)?;
@@ -100,7 +95,8 @@ impl Stored {
             Err(error) if file::is_absent(&error) => {
                 Ok(Self { version: VERSION, gpus: BTreeMap::new(), bookings: Vec::new() })
             }
-            Err(error) => Err(error).with_context(|| format!("cannot read {shown}")),
+            Err(error) => Err(error)
+                .with_context(|| format!("cannot read {shown}, which says which GPUs are drained")),
         }
     }
 

@@ -1,13 +1,12 @@
 //! By when each waiter will be served, if every job runs to its limit and nobody is served out of
 //! turn.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::claimant::{Claimant, Stage, Unit};
+use super::deadline::NEVER;
 use super::queue::Turn;
-
-/// Stands for a job that has no limit.
-const NEVER: Duration = Duration::MAX;
 
 /// A holder or a waiter, and the longest that it may still have its GPUs.
 pub struct Tenant {
@@ -33,9 +32,7 @@ pub fn forecast(
             earliest = earliest.max(*at);
         }
         if *turn == Turn::OverQuota {
-            for (_, until) in occupants.iter().filter(|(other, _)| other.owner == waiter.owner) {
-                earliest = earliest.max(*until);
-            }
+            earliest = earliest.max(within_quota_at(waiter, &occupants));
         }
         let free_at = |unit: &Unit| {
             let on_it = occupants.iter().filter(|(other, _)| other.is_in_the_way_on(waiter, unit));
@@ -61,4 +58,28 @@ pub fn forecast(
         }
     }
     answers
+}
+
+/// When enough of its owner's jobs have ended for the waiter to fit the quota.
+fn within_quota_at(waiter: &Claimant, occupants: &[(Claimant, Duration)]) -> Duration {
+    // A run and its containers have one grant, which counts once.
+    let mut charges = BTreeMap::new();
+    for (own, until) in occupants.iter().filter(|(other, _)| other.owner == waiter.owner) {
+        for unit in &own.units {
+            let charge = charges.entry((own.grant, unit)).or_insert((*until, own.weight));
+            charge.0 = charge.0.max(*until);
+        }
+    }
+    let mut charges = Vec::from_iter(charges.into_values());
+    charges.sort();
+    let mut total = waiter.charge(0) + charges.iter().map(|(_, weight)| weight).sum::<u64>();
+    let mut at = Duration::ZERO;
+    for (until, weight) in charges {
+        if waiter.max_gpus.is_none_or(|max| total <= max) {
+            break;
+        }
+        total -= weight;
+        at = until;
+    }
+    at
 }

@@ -2,6 +2,7 @@
 
 mod choice;
 mod claimant;
+pub mod deadline;
 mod decide;
 mod forecast;
 mod queue;

@@ -6,8 +6,10 @@ use std::time::Duration;
 use super::claimant::{Claimant, Unit};
 use crate::driver::Host;
 use crate::gpu::Device;
-use crate::lease::owner::Owner;
+use crate::lease::owner::{self, Owner};
+use crate::linux::user::Lookup;
 use crate::text::Span;
+use crate::typed::Owners;
 
 #[derive(Clone, Debug, Default)]
 pub struct Restrictions {
@@ -24,7 +26,7 @@ pub struct Restriction {
     /// In seconds since 1970.
     pub since: u64,
     pub reason: Option<String>,
-    /// The one owner that it still admits. A drained GPU has none.
+    /// The owners that it still admits, with commas between them. A drained GPU has none.
     pub owner: Option<String>,
     /// `None` if it lasts until someone lifts it.
     pub time_left: Option<Duration>,
@@ -48,7 +50,7 @@ pub struct Booking {
     pub age: Duration,
 }
 
-/// The units that are reserved now, each with the key of its owner.
+/// The units that are reserved now, each with its owners.
 #[derive(Clone, Debug, Default)]
 pub struct Reserved(Vec<(Unit, String)>);
 
@@ -73,7 +75,7 @@ impl Restrictions {
 
     /// The first time that someone else has booked the device for.
     pub fn next_booking(&self, device: &Device, owner: &Owner) -> Option<&Booking> {
-        self.future_bookings(device).find(|booking| !owner.is_called(&booking.owner))
+        self.future_bookings(device).find(|booking| !booking.is_for(owner))
     }
 
     /// Why a job of this owner may not take the device, if it may not. `time` is how long the job
@@ -104,7 +106,7 @@ impl Restrictions {
             Some((Unit { minor: gpu.minor?.0, mig: None }, self.current.get(gpu.uuid.as_ref()?)))
         });
         let with_owner = |(unit, restriction): (Unit, Option<&Restriction>)| {
-            Some((unit, restriction?.owner.as_ref()?.to_lowercase()))
+            Some((unit, restriction?.owner.clone()?))
         };
         Reserved(present.chain(lost).filter_map(with_owner).collect())
     }
@@ -113,8 +115,8 @@ impl Restrictions {
 impl Reserved {
     /// The claimant, knowing which of its units are reserved for its owner.
     pub fn mark(&self, mut claimant: Claimant) -> Claimant {
-        for (unit, owner) in &self.0 {
-            if *owner == claimant.owner && claimant.units.contains(unit) {
+        for (unit, owners) in &self.0 {
+            if claimant.units.contains(unit) && owner::is_listed(&claimant.owner, owners) {
                 claimant.reserved.push(*unit);
             }
         }
@@ -128,7 +130,7 @@ impl Restriction {
     }
 
     pub fn is_for(&self, owner: &Owner) -> bool {
-        self.owner.as_ref().is_some_and(|name| owner.is_called(name))
+        self.owner.as_ref().is_some_and(|owners| owner.is_among(owners))
     }
 
     pub fn state(&self) -> &'static str {
@@ -154,6 +156,21 @@ impl Restriction {
 impl Booking {
     pub fn has_begun(&self) -> bool {
         self.starts_in.is_zero()
+    }
+
+    pub fn is_for(&self, owner: &Owner) -> bool {
+        owner.is_among(&self.owner)
+    }
+
+    /// Whether the owner could be in one of its groups, for all that we can look up now.
+    pub fn may_be_for(&self, owner: &Owner) -> bool {
+        let lookups = Owners::stored(&self.owner).lookups_for(&owner.name);
+        // `reserve` has found each group, so one that is missing now is out of reach.
+        lookups.iter().any(|(name, lookup)| match lookup {
+            Lookup::Found => false,
+            Lookup::Missing => name.starts_with('@'),
+            Lookup::Failed => true,
+        })
     }
 
     pub fn as_reservation(&self) -> Restriction {

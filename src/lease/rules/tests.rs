@@ -80,6 +80,7 @@ impl<'a> Server<'a> {
             share: ask.share.map(|size| size * GIB),
             time: None,
             is_all: false,
+            max_time: None,
             only_watches: ask.hold == Monitor,
             busy: Vec::new(),
             owner: Owner { name: ask.owner.into(), basis: Basis::User },

@@ -23,6 +23,8 @@ pub struct Want<'a> {
     pub share: Option<u64>,
     /// The time limit that it has set itself.
     pub time: Option<Duration>,
+    /// The one that its quota sets.
+    pub max_time: Option<Duration>,
     /// Whether it asked for `all`.
     pub is_all: bool,
     /// Whether it is a monitor that cannot compute, which no quota counts.

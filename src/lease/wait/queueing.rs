@@ -1,5 +1,6 @@
 //! What a request does while its GPUs are not free: it joins the queue, says so, and sleeps.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -14,7 +15,8 @@ use crate::gpu::Device;
 use crate::lease::ledger::notes::Note;
 use crate::lease::ledger::{Entry, Holder, Ledger, Name, Record, restrictions};
 use crate::lease::limits::Limiter;
-use crate::lease::rules::{Cause, Claimant, Obstacle, Want};
+use crate::lease::line_up::line_up;
+use crate::lease::rules::{Cause, Claimant, Obstacle, Unit, Want};
 use crate::linux::clock;
 use crate::linux::life::Life;
 use crate::request::Token;
@@ -36,7 +38,7 @@ pub struct Queued {
     /// The process that started us, if there is no point in waiting once that is gone.
     parent: Option<Pid>,
     tell: fn(&str),
-    last_told: String,
+    last_told: Option<News>,
     /// The name of its record, and what that says. It has none until it has had to wait.
     recorded: Option<(Name, Claimant)>,
     bell: Option<Bell>,
@@ -45,13 +47,20 @@ pub struct Queued {
     last_rang_at: Option<u64>,
 }
 
+/// What a waiter's notice says, without the times in it, which change at every look.
+#[derive(PartialEq)]
+enum News {
+    Obstacle { cause: Cause, in_the_way: BTreeSet<Token>, kept_from: Vec<Unit>, place: usize },
+    Fault(String),
+}
+
 impl Queued {
     pub fn new(ledger: &Ledger, ends_with_parent: bool, tell: fn(&str)) -> Self {
         Self {
             ledger: ledger.clone(),
             parent: if ends_with_parent { getppid() } else { None },
             tell,
-            last_told: String::new(),
+            last_told: None,
             recorded: None,
             bell: None,
             was_rung: false,
@@ -124,19 +133,51 @@ impl Queued {
             if obstacle.cause == Cause::Taken { survey.further_holders(seen) } else { Vec::new() };
         let in_the_way = Vec::from_iter(further.iter().chain(in_the_way(obstacle, seen)));
         let ahead = survey.ahead(seen);
-        let notice =
-            refusal::notice(want, me, policy, obstacle.cause, &in_the_way, ahead.len() + 1);
-        if notice == self.last_told {
+        let place = ahead.len() + 1;
+        let news = Some(News::Obstacle {
+            cause: obstacle.cause,
+            in_the_way: in_the_way.iter().map(|entry| entry.grant()).collect(),
+            kept_from: want.kept_from(policy).iter().map(Unit::of).collect(),
+            place,
+        });
+        if news == self.last_told {
             return;
         }
-        let mut line = notice.clone();
+        let mut line = refusal::notice(want, me, policy, obstacle.cause, &in_the_way, place);
         if ahead.len() <= FORECAST_WITHIN
             && let Some(time) = forecast(survey, &ahead, view)
         {
             line += &format!("; the time limits of those ahead free them within {}", Span(time));
         }
         (self.tell)(&format!("rungpu: {}\n", OneLine(&line)));
-        self.last_told = notice;
+        self.last_told = news;
+    }
+
+    /// Says once what is wrong with the host, and sleeps until the next look.
+    pub fn sleep_through(
+        &mut self,
+        fault: &anyhow::Error,
+        holder: &Holder,
+        limit: Duration,
+    ) -> Result<()> {
+        let reason = format!("{fault:#}");
+        let line = format!("rungpu: waiting for the driver: {}\n", OneLine(&reason));
+        let news = Some(News::Fault(reason));
+        if news != self.last_told {
+            (self.tell)(&line);
+            self.last_told = news;
+        }
+        let go_on = || self.ensure_is_still_wanted(holder).map(|()| true);
+        sleep::sleep(&self.ledger, &[], self.bell.as_ref(), &[], limit.min(LOOK_EVERY), go_on)?;
+        Ok(())
+    }
+
+    fn ensure_is_still_wanted(&self, holder: &Holder) -> Result<()> {
+        let is_orphan = self.parent.is_some() && getppid() != self.parent;
+        ensure!(!is_orphan, "gave up waiting for GPUs: the caller is gone");
+        let has_ended = container_pid(holder).is_some() && !holder.life.goes_on();
+        ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
+        Ok(())
     }
 
     /// Sleeps until something may have changed, and for `limit` at most.
@@ -186,10 +227,7 @@ impl Queued {
         let parent = self.parent.map(|pid| pid.as_raw_pid().unsigned_abs());
         let kept_from = want.kept_from(survey.policy);
         let go_on = || {
-            let is_orphan = self.parent.is_some() && getppid() != self.parent;
-            ensure!(!is_orphan, "gave up waiting for GPUs: the caller is gone");
-            let has_ended = container.is_some() && !holder.life.goes_on();
-            ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
+            self.ensure_is_still_wanted(holder)?;
             Ok(!has_opened(&kept_from, want))
         };
         let pids = Vec::from_iter(parent.into_iter().chain(container));
@@ -231,7 +269,7 @@ fn has_opened(kept_from: &[Device], want: &Want) -> bool {
 fn forecast(survey: &Survey, ahead: &[&Name], view: View) -> Option<Duration> {
     let entries = survey.up_to_us(ahead)?;
     let limiter = Limiter::new(view.config, &survey.policy.restrictions);
-    let queue = limiter.line_up(&entries, view.host);
+    let queue = line_up(&limiter, &entries, view.host);
     queue.into_iter().find(|waiter| waiter.entry.token() == survey.own.token)?.served_within
 }
 

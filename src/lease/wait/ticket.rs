@@ -85,7 +85,7 @@ impl Ticket {
             let lock = if competes { self.ledger.lock() } else { None };
             let names = self.ledger.list()?;
             // After the listing: a GPU that was drained and then freed must not look free and open.
-            policy.restrictions = restrictions::read_for_start()?;
+            policy.restrictions = restrictions::read()?;
             policy.reserved = policy.restrictions.reserved(view.host);
             let mut me = want.claimant(policy, self.arrival);
             me.is_overdue = names.iter().any(|name| name.token == own.token && name.is_overdue);
@@ -146,6 +146,16 @@ impl Ticket {
         }
     }
 
+    /// For a waiter that cannot look at the host, as while the driver is upgraded. It keeps its
+    /// place and sleeps a while, unless it has waited for as long as it may.
+    pub fn wait_out(&mut self, fault: anyhow::Error, policy: &Policy) -> Result<()> {
+        self.queued.ensure_not_dismissed()?;
+        match policy.patience().checked_sub(self.waited()) {
+            Some(time_left) => self.queued.sleep_through(&fault, &self.holder, time_left),
+            None => Err(fault),
+        }
+    }
+
     fn waited(&self) -> Duration {
         since_boot().saturating_sub(self.arrival.time)
     }
@@ -182,7 +192,8 @@ impl Ticket {
         lock: Option<File>,
     ) -> Result<Option<Lease>> {
         let ledger = &self.ledger;
-        let token = new_token(&want.owner, want.share.is_some())?;
+        let token =
+            new_token(&want.owner, want.share.is_some())?.with_short_id_of(self.arrival.token);
         let name = Name::new(token, want.hold, phase, &record.units);
         if bundle::rival(ledger, known, &name).is_some() {
             drop(lock);

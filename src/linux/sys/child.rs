@@ -77,6 +77,22 @@ pub fn run_isolated<T: Serialize + DeserializeOwned>(
     decode(&answer, signal).map(Some)
 }
 
+/// Runs `work` in a process that has none of our descriptors, and that goes on when we have ended.
+pub fn detach(work: impl FnOnce()) -> Result<()> {
+    // The child ends at once, so the one that it forks is nobody's to wait for.
+    run(|| {
+        // SAFETY: as in `spawn`.
+        let pid = unsafe { libc::fork() };
+        super::checked(pid.into()).context("cannot fork")?;
+        if pid == 0 {
+            let _ = catch_unwind(AssertUnwindSafe(|| close_all_but(-1).map(|()| work())));
+            // SAFETY: as in `spawn`.
+            unsafe { libc::_exit(0) }
+        }
+        Ok(())
+    })
+}
+
 thread_local! {
     /// Children that had not ended when they answered. A long wait would collect their zombies.
     static LEFT_BEHIND: RefCell<Vec<Pid>> = const { RefCell::new(Vec::new()) };

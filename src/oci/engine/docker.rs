@@ -62,6 +62,13 @@ struct MountPoint {
 pub(super) struct HostConfig {
     pub device_requests: Option<Vec<DeviceRequest>>,
     pub auto_remove: bool,
+    pub restart_policy: RestartPolicy,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub(super) struct RestartPolicy {
+    pub name: String,
 }
 
 #[derive(Default, Deserialize)]

@@ -1,13 +1,21 @@
 //! Whether an engine is starting a container again, and whether a person has asked it to.
 
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use super::docker::Created;
-use crate::linux::processes;
+use super::docker::{Created, HostConfig};
+use super::podmans_entry;
+use crate::linux::{processes, user};
 use crate::request::Container;
 
 /// `docker run` starts a container at once. One that is older was made by `docker create`.
 const FRESH_FOR: Duration = Duration::from_secs(300);
+/// Podman does not store where we can read it whether a container has run, so its age has to tell.
+const PODMANS_FRESH_FOR: Duration = Duration::from_secs(60);
+/// A daemon that is up answers a ping in milliseconds, however many containers it is starting.
+const PING_PATIENCE: Duration = Duration::from_secs(2);
 
 pub enum Restarter {
     Docker,
@@ -17,26 +25,80 @@ pub enum Restarter {
 /// The engine, if it is the container's restart policy that starts it.
 pub fn automatic(container: &Container) -> Option<Restarter> {
     match Created::of(container) {
-        Some(docker) => docker.state.restarting.then_some(Restarter::Docker),
-        None => is_in_podmans_cleanup(container.id.as_deref()?).then_some(Restarter::Podman),
+        Some(docker) => {
+            let is_restored = || is_to_run_for_good(container) && is_dockerd_starting();
+            (docker.state.restarting || is_restored()).then_some(Restarter::Docker)
+        }
+        None => is_by_podmans_policy(container).then_some(Restarter::Podman),
     }
+}
+
+/// Whether it has Docker's restart policy `always` or `unless-stopped`, as a service has.
+pub fn is_to_run_for_good(container: &Container) -> bool {
+    HostConfig::of(container)
+        .is_some_and(|docker| ["always", "unless-stopped"].contains(&&*docker.restart_policy.name))
 }
 
 /// Whether this is a `docker start`, so that it is too late to give the container a variable.
 pub fn was_created_earlier(container: &Container) -> bool {
     let Some(docker) = Created::of(container) else { return false };
-    docker.has_run
-        || !docker.state.error.is_empty()
-        || docker.created.elapsed().is_ok_and(|age| age > FRESH_FOR)
+    docker.has_run || !docker.state.error.is_empty() || !is_fresh(&docker)
+}
+
+pub fn has_run(container: &Container) -> bool {
+    match Created::of(container) {
+        Some(docker) => docker.has_run,
+        None => {
+            let age = || podmans_entry(container)?.created()?.elapsed().ok();
+            container.was_granted_before || age().is_some_and(|age| age > PODMANS_FRESH_FOR)
+        }
+    }
+}
+
+/// Whether somebody has made it just now, and so can correct it and make it again. The kubelet
+/// makes a new container for each restart of a pod.
+pub fn is_new(container: &Container) -> bool {
+    container.pod().is_none()
+        && !has_run(container)
+        && Created::of(container).is_none_or(|docker| is_fresh(&docker))
+}
+
+fn is_fresh(docker: &Created) -> bool {
+    !docker.created.elapsed().is_ok_and(|age| age > FRESH_FOR)
+}
+
+/// As it starts, dockerd applies the restart policies before it answers on its socket. Until then
+/// no person can have asked it for anything.
+fn is_dockerd_starting() -> bool {
+    let own_dir = std::env::var_os("XDG_RUNTIME_DIR").filter(|_| user::is_rootless());
+    let socket = own_dir.map_or("/run".into(), PathBuf::from).join("docker.sock");
+    let ping = || {
+        let mut daemon = UnixStream::connect(socket)?;
+        daemon.set_read_timeout(Some(PING_PATIENCE))?;
+        daemon.write_all(b"GET /_ping HTTP/1.0\r\n\r\n")?;
+        daemon.read(&mut [0])
+    };
+    ping().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }
 
 /// When a container ends, conmon runs `podman container cleanup ID`, which applies the restart
-/// policy. That is no ancestor of ours, since the new conmon leaves its parent.
-fn is_in_podmans_cleanup(id: &str) -> bool {
-    processes::pids().any(|pid| {
+/// policy. At boot a unit runs `podman start --filter restart-policy=always`. Neither is an ancestor
+/// of ours, since the new conmon leaves its parent.
+fn is_by_podmans_policy(container: &Container) -> bool {
+    let Some(id) = &container.id else { return false };
+    let names = podmans_entry(container).map(|entry| entry.names).unwrap_or_default();
+    let names_it = |word: &String| names.contains(word) || word.len() > 2 && id.starts_with(word);
+    let mut is_by_policy = false;
+    for pid in processes::pids().filter(|pid| processes::name(*pid).starts_with("podman")) {
         let words = processes::command_line(pid).unwrap_or_default();
-        let is_cleanup = words.windows(2).any(|pair| pair == ["container", "cleanup"]);
-        // conmon has the same words among its arguments, but never side by side.
-        is_cleanup && words.iter().any(|word| word == id)
-    })
+        let starts = words.iter().any(|word| word == "start" || word == "restart");
+        let cleans_up = words.windows(2).any(|pair| pair == ["container", "cleanup"]);
+        // The clean-up of the run that `podman restart` has just ended may still be going on.
+        if starts && !cleans_up && words.iter().any(names_it) {
+            return false;
+        }
+        is_by_policy |= cleans_up && words.contains(id);
+        is_by_policy |= starts && words.iter().any(|word| word.contains("restart-policy="));
+    }
+    is_by_policy
 }

@@ -15,8 +15,9 @@ use rustix::io::Errno;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::command::{Command, Surroundings};
-use crate::linux::{clock, file, processes};
+use crate::linux::{clock, file, processes, stderr};
 use crate::oci::engine::docker::Created;
+use crate::request::LEASE;
 use crate::text;
 
 const PID_FILE: &str = "/run/docker.pid";
@@ -26,6 +27,11 @@ pub struct Client {
     pub uid: Option<u32>,
     pub began: SystemTime,
     pub connections: usize,
+    /// Whether it is stopped, or cannot get rid of its output. Such a one stays connected long after
+    /// its container has ended, and asks for no start.
+    pub is_stalled: bool,
+    /// The `RUNGPU_LEASE` in its environment.
+    pub lease: Option<String>,
     pub command: Command,
 }
 
@@ -115,12 +121,22 @@ fn client(pid: u32, peer: &Peer, boot: SystemTime, our_pids: &Path) -> Option<Cl
     if uid == 0 {
         uid = behind_sudo(pid, variables.get("SUDO_UID").copied()).unwrap_or(0);
     }
+    let stat = processes::stat(pid)?;
     Some(Client {
         uid: is_on_host.then_some(uid),
-        began: boot + processes::start_time(processes::stat(pid)?.starttime),
+        began: boot + processes::start_time(stat.starttime),
         connections: peer.connections,
+        is_stalled: stat.state == 'T' || has_full_output(pid),
+        lease: variables.get(LEASE).map(ToString::to_string),
         command,
     })
+}
+
+fn has_full_output(pid: u32) -> bool {
+    let Some(process) = processes::pidfd(pid) else { return false };
+    let mut outputs =
+        [1, 2].into_iter().flat_map(|fd| pidfd_getfd(&process, fd, PidfdGetfdFlags::empty()));
+    outputs.any(|output| !stderr::has_room(output))
 }
 
 /// Like Compose, we take the shell's name for the directory, which may lead through links.

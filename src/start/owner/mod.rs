@@ -10,35 +10,62 @@ mod search;
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::Requested;
 use super::allocator::AllocatedBy;
 use crate::config::Config;
+use crate::lease::ledger::Lease;
 use crate::lease::{Basis, Owner};
 use crate::linux::user;
 use crate::oci::engine::Identity;
-use crate::request::{Container, declared_owner, parse_owner};
+use crate::request::{Container, LEASE, declared_owner};
 use crate::text::{Quoted, cut};
+use crate::typed::owners;
 use docker::Files;
 pub use misspelt::warn_if_nobody;
+use search::Typist;
 
 /// `declared` is the name in `RUNGPU_OWNER`, and `identity` is that of the container, if it is one.
+/// `wants_own_gpus` says whether it would hold any beside those of a `rungpuctl run`.
 pub fn of_request(
     requested: &Requested,
     declared: Option<&str>,
     identity: Option<&Identity>,
+    wants_own_gpus: bool,
 ) -> Result<Owner> {
     let owner = find(&requested.allocated_by, declared, identity)?;
     if !requested.config.allocator.find_owner {
         return Ok(owner);
     }
-    let owner = prefer_found(owner, || who_typed(requested));
+    let mut clients_lease = None;
+    let owner = prefer_found(owner, || {
+        let typist = who_typed(requested)?;
+        clients_lease = typist.lease;
+        Some(typist.name)
+    });
+    if let Some(key) = clients_lease.filter(|_| wants_own_gpus) {
+        ensure!(
+            !matches!(Lease::of_run(&key), Ok(Some(_))),
+            "this container is started by a `rungpuctl run`, whose GPUs would stay idle while it \
+             takes others; add `-e {LEASE}` after `docker run`, or for GPUs of its own put `env -u \
+             {LEASE}` before it"
+        );
+    }
     // The shim has said this already.
     if owner.basis == Basis::Declared && !requested.caller.follows_shim() {
         warn_if_nobody(&owner.name, &requested.config);
     }
     Ok(owner)
+}
+
+/// Who has started a container that joins a run, as far as we can tell.
+pub fn of_joiner(requested: &Requested, identity: Option<&Identity>) -> Result<Owner> {
+    let owner = find(&requested.allocated_by, None, identity)?;
+    if !requested.config.allocator.find_owner {
+        return Ok(owner);
+    }
+    Ok(prefer_found(owner, || Some(who_typed(requested)?.name)))
 }
 
 /// The owner of a container whose start has failed, as far as that start had found out.
@@ -90,10 +117,10 @@ fn prefer_found(owner: Owner, who_typed: impl FnOnce() -> Option<String>) -> Own
     }
 }
 
-fn who_typed(requested: &Requested) -> Option<String> {
+fn who_typed(requested: &Requested) -> Option<Typist> {
     let files = Files::of(requested.container()?)?;
     if let Some(name) = search::remembered(&files.dir) {
-        return Some(name);
+        return Some(Typist { name, lease: None });
     }
     let caller = &requested.caller;
     let is_start = !caller.is_preview() && !caller.follows_shim() && caller.addition().is_none();
@@ -111,7 +138,7 @@ fn label(identity: &Identity) -> Result<Option<String>> {
     else {
         return Ok(None);
     };
-    parse_owner(name)
+    owners::name(name)
         .map(Some)
         .with_context(|| format!("the label rungpu.owner is {}", Quoted(name)))
 }

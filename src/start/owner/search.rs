@@ -16,6 +16,7 @@ use super::matching;
 use crate::linux::sys::child;
 use crate::linux::{file, user};
 use crate::oci::engine::docker::Created;
+use crate::request::LeaseKey;
 
 const NOTE: &str = "rungpu-owner";
 const VERSION: u32 = 1;
@@ -28,27 +29,44 @@ struct Note {
     owner: String,
 }
 
+/// The user whose client has asked for a container.
+pub struct Typist {
+    pub name: String,
+    /// That of the `rungpuctl run` which has started the client.
+    pub lease: Option<LeaseKey>,
+}
+
+/// What the search passes back from its child.
+#[derive(Debug, Deserialize, PartialEq, Serialize)]
+struct Found {
+    uid: u32,
+    lease: Option<String>,
+}
+
 /// The user whom an earlier start has found for the container that Docker keeps in `dir`.
 pub fn remembered(dir: &Path) -> Option<String> {
     let note: Note = serde_json::from_slice(&file::read(dir.join(NOTE), 4096).ok()?).ok()?;
     (note.version == VERSION).then_some(note.owner)
 }
 
-/// The user whose client has asked for the container. `None` if there is any doubt.
-pub fn find_and_remember(files: &Files) -> Result<Option<String>> {
+/// `None` if there is any doubt.
+pub fn find_and_remember(files: &Files) -> Result<Option<Typist>> {
     let start = Instant::now();
-    let uid = child::run_isolated(DEADLINE, || search(files))?
+    let found = child::run_isolated(DEADLINE, || search(files))?
         .with_context(|| format!("the search took longer than {DEADLINE:?}"))?;
-    let owner = uid.map(user::name);
-    if let Some(owner) = &owner
-        && let Err(error) = remember(&files.dir, owner)
+    let typist = found.map(|Found { uid, lease }| Typist {
+        name: user::name(uid),
+        lease: lease.and_then(|key| key.parse().ok()),
+    });
+    if let Some(typist) = &typist
+        && let Err(error) = remember(&files.dir, &typist.name)
     {
         let dir = files.dir.display();
         log::warn!("cannot write to {dir}, so a restart will lose its owner: {error}");
     }
-    let found = owner.as_deref().unwrap_or("nobody");
-    log::debug!("the search for the owner found {found} in {} us", start.elapsed().as_micros());
-    Ok(owner)
+    let name = typist.as_ref().map_or("nobody", |typist| &typist.name);
+    log::debug!("the search for the owner found {name} in {} us", start.elapsed().as_micros());
+    Ok(typist)
 }
 
 fn remember(dir: &Path, owner: &str) -> io::Result<()> {
@@ -56,7 +74,7 @@ fn remember(dir: &Path, owner: &str) -> io::Result<()> {
     file::replace(&dir.join(NOTE), &serde_json::to_vec(&note)?, None)
 }
 
-fn search(files: &Files) -> Result<Option<u32>> {
+fn search(files: &Files) -> Result<Option<Found>> {
     let container = files.read()?;
     // Whoever made it may be long gone, and a restart policy needs no client at all.
     if container.has_run {
@@ -77,13 +95,13 @@ fn search(files: &Files) -> Result<Option<u32>> {
 }
 
 /// One call of Compose makes any number of services, so no other container accounts for it.
-fn user_of_service(clients: &[Client], container: &Created) -> Option<u32> {
+fn user_of_service(clients: &[Client], container: &Created) -> Option<Found> {
     let candidates = Vec::from_iter(clients.iter().filter(|it| it.command.fits(container)));
     only_user(&candidates)
 }
 
 /// `docker run` and `compose run` make one container each.
-fn user_of_single(clients: &[Client], container: &Created, others: &[Created]) -> Option<u32> {
+fn user_of_single(clients: &[Client], container: &Created, others: &[Created]) -> Option<Found> {
     let choices_of = |client: &Client| {
         let fitting = others.iter().enumerate().filter(|(_, other)| client.may_have_made(other));
         Vec::from_iter(fitting.map(|(index, _)| index))
@@ -93,7 +111,7 @@ fn user_of_single(clients: &[Client], container: &Created, others: &[Created]) -
 
     let mut candidates =
         Vec::from_iter(unaccounted.into_iter().filter_map(|index| clients.get(index)));
-    candidates.retain(|client| client.may_have_made(container));
+    candidates.retain(|client| client.may_have_made(container) && !client.is_stalled);
     // Otherwise they are all still pulling or creating, and something else has made this one.
     if !candidates.iter().any(|client| client.may_be_starting()) {
         return None;
@@ -101,9 +119,11 @@ fn user_of_single(clients: &[Client], container: &Created, others: &[Created]) -
     only_user(&candidates)
 }
 
-fn only_user(candidates: &[&Client]) -> Option<u32> {
+fn only_user(candidates: &[&Client]) -> Option<Found> {
     let uid = candidates.first()?.uid?;
-    candidates.iter().all(|client| client.uid == Some(uid)).then_some(uid)
+    let are_all_under_runs = candidates.iter().all(|client| client.lease.is_some());
+    let lease = candidates.first()?.lease.clone().filter(|_| are_all_under_runs);
+    candidates.iter().all(|client| client.uid == Some(uid)).then_some(Found { uid, lease })
 }
 
 #[cfg(test)]
@@ -120,7 +140,14 @@ mod tests {
 
     fn client(uid: u32, began: u64) -> Client {
         let command = Command::parse(&["docker", "run", "cuda"], &Default::default()).unwrap();
-        Client { uid: Some(uid), began: at(began), connections: 3, command }
+        Client {
+            uid: Some(uid),
+            began: at(began),
+            connections: 3,
+            is_stalled: false,
+            lease: None,
+            command,
+        }
     }
 
     fn made(second: u64) -> Created {
@@ -132,7 +159,7 @@ mod tests {
     #[test]
     fn clients_of_earlier_containers_are_not_in_the_way() {
         let clients = [client(BOB, 10), client(ANN, 10), client(ANN, 20)];
-        assert_eq!(user_of_single(&clients, &made(21), &[made(11), made(12)]), Some(ANN));
+        assert_eq!(user_of_single(&clients, &made(21), &[made(11), made(12)]).unwrap().uid, ANN);
     }
 
     #[test]

@@ -13,9 +13,9 @@ use super::{Caller, Requested};
 use crate::config::Config;
 use crate::lease::ledger::notes::Note;
 use crate::lease::ledger::{Lease, Ledger};
-use crate::linux::file;
 use crate::linux::life::Life;
 use crate::linux::sys::signals::{self, Relay};
+use crate::linux::{file, stderr};
 use crate::request::{LEASE, LeaseKey, Selection, Token};
 use crate::vendor::Variable;
 
@@ -132,6 +132,10 @@ impl Told {
     }
 
     fn pass_on_news(&mut self) {
+        // A write to a full pipe would keep us from seeing the command end.
+        if !stderr::has_room(io::stderr()) {
+            return;
+        }
         let us = rustix::process::geteuid().as_raw();
         if let Some(warning) = Note::Warning(self.lease).read(us)
             && self.warning.as_ref() != Some(&warning)
@@ -139,8 +143,8 @@ impl Told {
             log::warn!("{warning}");
             self.warning = Some(warning);
         }
-        if self.reason.is_none()
-            && let Some(reason) = Note::Reason(self.lease).read(us)
+        if let Some(reason) = Note::Reason(self.lease).read(us)
+            && self.reason.as_ref() != Some(&reason)
         {
             log::warn!("this job is being ended: {reason}");
             self.reason = Some(reason);

@@ -5,17 +5,23 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 
 use super::json::{lease, with};
+use super::text::warning;
 use crate::admin::status::Status;
+use crate::admin::wording;
 use crate::cli::ctl::{history, moment};
 use crate::cli::{print, print_json};
 use crate::history::History;
 use crate::lease::ledger::ended::Ending;
+use crate::lease::limits::Source;
 use crate::text::{OneLine, Quoted, Span};
 
 pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     let host = &status.facts.host;
     let leases = status.job_named(name)?;
     let Some(named) = leases.first() else { bail!("{}", whereabouts(status, name)?) };
+    if let Some(index) = status.queue.iter().position(|waiter| std::ptr::eq(waiter, *named)) {
+        bail!("{} has no GPUs yet: it is at place {} in the queue", Quoted(name), index + 1);
+    }
     let files = named.driver_files(host);
     // What was attached to it counts, but not what the other containers of its run have.
     let mut own = leases.clone();
@@ -27,8 +33,16 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     }
     let label = OneLine(named.entry.label());
     let mut text = format!("{label} is {}, with the hold {}\n", named.state(), named.entry.hold());
+    text += &format!("Id: {}\n", named.job.short_id());
+    if let Some(first) = named.first_limit().filter(|limit| limit.source == Source::MaxIdle) {
+        let why = wording::approaching(first);
+        text += &format!("Time left unless it works: {} ({why})\n", Span(first.left));
+    }
     if let Some(left) = named.time_left() {
         text += &format!("Time left: {}\n", Span(left));
+    }
+    if let Some(warning) = warning(named) {
+        text += &format!("{}\n", OneLine(&warning));
     }
     for device in host.devices().filter(|device| own.iter().any(|lease| lease.names(device))) {
         text += &format!("GPU {device}: {} {}\n", device.model(), device.uuid());
@@ -42,9 +56,6 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
 /// What has become of a job that holds no GPU.
 fn whereabouts(status: &Status, name: &str) -> Result<String> {
     let shown = Quoted(name);
-    if let Some(index) = status.queue.iter().position(|waiter| waiter.entry.label() == name) {
-        return Ok(format!("{shown} has no GPUs yet: it is at place {} in the queue", index + 1));
-    }
     let failure =
         status.facts.failures.iter().rfind(|failure| failure.name.as_deref() == Some(name));
     let last = History::open()?.last_named(name)?;

@@ -94,8 +94,12 @@ pub fn lease(listed: &Listed) -> Value {
         "idle_seconds": seconds(listed.idle),
         "time_limit_seconds": seconds(listed.time_limit().map(|time| time.allowed)),
         "time_left_seconds": seconds(listed.time_left()),
-        "idle_limit_seconds": seconds(listed.limits.idle),
+        "idle_limit_seconds": seconds(listed.limits.max_idle),
         "job": listed.job.id().to_string(),
+        "short_id": listed.job.short_id(),
+        "warning": listed.warning().map(|(limit, text)| {
+            json!({"reason": text, "time_left_seconds": limit.left.as_secs()})
+        }),
         "slurm_job": listed.entry.slurm_job(),
         "vendor": record.map(|record| record.terms().vendor),
     })

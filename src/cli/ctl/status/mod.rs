@@ -13,7 +13,7 @@ use crate::config::Loaded;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Show only what this container was given, by its name or the start of its id
+    /// Show only what this job was given, by its name, its id or the start of its container's id
     #[arg(conflicts_with = "prometheus")]
     container: Option<String>,
     /// Print JSON

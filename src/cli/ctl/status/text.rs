@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::admin::status::{Fault, Listed, Row, Status};
+use crate::admin::wording;
 use crate::cli::ctl::{drain, history};
 use crate::gpu::Device;
 use crate::lease::ledger::State;
@@ -20,8 +21,8 @@ struct Block {
     place: (bool, u32),
     /// GPU, MODEL, USE, MEMORY and STATE.
     gpu: [String; 5],
-    /// HOLDER, OWNER, HOLD, AGE, IDLE and LEFT, for each who is on it.
-    occupants: Vec<[String; 6]>,
+    /// HOLDER, OWNER, HOLD, AGE, IDLE, LEFT and ID, for each who is on it.
+    occupants: Vec<[String; 7]>,
 }
 
 pub fn render(status: &Status) -> String {
@@ -49,16 +50,18 @@ fn gpus(status: &Status, rows: &[Row]) -> String {
 
     let mut table = Table::new([
         "GPU", "MODEL", "USE", "MEMORY", "STATE", "HOLDER", "OWNER", "HOLD", "AGE", "IDLE", "LEFT",
+        "ID",
     ]);
     for Block { mut gpu, mut occupants, .. } in blocks {
         if occupants.is_empty() {
-            occupants.push(["-", "", "", "", "", ""].map(String::from));
+            occupants.push(["-", "", "", "", "", "", ""].map(String::from));
         }
-        for [holder, owner, hold, age, idle, left] in occupants {
+        for [holder, owner, hold, age, idle, left, id] in occupants {
             // Further holders go on lines of their own.
             let [index, model, percent, size, state] = std::mem::take(&mut gpu);
             table.row([
-                &index, &model, &percent, &size, &state, &holder, &owner, &hold, &age, &idle, &left,
+                &index, &model, &percent, &size, &state, &holder, &owner, &hold, &age, &idle,
+                &left, &id,
             ]);
         }
     }
@@ -81,13 +84,14 @@ fn block(row: &Row) -> Block {
         }
     }
     for (pid, name) in &row.outsiders {
-        occupants.push([&format!("{name}[{pid}]"), "-", "no lease", "", "", ""].map(String::from));
+        occupants
+            .push([&format!("{name}[{pid}]"), "-", "no lease", "", "", "", ""].map(String::from));
     }
     let gpu = [device.to_string(), device.model(), percent, size, state(row)];
     Block { place: (device.gpu.is_secondary, device.gpu.index), gpu, occupants }
 }
 
-fn holder(listed: &Listed) -> [String; 6] {
+fn holder(listed: &Listed) -> [String; 7] {
     [
         history::with_slurm_job(listed.entry.label(), listed.entry.slurm_job()),
         listed.entry.owner.to_string(),
@@ -95,6 +99,7 @@ fn holder(listed: &Listed) -> [String; 6] {
         span(listed.age()),
         span(listed.idle.filter(|idle| idle.as_secs() > 0)),
         span(listed.time_left()),
+        listed.job.short_id(),
     ]
 }
 
@@ -128,6 +133,7 @@ fn queue(status: &Status) -> String {
         "AGE",
         "WAITS FOR",
         "SERVED WITHIN",
+        "ID",
     ]);
     for (waiter, place) in status.queue.iter().zip(1..) {
         let entry = waiter.entry;
@@ -151,6 +157,7 @@ fn queue(status: &Status) -> String {
             &age,
             &reason,
             &span(waiter.served_within),
+            &waiter.job.short_id(),
         ]);
     }
     table.render()
@@ -204,12 +211,23 @@ fn notes_on_holder(holder: &Listed) -> Vec<String> {
             }
         }
     }
+    notes.extend(warning(holder));
     if holder.is_over_share() {
         let used = memory(holder.memory_used);
         let share = memory(holder.share());
         notes.push(format!("{name} uses {used}, which is above its share of {share}."));
     }
     notes
+}
+
+pub fn warning(holder: &Listed) -> Option<String> {
+    let (limit, text) = holder.warning()?;
+    let name = holder.job.label();
+    Some(format!(
+        "{name} has been warned that it will {} in {}: {text}.",
+        wording::fate(limit),
+        Span(limit.left)
+    ))
 }
 
 fn failures(status: &Status) -> String {

@@ -1,0 +1,197 @@
+//! One look of `enforce` at the running jobs: it notes their quotas, warns those that are near a
+//! limit, and finds those that are past one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::activity::Activity;
+use super::ending::Manner;
+use super::outbox::{Event, Outbox};
+use super::{notices, wording};
+use crate::config::Config;
+use crate::driver::{Host, Refresh};
+use crate::lease::job::{self, Job};
+use crate::lease::ledger::watch::{Warning, Watch};
+use crate::lease::ledger::{Entry, Ledger, extensions, restrictions};
+use crate::lease::limits::{Limit, Limiter, Outcome};
+use crate::lease::rules::Restrictions;
+use crate::lease::rules::deadline::Action;
+use crate::linux::user::Lookup;
+use crate::oci::bundle::Bundle;
+use crate::oci::engine::restarts;
+use crate::text::Span;
+
+/// The holders, and how long they have been idle.
+pub struct Sight {
+    entries: Vec<Entry>,
+    activity: Activity,
+    services: BTreeSet<String>,
+}
+
+/// A job, and the limits that it is past.
+pub struct Breach<'a> {
+    pub job: Job<'a>,
+    pub limits: Vec<Limit>,
+}
+
+impl Sight {
+    pub fn take(ledger: &Ledger, manner: &Manner) -> Result<Self> {
+        let config = manner.config();
+        let entries = holders(ledger)?;
+        // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
+        let has_idle_limit = |lease: &Entry| lease.owner.limits(config).idle.is_some();
+        if !entries.iter().any(has_idle_limit) {
+            return Ok(Self { entries, activity: Activity::default(), services: BTreeSet::new() });
+        }
+        let activity = sample(&job::jobs(&entries), config);
+        if !manner.is_dry_run {
+            activity.save();
+        }
+        // The driver may have taken seconds.
+        let entries = holders(ledger)?;
+        let services = entries.iter().filter(|lease| is_service(lease)).map(Entry::key).collect();
+        Ok(Self { entries, activity, services })
+    }
+
+    /// Gives the warnings that are due, and returns the jobs that are past a limit.
+    pub fn look(&self, manner: &Manner, outbox: &mut Outbox) -> Vec<Breach<'_>> {
+        let restrictions = restrictions::read().unwrap_or_else(|error| {
+            log::warn!("no job is ended for a booking: {error:#}");
+            Restrictions::default()
+        });
+        let mut limiter = Limiter::new(manner.config(), &restrictions);
+        let before = limiter.watch.clone();
+        limiter.watch.services = self.services.clone();
+        let jobs = job::jobs(&self.entries);
+        let mut watch = seen_by(&limiter, &jobs);
+
+        let mut breaches = Vec::new();
+        for job in jobs.iter().cloned() {
+            let limits = limits_of(&job, &limiter, &self.activity);
+            let passed =
+                Vec::from_iter(limits.iter().filter(|it| it.action == Action::End).cloned());
+            let is_at_its_end = passed.iter().any(|limit| limit.outcome == Outcome::End);
+            let is_being_ended = notices::is_being_ended(&job);
+            let may_warn = !is_at_its_end && !is_being_ended;
+            let warnings = warn(&job, &limits, may_warn, manner, outbox);
+            if !warnings.is_empty() {
+                watch.warnings.insert(job.key(), warnings);
+            }
+            if !passed.is_empty() && !is_being_ended {
+                breaches.push(Breach { job, limits: passed });
+            }
+        }
+        if !manner.is_dry_run {
+            extensions::tidy(&limiter.extensions, &Vec::from_iter(jobs.iter().map(Job::id)));
+            if watch != before
+                && let Err(error) = watch.save()
+            {
+                log::warn!("these warnings do not count, and will be given again: {error:#}");
+            }
+        }
+        breaches
+    }
+}
+
+/// All of a job's limits, the one on its idle time included.
+pub fn limits_of(job: &Job, limiter: &Limiter, activity: &Activity) -> Vec<Limit> {
+    let mut limits = limiter.limits_of(job).times;
+    let idle = activity.idle_since(job).and_then(|since| limiter.idle_limit(job, since));
+    // One sample does not show that it is idle.
+    limits.extend(idle.filter(|limit| limit.used >= Duration::from_secs(1)));
+    limits
+}
+
+fn holders(ledger: &Ledger) -> Result<Vec<Entry>> {
+    let mut entries = ledger.everyone()?;
+    entries.retain(|entry| !entry.is_waiting());
+    Ok(entries)
+}
+
+fn sample(jobs: &[Job], config: &Config) -> Activity {
+    match Host::load(config, Refresh::Always) {
+        Ok(host) => Activity::read().with_sample(jobs, &host),
+        Err(error) => {
+            log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}");
+            Activity::default()
+        }
+    }
+}
+
+/// A member could name any bundle, so only root's records count.
+fn is_service(lease: &Entry) -> bool {
+    let container = || {
+        let record = lease.record().filter(|_| lease.uid == 0)?;
+        let origin = record.terms().origin.as_ref()?;
+        Bundle::open(&origin.bundle, &origin.spec).ok()?.container(record.id.as_ref()?).ok()
+    };
+    container().is_some_and(|container| restarts::is_to_run_for_good(&container))
+}
+
+/// What is to be remembered of these jobs, apart from their warnings.
+fn seen_by(limiter: &Limiter, jobs: &[Job]) -> Watch {
+    let mut watch = Watch::default();
+    watch.services = limiter.watch.services.clone();
+    let mut doubts = BTreeSet::new();
+    for job in jobs {
+        for lease in job.leases() {
+            watch.quotas.insert(lease.key(), limiter.quota_of(job, lease));
+            doubts.extend(limiter.doubt_about(lease));
+            let lookups = limiter.lookups_for(lease).into_iter();
+            let found = lookups.filter(|(_, lookup)| *lookup == Lookup::Found);
+            watch.found_names.extend(found.map(|(name, _)| name));
+        }
+    }
+    // A name is remembered through an outage, even one that no job depends on meanwhile.
+    if !doubts.is_empty() {
+        watch.found_names.extend(limiter.watch.found_names.iter().cloned());
+    }
+    for name in doubts {
+        log::warn!(
+            "cannot look up {name}, so no quota that depends on it ends a job; if it is gone for \
+             good, take it out of the config or evict its jobs"
+        );
+    }
+    watch
+}
+
+/// Gives the warnings that are due, and returns all that stand, by their subjects.
+fn warn(
+    job: &Job,
+    limits: &[Limit],
+    may_warn: bool,
+    manner: &Manner,
+    outbox: &mut Outbox,
+) -> BTreeMap<String, Warning> {
+    let mut warnings = BTreeMap::new();
+    let mut subjects = BTreeSet::new();
+    for limit in limits {
+        let subject = limit.subject();
+        if let Some(warning) = &limit.warning {
+            warnings.entry(subject.clone()).or_insert_with(|| warning.clone());
+        }
+        // Of two limits with one outcome, only the first will ever be reached.
+        let is_first = !limit.deadline.is_in_doubt && subjects.insert(subject.clone());
+        let Action::Warn(warned) = limit.action else { continue };
+        if !may_warn || !is_first {
+            continue;
+        }
+        let reason = wording::approaching(limit);
+        let left = Span(limit.left);
+        let verb = if manner.is_dry_run { "Would warn" } else { "Warning" };
+        let whose = format!("{} of {}", job.label(), job.owner().name);
+        manner.announce(&format!("{verb} {whose}, which has {left} left: {reason}."));
+        if !manner.is_dry_run {
+            let text = format!("{reason}; {}", wording::advice(job, limit));
+            notices::warn(
+                job,
+                &format!("this job will {} in {left}: {text}", wording::fate(limit)),
+            );
+            outbox.post(Event::Warning, job, &subject, &reason, limit.left);
+            warnings.insert(subject, Warning { warned, text });
+        }
+    }
+    warnings
+}

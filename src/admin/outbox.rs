@@ -1,0 +1,241 @@
+//! Running the config's `notify` command for each notice, until it has succeeded once.
+//!
+//! A notice is a file in `/run/rungpu/notices` from before it is due until it has been delivered, so
+//! it outlives a command that fails and an `enforce` that is killed. Whoever delivers one locks it.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{Seek, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::config::Loaded;
+use crate::lease::job::Job;
+use crate::lease::ledger::notes::Note;
+use crate::lease::ledger::{Entry, Ledger};
+use crate::lease::limits::TIMER_PERIOD;
+use crate::linux::clock::since_boot;
+use crate::linux::{file, user};
+
+const DIR: &str = "/run/rungpu/notices";
+/// The format of [`Notice`]. A new field has a default; any other change needs a new version.
+const VERSION: u32 = 1;
+const MAX_SIZE: usize = 1 << 20;
+/// How long the command may take for one notice.
+const PATIENCE: Duration = Duration::from_secs(20);
+const AT_ONCE: usize = 8;
+const TRIED_FOR: Duration = Duration::from_secs(24 * 3600);
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Event {
+    Warning,
+    Ended,
+    Detached,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Notice {
+    version: u32,
+    event: Event,
+    owner: String,
+    name: String,
+    reason: String,
+    /// When the job ends, on the boot clock.
+    end: Duration,
+    /// The keys of its leases.
+    leases: Vec<String>,
+}
+
+pub struct Outbox {
+    /// `None` if the config is broken, so that we cannot tell whether it has one.
+    command: Option<Vec<String>>,
+    ledger: Ledger,
+    /// The notices that this run is yet to try.
+    untried: VecDeque<PathBuf>,
+    deliveries: Vec<Delivery>,
+}
+
+struct Delivery {
+    path: PathBuf,
+    /// The same file, with our lock on it.
+    file: File,
+    owner: String,
+    child: Child,
+    began: Instant,
+}
+
+impl Outbox {
+    pub fn new(loaded: &Loaded, ledger: &Ledger) -> Self {
+        Self {
+            command: loaded.error().is_none().then(|| loaded.lenient().allocator.notify.clone()),
+            ledger: ledger.clone(),
+            untried: VecDeque::new(),
+            deliveries: Vec::new(),
+        }
+    }
+
+    /// `subject` tells it from the job's other notices, and a later one with the same replaces it.
+    /// The notice that a job has ended is kept back until that is so.
+    pub fn post(&mut self, event: Event, job: &Job, subject: &str, reason: &str, left: Duration) {
+        if !user::is_admin() || self.command.as_ref().is_some_and(Vec::is_empty) {
+            return;
+        }
+        let notice = Notice {
+            version: VERSION,
+            event,
+            owner: job.owner().name.clone(),
+            name: job.label().into(),
+            reason: reason.into(),
+            end: since_boot().saturating_add(left),
+            leases: job.leases().map(Entry::key).collect(),
+        };
+        let name = Sha256::digest(json!([event, job.key(), subject]).to_string());
+        let path = Path::new(DIR).join(format!("{name:x}"));
+        let write = || {
+            file::create_dir(Path::new(DIR), 0o700)?;
+            file::replace(&path, &serde_json::to_vec(&notice)?, None)
+        };
+        match write() {
+            Ok(()) if self.untried.contains(&path) => {}
+            Ok(()) => self.untried.push_back(path),
+            Err(error) => log::warn!("cannot write to {DIR}, so notify is not run: {error}"),
+        }
+    }
+
+    /// Adds the notices that earlier runs have left, those first that were tried longest ago.
+    pub fn take_up_the_rest(&mut self) {
+        let mut paths = Vec::from_iter(file::names(DIR).iter().map(|it| Path::new(DIR).join(it)));
+        paths.retain(|path| !self.untried.contains(path));
+        paths.sort_by_cached_key(|path| path.metadata().and_then(|file| file.modified()).ok());
+        self.untried.extend(paths);
+    }
+
+    /// Starts the deliveries that are due, and waits for none.
+    pub fn go_on(&mut self) {
+        let Some(command) = self.command.clone() else { return };
+        self.deliveries.retain_mut(|delivery| !delivery.is_over());
+        for _ in 0..self.untried.len() {
+            if self.deliveries.len() >= AT_ONCE {
+                break;
+            }
+            let Some(path) = self.untried.pop_front() else { break };
+            if let Err(error) = self.begin(&path, &command) {
+                log::warn!("notify has not been run, and will be tried again: {error:#}");
+            }
+        }
+    }
+
+    /// Delivers what is due. What has not had its turn within a minute is left to the next run.
+    pub fn finish(mut self) {
+        if self.command.is_none() && !self.untried.is_empty() {
+            log::warn!("the config is broken, so notify is run only once that has been mended");
+        }
+        let began = Instant::now();
+        self.go_on();
+        while !self.deliveries.is_empty() {
+            std::thread::sleep(Duration::from_millis(10));
+            if began.elapsed() > TIMER_PERIOD {
+                self.untried.clear();
+            }
+            self.go_on();
+        }
+    }
+
+    fn begin(&mut self, path: &Path, command: &[String]) -> Result<()> {
+        let Some((file, notice)) = claim(path) else { return Ok(()) };
+        let is_its_lease =
+            |token| notice.leases.iter().any(|key| key.starts_with(&format!("{token}")));
+        let mut living = self.ledger.entries(|name| is_its_lease(name.token))?;
+        living.retain(|lease| notice.leases.contains(&lease.key()));
+        let is_being_ended = |lease: &Entry| {
+            lease.is_waiting() || Note::Ending(lease.token()).read(lease.uid).is_some()
+        };
+        if notice.event == Event::Ended && living.iter().any(is_being_ended) {
+            self.untried.push_back(path.into());
+            return Ok(());
+        }
+        let is_true = match notice.event {
+            Event::Warning => !living.is_empty(),
+            Event::Ended => living.is_empty(),
+            Event::Detached => true,
+        };
+        let is_news = is_true && since_boot().saturating_sub(notice.end) < TRIED_FOR;
+        let Some((program, arguments)) = command.split_first().filter(|_| is_news) else {
+            return Ok(fs::remove_file(path)?);
+        };
+        file.set_modified(SystemTime::now())?;
+        let child = start(program, arguments, &notice)?;
+        let began = Instant::now();
+        self.deliveries.push(Delivery {
+            path: path.into(),
+            file,
+            owner: notice.owner,
+            child,
+            began,
+        });
+        Ok(())
+    }
+}
+
+/// `None` if another run is delivering the notice, or has.
+fn claim(path: &Path) -> Option<(File, Notice)> {
+    let file = File::open(path).ok()?;
+    file.try_lock().ok()?;
+    let notice: Notice = serde_json::from_slice(&file::read_limited(&file, MAX_SIZE).ok()?).ok()?;
+    (is_in_outbox(&file) && notice.version == VERSION).then_some((file, notice))
+}
+
+fn is_in_outbox(file: &File) -> bool {
+    file.metadata().is_ok_and(|file| file.nlink() > 0)
+}
+
+fn start(program: &str, arguments: &[String], notice: &Notice) -> Result<Child> {
+    let left = notice.end.saturating_sub(since_boot());
+    // These keys are a promise to scripts.
+    let object = json!({
+        "event": notice.event,
+        "owner": notice.owner,
+        "name": notice.name,
+        "reason": notice.reason,
+        "time_left_seconds": left.as_secs(),
+    });
+    // A file cannot fill up, as a pipe would that the command does not read.
+    let mut input = tempfile::tempfile()?;
+    writeln!(input, "{object}")?;
+    input.rewind()?;
+    let spawned = file::program(program).args(arguments).stdin(input).stdout(Stdio::null()).spawn();
+    spawned.with_context(|| format!("cannot run {program}"))
+}
+
+impl Delivery {
+    fn is_over(&mut self) -> bool {
+        self.has_succeeded().unwrap_or_else(|error| {
+            log::warn!("notify has not told {}, and will be tried again: {error:#}", self.owner);
+            true
+        })
+    }
+
+    fn has_succeeded(&mut self) -> Result<bool> {
+        let Some(status) = self.child.try_wait()? else {
+            if self.began.elapsed() < PATIENCE {
+                return Ok(false);
+            }
+            self.child.kill()?;
+            bail!("it took longer than {}s", PATIENCE.as_secs());
+        };
+        ensure!(status.success(), "it ended with {status}");
+        // Otherwise a newer notice has taken its place.
+        if is_in_outbox(&self.file) {
+            fs::remove_file(&self.path)?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,59 @@
+//! Requests that we would read otherwise than their user means them.
+
+use anyhow::{Result, bail};
+
+use super::Resolved;
+use crate::logging::TO_USER;
+use crate::oci::engine::{self, restarts};
+use crate::request::{COUNT, Container};
+use crate::text::{self, plural};
+
+/// The variables by which programs choose among the GPUs that they can see.
+const FILTERS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+
+impl Resolved {
+    /// Refuses a new container for it. One that exists cannot be corrected, and starts as it did.
+    pub(super) fn check_spelling(&self, container: &Container) -> Result<()> {
+        let mut doubts = self.requested.request.selection.claim.ambiguities.clone();
+        doubts.extend(self.two_counts(container));
+        doubts.extend(self.filter_that_hides_all(container));
+        if let Some(first) = doubts.first()
+            && restarts::is_new(container)
+        {
+            bail!("{first}");
+        }
+        for doubt in doubts {
+            log::warn!(target: TO_USER, "a new container would be refused: {doubt}");
+        }
+        Ok(())
+    }
+
+    fn two_counts(&self, container: &Container) -> Option<String> {
+        let own = self.requested.request.selection.claim.count?;
+        let engines =
+            usize::try_from(engine::gpu_count(container, self.host.vendor.name())?).ok()?;
+        (own != engines).then(|| {
+            format!(
+                "`--gpus {engines}` disagrees with {COUNT}={own}, which may be from the image, as \
+                 after `docker commit`; add `-e {COUNT}={engines}`"
+            )
+        })
+    }
+
+    /// A container numbers its GPUs from 0, whichever of the host's they are.
+    fn filter_that_hides_all(&self, container: &Container) -> Option<String> {
+        let count = self.selection.claim.number()?;
+        FILTERS.into_iter().find_map(|variable| {
+            let value = container.env.filled(variable)?;
+            let first: usize = text::number(text::items(value).first()?)?;
+            (first >= count).then(|| {
+                format!(
+                    "this container gets {count} GPU{}, numbered from 0, so with {variable}={first} \
+                     its programs would find none; drop that variable, or name the GPU with \
+                     `--gpus device={first}` instead",
+                    plural(count)
+                )
+            })
+        })
+    }
+}
