@@ -35,6 +35,8 @@ pub struct Change {
     pub lifted: Option<Restriction>,
     pub cancelled: Vec<Booking>,
     pub kept: Vec<Booking>,
+    /// The drain or the reservation that stays in force.
+    pub stays: Option<Restriction>,
 }
 
 pub struct Reservation {
@@ -169,7 +171,8 @@ pub fn resume(list: &DeviceList, owner: Option<&Owners>, config: &Config) -> Res
             });
             let mut kept = stored.in_force().bookings;
             kept.retain(|booking| booking.gpu == gpu.uuid);
-            changes.push(Change { gpu, lifted, cancelled, kept });
+            let stays = stored.gpus.get(&gpu.uuid).and_then(StoredRestriction::in_force);
+            changes.push(Change { gpu, lifted, cancelled, kept, stays });
         }
         Ok(changes)
     })
@@ -219,7 +222,7 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
 
 impl Change {
     fn none(gpu: Gpu) -> Self {
-        Self { gpu, lifted: None, cancelled: Vec::new(), kept: Vec::new() }
+        Self { gpu, lifted: None, cancelled: Vec::new(), kept: Vec::new(), stays: None }
     }
 }
 

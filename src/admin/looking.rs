@@ -41,7 +41,12 @@ impl Sight {
         let config = manner.config();
         let entries = holders(ledger)?;
         // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
-        let has_idle_limit = |lease: &Entry| lease.owner.limits(config).idle.is_some();
+        let seen = Watch::read().quotas;
+        let has_idle_limit = |lease: &Entry| {
+            let had_one =
+                seen.get(&lease.key()).is_some_and(|quota| quota.idle.allowed().is_some());
+            had_one || lease.owner.limits(config).idle.is_some()
+        };
         if !entries.iter().any(has_idle_limit) {
             return Ok(Self { entries, activity: Activity::default(), services: BTreeSet::new() });
         }

@@ -336,7 +336,8 @@ fn subject(source: &Source, outcome: &Outcome) -> String {
     match outcome {
         _ if *source == Source::MaxIdle => "idle".into(),
         Outcome::End => "time".into(),
-        Outcome::Detach { uuids, .. } => uuids.join(","),
+        Outcome::Detach { uuids, lease: None } => uuids.join(","),
+        Outcome::Detach { uuids, lease: Some(lease) } => format!("{} of {lease}", uuids.join(",")),
     }
 }
 

@@ -62,7 +62,7 @@ fn the_first_keyword_stands_for_the_list() {
 #[test]
 fn a_value_that_is_not_understood_is_named() {
     for value in
-        ["-1", "+1", "0 1", "0;1", "gpu0", "GPU-", "GPU-xyz", "1.5", "all,oops", "0-3", "\"0"]
+        ["-1", "+1", "0 1", "0;1", "gpu0", "GPU-", "GPU-xyz", "1.5", "all,oops", "3-0", "\"0"]
     {
         let error = devices(value).unwrap_err().to_string();
         let item = format!("{:?}", value.rsplit(',').next().unwrap());

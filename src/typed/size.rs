@@ -77,7 +77,8 @@ fn parse(text: &str) -> Option<Size> {
         "t" | "ti" | "tb" | "tib" => (Unit::GiB, 1024.0),
         _ => return None,
     };
-    let amount = Some(number.parse::<f64>().ok()? * factor).filter(|amount| *amount < 1e9)?;
+    let is_in_range = |amount: &f64| amount * (unit.bytes() as f64) < 1e15;
+    let amount = Some(number.parse::<f64>().ok()? * factor).filter(is_in_range)?;
     if amount.fract() == 0.0 || unit == Unit::MiB {
         Some(Size { amount: amount as u64, unit })
     } else {
@@ -140,7 +141,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn what_we_print_is_read_back(text in "[0-9]{1,5}(\\.[0-9]{1,2})? ?[mMgGtT]i?[bB]?") {
+        fn what_we_print_is_read_back(text in "([0-9]{1,5}(\\.[0-9]{1,2})? ?[mMgG]|[0-9]\\.[0-9][tT])i?[bB]?") {
             let size: Size = text.parse().unwrap();
             prop_assert_eq!(size.to_string().parse::<Size>().unwrap(), size);
         }

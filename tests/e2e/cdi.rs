@@ -7,6 +7,7 @@ use crate::sim::{Cgroups, Host, Way, command, majors, run, sh, write};
 use crate::ways::with_cdi;
 
 const NVIDIAS: &str = "/etc/nvidia-container-runtime/config.toml";
+const LAB_KIND: &str = "[policy]\ncdi-kinds = ['lab.example/gpu']";
 
 /// A spec of the kind `lab.example/gpu`, whose device `big` is the GPU with minor 1.
 fn write_spec(edits: Value) {
@@ -26,6 +27,9 @@ fn another_specs_mounts_variables_groups_and_nodes_are_applied() {
             "deviceNodes": [{"path": "/dev/camera", "hostPath": "/dev/zero"}],
             "mounts": [{"hostPath": "/run/models", "containerPath": "/models", "options": ["ro", "bind"]}],
         }));
+        // An image sets its own variables, and must not get a spec's directories and hooks by that.
+        sim.bundle().gpus("lab.example/gpu=big").refused(Way::Shim, &["cdi-kinds"]);
+        sim.config(LAB_KIND);
         let script = "echo $(gpus; cat /models/weights; echo; ls /dev/camera; touch /models/x 2>&- || echo ro; echo ${LAB-unset}; id -G)";
         let bundle = sim.bundle().gpus("lab.example/gpu=big");
         for _ in 0..2 {
@@ -48,6 +52,7 @@ fn another_specs_mounts_variables_groups_and_nodes_are_applied() {
 #[test]
 fn a_foreign_hook_is_left_to_the_runtime_without_the_images_variables() {
     Host::with_minors(&[0, 1]).run(|sim| {
+        sim.config(LAB_KIND);
         let args = ["sh", "-c", "env >>/run/hook-saw"];
         write_spec(
             json!({"hooks": [{"hookName": "createContainer", "path": "/bin/sh", "args": args}]}),

@@ -134,7 +134,7 @@ pub fn resume(args: &Resume, config: &Config) -> Result<()> {
     let list = args.gpus.list()?;
     let changes = drains::resume(&list, args.owners.as_ref(), config)?;
     let mut lines = Vec::new();
-    for Change { gpu, lifted, cancelled, kept } in &changes {
+    for Change { gpu, lifted, cancelled, kept, stays } in &changes {
         let gpu = &gpu.name;
         if let Some(lifted) = lifted {
             lines.push(format!(
@@ -145,7 +145,9 @@ pub fn resume(args: &Resume, config: &Config) -> Result<()> {
         for booking in cancelled {
             lines.push(format!("GPU {gpu} is no longer {}.", describe(booking)));
         }
-        if lifted.is_none() && cancelled.is_empty() && list != DeviceList::All {
+        if let Some(restriction) = stays {
+            lines.push(format!("GPU {gpu} stays {}.", restriction.describe()));
+        } else if lifted.is_none() && cancelled.is_empty() && list != DeviceList::All {
             lines.push(match &args.owners {
                 Some(owner) => format!("GPU {gpu} was not reserved for {owner}."),
                 None => format!("GPU {gpu} was neither drained nor reserved."),

@@ -30,7 +30,8 @@ fn attach_and_detach_change_what_any_user_of_a_container_opens() {
 fn run_names_its_gpus_to_rocm_and_drops_the_filters_that_would_hide_them() {
     Host::with_amd(2).run(|sim| {
         let look = "echo $ROCR_VISIBLE_DEVICES ${HIP_VISIBLE_DEVICES-unset}";
-        let said = sh(&format!("HIP_VISIBLE_DEVICES=3 rungpuctl run --gpus 1 -- sh -c '{look}'"));
+        let said =
+            sh(&format!("HIP_VISIBLE_DEVICES=3 rungpuctl run --gpus device=1 -- sh -c '{look}'"));
         assert_eq!(said, format!("{} unset", sim.amd_gpus()[1].uuid));
         assert_eq!(column(&json_of("history")["jobs"], "vendor"), "amd");
     });

@@ -30,7 +30,9 @@ fn a_gpu_that_reports_no_memory_has_the_machines_to_share() {
 #[test]
 fn short_work_between_two_looks_keeps_a_job_from_being_idle() {
     Host::with_gpus(3).run(|sim| {
-        sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-idle = 1");
+        sim.config(
+            "[allocator]\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['*']\nmax-idle = '1s'",
+        );
         let _held = ["0", "1", "2"].map(|gpu| sim.bundle().gpus(gpu).sleeper(Way::Shim));
         let work = |buffer, gpu| write(format!("/run/sim/{buffer}/{}", sim.uuid(gpu)), "");
         for gpu in 0..3 {

@@ -12,6 +12,7 @@ mod podman;
 mod podman_lab;
 mod register;
 mod replayed;
+mod restarts;
 mod runtimes;
 mod systemd;
 mod today;

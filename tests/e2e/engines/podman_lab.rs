@@ -7,7 +7,7 @@ use crate::sim::{Cgroups, Host, Sim, Way, sh};
 
 /// Root, after Ann has logged in and used `sudo`.
 const ROOT: &str = "echo 3001 >/proc/self/loginuid;";
-const WITH_GPU_2: &str = "rungpuctl run --gpus 2 --";
+const WITH_GPU_2: &str = "rungpuctl run --gpus device=2 --";
 
 fn doctor() -> String {
     sh("rungpuctl doctor")

@@ -1,7 +1,9 @@
 //! Which operations the model has an answer for, and which of an admin's commands must be refused.
 
+use std::collections::BTreeSet;
+
 use super::operation::{Asker, Limit, Name, Operation, Request, Wanted, Way};
-use super::rules::{Holder, Model, Waiter};
+use super::rules::{Booking, Holder, Model, Waiter};
 
 /// A waiter that has been overtaken eight times changes its place, which the model leaves out.
 const MAX_OVERTAKERS: usize = 7;
@@ -9,7 +11,19 @@ const MAX_OVERTAKERS: usize = 7;
 impl Model {
     /// Whether the operation can be done now, and the manual says what it then does.
     pub fn admits(&self, operation: &Operation) -> bool {
+        if !self.warned.is_empty() && operation.may_change_a_limit() {
+            return false;
+        }
         match operation {
+            Operation::Stop(name)
+            | Operation::Interrupt(name)
+            | Operation::Orphan(name)
+            | Operation::Suspend(name)
+                if self.is_suspended(*name) =>
+            {
+                false
+            }
+            Operation::Suspend(name) => self.is_run(*name),
             Operation::Ask(request) => self.admits_request(request),
             Operation::Detach { container, gpus } => {
                 let has_them = |holder: &Holder| gpus.iter().all(|it| it.is_subset(&holder.gpus()));
@@ -24,11 +38,20 @@ impl Model {
             Operation::Evict(name) => {
                 !self.gpus_of(*name).is_empty() || self.waiter_of(*name).is_some()
             }
-            Operation::Extend(name, _) => !self.gpus_of(*name).is_empty(),
+            Operation::Extend(name, _)
+            | Operation::Shorten(name, _)
+            | Operation::EvictSlurmJob(name) => !self.gpus_of(*name).is_empty(),
             Operation::Lose(_) => self.gpus.iter().filter(|gpu| !gpu.is_lost).count() > 2,
             Operation::Recover(gpu) => self.gpus[*gpu].is_lost,
-            Operation::Enforce => {
-                self.enforcement().detached.iter().all(|(container, _)| self.is_at_rest(*container))
+            Operation::Enforce => self.admits_enforce(),
+            // A waiter would go by another quota meanwhile. A warning shows that `enforce` has
+            // found the group before.
+            Operation::EnforceInOutage => {
+                self.queue.is_empty() && !self.warned.is_empty() && self.admits_enforce()
+            }
+            Operation::BeginSlot(gpu) => {
+                let gpu = &self.gpus[*gpu];
+                gpu.booking.is_some() && !gpu.is_drained && gpu.reserved_for.is_none()
             }
             Operation::EvictOwner(_)
             | Operation::SetActivity(..)
@@ -39,6 +62,17 @@ impl Model {
             | Operation::ResumeFor(..)
             | Operation::Configure(_) => true,
         }
+    }
+
+    /// A job whose GPUs change between its warning and its end may be warned anew.
+    fn admits_enforce(&self) -> bool {
+        let due = self.enforcement(&self.warned);
+        let on_time = self.enforcement(&BTreeSet::new());
+        let changes = |(name, _): (Name, &Holder)| {
+            self.waiter_of(name).is_some() || on_time.detached.iter().any(|(it, _)| *it == name)
+        };
+        due.detached.iter().all(|(container, _)| self.is_at_rest(*container))
+            && !self.jobs_past_quota().iter().any(|job| self.parts(*job).any(changes))
     }
 
     fn admits_request(&self, request: &Request) -> bool {
@@ -101,15 +135,40 @@ impl Model {
             Operation::EvictOwner(owner) => {
                 self.jobs_of(*owner).is_empty() && self.evicted_waiters(operation).is_empty()
             }
-            Operation::Extend(name, limit) => {
+            Operation::Extend(name, limit) | Operation::Shorten(name, limit) => {
+                let is_too_soon =
+                    |booking: &Booking| booking.has_begun || *limit > Limit::UntilSlot;
                 let is_booked = |(_, part): (Name, &Holder)| {
-                    part.gpus().iter().any(|gpu| self.booking_against(*gpu, &part.owner).is_some())
+                    part.gpus()
+                        .iter()
+                        .any(|gpu| self.booking_against(*gpu, &part.owner).is_some_and(is_too_soon))
                 };
-                *limit > Limit::UntilSlot && self.parts(self.holders[name].job).any(is_booked)
+                self.parts(self.holders[name].job).any(is_booked)
             }
             Operation::Reserve(gpu, _) => self.gpus[*gpu].is_drained,
             // Any two bookings of one GPU overlap.
             Operation::Book(gpu, _) => self.gpus[*gpu].booking.is_some(),
+            _ => false,
+        }
+    }
+}
+
+impl Operation {
+    /// Whether it could move the deadline that a job has been warned of, in a way that the model
+    /// does not follow.
+    fn may_change_a_limit(&self) -> bool {
+        match self {
+            Self::Ask(request) => {
+                matches!(request.asker, Asker::Joiner { .. } | Asker::Attach { .. })
+            }
+            Self::Detach { .. }
+            | Self::Stop(_)
+            | Self::Kill(_)
+            | Self::Interrupt(_)
+            | Self::SetActivity(..)
+            | Self::Configure(_)
+            | Self::Lose(_)
+            | Self::Recover(_) => true,
             _ => false,
         }
     }

@@ -38,18 +38,36 @@ pub fn look(driver: &mut Driver, name: Name) -> Result<Gpus, Broken> {
     Ok(seen.unwrap())
 }
 
+/// A suspended one would not answer. [`leases`] shows that it is still there.
+fn awake(model: &Model) -> impl Iterator<Item = Name> {
+    let running = model.holders.keys().chain(model.commands.keys()).copied();
+    running.filter(|name| !model.is_suspended(*name))
+}
+
+/// `status` shows the warning of each job that the next `enforce` acts on for its quota.
+pub fn warnings(model: &Model, status: &Value) -> Checked {
+    for job in &model.warned {
+        let is_its =
+            |lease: &&Value| model.parts(*job).any(|(name, _)| lease["name"] == name.to_string());
+        let is_shown =
+            items(&status["leases"]).iter().filter(is_its).any(|it| !it["warning"].is_null());
+        ensure!(is_shown, "a quota warns before it ends a job", "{job} has no warning");
+    }
+    Ok(())
+}
+
 pub fn nothing_else_has_ended(model: &Model, driver: &mut Driver) -> Checked {
-    for name in model.holders.keys().chain(model.commands.keys()) {
-        look(driver, *name)?;
+    for name in awake(model) {
+        look(driver, name)?;
     }
     Ok(())
 }
 
 /// All that should run does, and has the GPUs that it should have.
 pub fn processes(model: &Model, driver: &mut Driver) -> Checked {
-    for name in model.holders.keys().chain(model.commands.keys()) {
-        let seen = look(driver, *name)?;
-        let expected = model.gpus_of(*name);
+    for name in awake(model) {
+        let seen = look(driver, name)?;
+        let expected = model.gpus_of(name);
         let rule = "a container can open the GPUs that it was given, and no others";
         ensure!(seen == expected, rule, "{name} can open {seen:?}, and not {expected:?}");
     }

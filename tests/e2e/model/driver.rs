@@ -32,6 +32,9 @@ pub struct Driver<'a> {
 impl<'a> Driver<'a> {
     pub fn new(sim: &'a mut Sim, make: Make) -> Self {
         engines::add_nvidias_names();
+        sh(
+            "sed -i '/^staff:/d' /etc/group; echo staff:x:2998:ann >>/etc/group; echo ann:x:3001:3001::/:/bin/sh >>/etc/passwd",
+        );
         let script = process::script("gpus");
         let image = sim.bundle().edit(|spec| spec["process"]["args"] = json!(["sh", "-c", script]));
         let gpus = make.gpus(sim);
@@ -91,13 +94,23 @@ impl<'a> Driver<'a> {
             Operation::Extend(name, limit) => {
                 admin(format!("extend {name} --time {}s", limit.seconds()))?;
             }
-            Operation::Enforce => {
-                if model.has_short_limit() {
-                    // The `status` that ended the last step has taken the first sample of activity.
-                    std::thread::sleep(Duration::from_millis(1050) * Limit::Short.seconds());
-                }
-                rungpuctl("enforce")?;
+            Operation::Shorten(name, limit) => {
+                admin(format!("extend {name} --time {}s --shorten", limit.seconds()))?;
             }
+            Operation::Suspend(name) => self.process(*name).signal_group(Signal::STOP),
+            Operation::EvictSlurmJob(name) => {
+                let parts = model.parts(model.holders[name].job).map(|(name, _)| name.to_string());
+                put_into_slurm_job(&Vec::from_iter(parts), model.step);
+                admin(format!("evict --job {}", model.step))?;
+            }
+            Operation::Enforce => enforce(model)?,
+            Operation::EnforceInOutage => {
+                sh("sed -i 's/^staff:/gone:/' /etc/group");
+                let enforced = enforce(model);
+                sh("sed -i 's/^gone:/staff:/' /etc/group");
+                enforced?;
+            }
+            Operation::BeginSlot(gpu) => begin_slot(&self.gpus[*gpu].0),
             Operation::SetActivity(gpus, activity) => self.set_activity(gpus, *activity),
             Operation::Drain(gpu) => admin(format!("drain {}", make.name(gpu)))?,
             Operation::Reserve(gpu, owner) => {
@@ -174,7 +187,9 @@ impl<'a> Driver<'a> {
                 match wanted {
                     Wanted::Count(count) => write!(line, " --count {count}"),
                     Wanted::Share(size) => write!(line, " --memory {size}GiB"),
-                    _ => write!(line, " --gpus {}", self.make.names(request.named().unwrap())),
+                    _ => {
+                        write!(line, " --gpus device={}", self.make.names(request.named().unwrap()))
+                    }
                 }
                 .unwrap();
                 if self.make == Make::AmdBesideNvidia && request.named().is_none() {
@@ -273,6 +288,49 @@ impl<'a> Driver<'a> {
     }
 }
 
+fn enforce(model: &Model) -> Checked {
+    if model.has_short_limit() {
+        // The `status` that ended the last step has taken the first sample of activity.
+        std::thread::sleep(Duration::from_millis(1050) * Limit::Short.seconds());
+    }
+    rungpuctl("enforce").map(drop)
+}
+
+/// Gives the leases of these holders the number that a start under Slurm would have.
+fn put_into_slurm_job(holders: &[String], number: usize) {
+    for path in sh("ls -d /run/rungpu/leases/*.held-*").lines() {
+        edit_json(path, |record| {
+            if holders.iter().any(|name| record["label"] == *name) {
+                record["terms"]["slurm_job"] = number.into();
+            }
+        });
+    }
+}
+
+/// Moves the start of the GPU's booking into the past.
+fn begin_slot(uuid: &str) {
+    edit_json("/var/lib/rungpu/closures.json", |stored| {
+        for booking in stored["bookings"].as_array_mut().unwrap() {
+            if booking["gpu"] == uuid {
+                booking["from"] = booking["made"].clone();
+            }
+        }
+    });
+}
+
+/// A waiter may read the file at any moment, or remove a dead record.
+fn edit_json(path: &str, change: impl FnOnce(&mut Value)) {
+    let Ok(text) = fs::read_to_string(path) else { return };
+    let old: Value = serde_json::from_str(&text).unwrap();
+    let mut new = old.clone();
+    change(&mut new);
+    if new != old {
+        let next = std::path::Path::new(path).with_file_name("next");
+        write(&next, new.to_string());
+        fs::rename(next, path).unwrap();
+    }
+}
+
 /// The output of a command that must succeed.
 fn rungpuctl(arguments: &str) -> Result<String, Broken> {
     let outcome = run(&mut command(&format!("rungpuctl {arguments}")));
@@ -299,12 +357,13 @@ fn configure(config: &Config, make: Make) {
     let mut text = make.config().to_owned();
     writeln!(text, "[allocator]\ngrace = 0\nmax-wait = '1d'\norder = '{order}'\npool = '{pool}'")
         .unwrap();
-    for (owners, quota) in [("ann", config.anns_quota), ("*", config.others_quota)] {
+    let span = |limit: Limit| format!("'{}s'", limit.seconds());
+    for (owners, quota) in [("@staff", config.anns_quota), ("*", config.others_quota)] {
         writeln!(text, "[[quota]]\nowners = ['{owners}']").unwrap();
         for (key, value) in [
-            ("max-gpus", quota.max_gpus),
-            ("max-time", quota.max_time.map(Limit::seconds)),
-            ("max-idle", quota.max_idle.map(Limit::seconds)),
+            ("max-gpus", quota.max_gpus.map(|count| count.to_string())),
+            ("max-time", quota.max_time.map(span)),
+            ("max-idle", quota.max_idle.map(span)),
         ] {
             if let Some(value) = value {
                 writeln!(text, "{key} = {value}").unwrap();

@@ -26,8 +26,12 @@ const KINDS: &[(usize, Kind)] = &[
     (3, |it, model| Some(Operation::Orphan(it.anyone(model)?))),
     (6, |it, model| Some(Operation::Evict(it.anyone(model)?))),
     (1, |it, _| Some(Operation::EvictOwner(it.owner()))),
+    (2, |it, model| Some(Operation::EvictSlurmJob(it.anyone(model)?))),
+    (4, |it, model| Some(Operation::Suspend(it.anyone(model)?))),
     (5, Generator::extend),
-    (5, Generator::enforce),
+    (8, Generator::enforce),
+    (6, |_, _| Some(Operation::EnforceInOutage)),
+    (12, |it, _| Some(Operation::BeginSlot(it.gpu()))),
     (2, Generator::set_activity),
     (1, |it, _| Some(Operation::Drain(it.gpu()))),
     (2, |it, _| Some(Operation::Reserve(it.gpu(), it.owner()))),
@@ -144,7 +148,12 @@ impl Generator {
 
     fn extend(&mut self, model: &Model) -> Option<Operation> {
         let holder = self.one_of(model.holders.keys().copied())?;
-        Some(Operation::Extend(holder, self.pick(&[Limit::Short, Limit::Long, Limit::Long])))
+        let limit = self.pick(&[Limit::Short, Limit::Long]);
+        if self.one_in(2) {
+            Some(Operation::Shorten(holder, limit))
+        } else {
+            Some(Operation::Extend(holder, limit))
+        }
     }
 
     /// It tells most where a limit passes.
@@ -265,5 +274,6 @@ pub fn wind_down(model: &Model) -> Option<Operation> {
     if let Some(waiter) = model.queue.last() {
         return Some(Operation::Kill(waiter.request.name));
     }
-    model.holders.keys().chain(model.commands.keys()).next().copied().map(Operation::Stop)
+    let name = *model.holders.keys().chain(model.commands.keys()).next()?;
+    Some(if model.is_suspended(name) { Operation::Kill(name) } else { Operation::Stop(name) })
 }

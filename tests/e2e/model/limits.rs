@@ -2,13 +2,21 @@
 
 use std::collections::BTreeSet;
 
-use super::operation::{Limit, Name};
+use super::operation::{Config, Limit, Name};
 use super::rules::{Holder, Lease, Model, Step};
 
 #[derive(Clone, Copy)]
 pub struct Timer {
     pub since: Since,
     pub limit: Limit,
+}
+
+/// What root has given a job.
+#[derive(Clone, Copy)]
+pub struct Extension {
+    pub timer: Timer,
+    /// Whether it takes the place of a lease's own time and the quota's, or only lengthens them.
+    pub replaces: bool,
 }
 
 /// Some moment of these steps. The manual does not say whether the time of a container that has
@@ -20,7 +28,7 @@ pub struct Since {
 }
 
 /// What `enforce` does.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Enforcement {
     pub ended_jobs: BTreeSet<Name>,
     /// Each GPU with the container that loses it.
@@ -33,27 +41,43 @@ impl Since {
     }
 }
 
+impl Timer {
+    pub fn or_later(self, other: Self) -> Self {
+        std::cmp::max_by_key(self, other, |timer| (timer.limit, timer.since.latest))
+    }
+
+    fn lengthened(self, extension: Option<Extension>) -> Self {
+        let Some(Extension { timer, .. }) = extension else { return self };
+        let mut later = self.or_later(timer);
+        // A quota's start is known only within some steps, and the extension may lie among them.
+        if self.limit == timer.limit {
+            later.since.earliest = self.since.earliest.max(timer.since.earliest);
+        }
+        later
+    }
+}
+
 impl Holder {
-    /// Its own time, which an extension can lengthen.
     fn own_timer(&self) -> Option<Timer> {
-        let own = self.timer?;
-        Some(self.extension.filter(|extension| extension.limit >= own.limit).unwrap_or(own))
+        Some(self.timer?.lengthened(self.extension))
     }
 }
 
 impl Model {
-    /// What is due once each [`Limit::Short`] has passed.
-    pub fn enforcement(&self) -> Enforcement {
+    /// What is due once each [`Limit::Short`] has passed, if quotas act on the jobs in `warned`.
+    pub fn enforcement(&self, warned: &BTreeSet<Name>) -> Enforcement {
+        let without_quotas = Self { config: Config::default(), ..self.clone() };
         let mut due = Enforcement::default();
         for job in self.jobs() {
-            let is_idle = self.is_past_max_idle(job);
-            if has_passed(&self.ending_timers(job)) || (is_idle && !self.is_notebook(job)) {
+            let rules = if warned.contains(&job) { self } else { &without_quotas };
+            let is_idle = rules.is_past_max_idle(job);
+            if has_passed(&rules.ending_timers(job)) || (is_idle && !self.is_notebook(job)) {
                 due.ended_jobs.insert(job);
                 continue;
             }
             for (name, holder) in self.parts(job) {
                 for gpu in holder.gpus() {
-                    if is_idle || has_passed(&self.timers(name, gpu)) {
+                    if is_idle || has_passed(&rules.timers(name, gpu)) {
                         due.detached.insert((name, gpu));
                     }
                 }
@@ -62,10 +86,18 @@ impl Model {
         due
     }
 
+    /// The jobs of which a quota would take more than their other limits do.
+    pub fn jobs_past_quota(&self) -> BTreeSet<Name> {
+        let on_time = self.enforcement(&BTreeSet::new());
+        let mut jobs = self.jobs();
+        jobs.retain(|job| self.enforcement(&BTreeSet::from([*job])) != on_time);
+        jobs
+    }
+
     /// Whether some job has a limit that will pass, whether or not anything comes of that.
     pub fn has_short_limit(&self) -> bool {
         let may_idle = |holder: &Holder| self.config.quota(&holder.owner).max_idle;
-        let due = self.enforcement();
+        let due = self.enforcement(&self.jobs());
         self.holders.values().any(|holder| may_idle(holder) == Some(Limit::Short))
             || !due.ended_jobs.is_empty()
             || !due.detached.is_empty()
@@ -101,23 +133,32 @@ impl Model {
 
     fn lease_timers(&self, holder: &Holder, gpu: usize) -> Vec<Timer> {
         let lease = &holder.leases[&gpu];
-        let mut timers = Vec::from_iter(lease.extension.or(lease.timer));
+        let mut timers = match lease.extension {
+            Some(Extension { timer, replaces: true }) => vec![timer],
+            extension => Vec::from_iter(lease.timer.map(|timer| timer.lengthened(extension))),
+        };
         timers.extend(self.max_time(holder, lease));
         // One that had the GPU before it was booked was never told, and keeps it.
         if let Some(booking) = self.booking_against(gpu, &holder.owner)
             && booking.made <= lease.since.earliest
         {
-            timers.push(Timer { since: Since::step(booking.made), limit: Limit::UntilSlot });
+            let limit = if booking.has_begun { Limit::Short } else { Limit::UntilSlot };
+            timers.push(Timer { since: Since::step(booking.made), limit });
         }
         timers
     }
 
     fn max_time(&self, holder: &Holder, lease: &Lease) -> Option<Timer> {
-        if lease.extension.is_some() {
+        if lease.extension.is_some_and(|extension| extension.replaces) {
             return None;
         }
         let limit = self.config.quota(&holder.owner).max_time?;
-        Some(Timer { since: lease.since, limit })
+        let mut since = lease.since;
+        // A limit that has changed counts from when `enforce` first sees it, which may be yet to come.
+        if self.configured >= since.earliest {
+            since.latest = self.step;
+        }
+        Some(Timer { since, limit }.lengthened(lease.extension))
     }
 
     fn is_past_max_idle(&self, job: Name) -> bool {

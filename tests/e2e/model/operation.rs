@@ -43,18 +43,28 @@ pub enum Operation {
     Interrupt(Name),
     /// SIGKILL for the `rungpuctl` of a `run` or an `attach` alone. Its command goes on.
     Orphan(Name),
+    /// Ctrl-Z for a `run`.
+    Suspend(Name),
     Evict(Name),
     EvictOwner(Owner),
-    /// Root gives the job of that holder this long from now.
+    /// Makes the job of that holder one of Slurm's, and runs the epilog's `evict --job`.
+    EvictSlurmJob(Name),
+    /// Root gives the job of that holder at least this long from now.
     Extend(Name, Limit),
+    /// Root gives it exactly this long.
+    Shorten(Name, Limit),
     /// Lets each [`Limit::Short`] pass, and runs `rungpuctl enforce`.
     Enforce,
+    /// The same while ann's group cannot be looked up.
+    EnforceInOutage,
     SetActivity(Gpus, Activity),
     Drain(usize),
     /// From now, and until well before any booking begins.
     Reserve(usize, Owner),
     /// For a slot that is [`Limit::UntilSlot`] away.
     Book(usize, Owner),
+    /// The time of that GPU's booking has come.
+    BeginSlot(usize),
     Resume(usize),
     ResumeFor(usize, Owner),
     Configure(Config),
@@ -151,6 +161,7 @@ impl Operation {
             Self::Drain(_)
                 | Self::Reserve(..)
                 | Self::Book(..)
+                | Self::BeginSlot(_)
                 | Self::Resume(_)
                 | Self::ResumeFor(..)
                 | Self::Configure(_)

@@ -147,6 +147,6 @@ pub fn all_sleep() -> bool {
     pids.filter(|pid| *pid != std::process::id()).all(|pid| {
         // One that has just ended may have woken another.
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['S', 'Z']))
+        stat.rsplit_once(") ").is_some_and(|(_, fields)| fields.starts_with(['S', 'T', 'Z']))
     })
 }

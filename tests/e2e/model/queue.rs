@@ -68,10 +68,6 @@ impl Model {
     /// The answer to a request that has just arrived.
     pub fn first_verdict(&self, name: Name) -> Verdict {
         let waiter = self.waiter(name);
-        let max_time = self.config.quota(&waiter.owner).max_time;
-        if max_time.is_some() && waiter.request.time > max_time {
-            return Verdict::Refuse;
-        }
         match self.verdict(name) {
             Verdict::Wait if !waiter.request.waits => Verdict::Refuse,
             verdict => verdict,
@@ -80,6 +76,10 @@ impl Model {
 
     pub fn verdict(&self, name: Name) -> Verdict {
         let waiter = self.waiter(name);
+        let max_time = self.config.quota(&waiter.owner).max_time;
+        if max_time.is_some() && waiter.request.time > max_time {
+            return Verdict::Refuse;
+        }
         let Some(mut choice) = self.unheld_choice(waiter) else { return Verdict::Refuse };
         if choice.count == 0 || matches!(waiter.request.asker, Asker::Joiner { .. }) {
             return Verdict::Grant(choice);

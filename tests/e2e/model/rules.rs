@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::accounts::Accounts;
-use super::limits::{Since, Timer};
+use super::limits::{Extension, Since, Timer};
 use super::operation::{
     Activity, Asker, Config, GPU_COUNT, Gpus, Limit, Name, Operation, Owner, Request, WHOLE, Wanted,
 };
@@ -26,6 +26,10 @@ pub struct Model {
     pub queue: Vec<Waiter>,
     /// What each `run` that was granted has asked for, also after its end.
     pub runs: BTreeMap<Name, Request>,
+    /// The jobs that are past a limit of their quota, and have been warned of it.
+    pub warned: BTreeSet<Name>,
+    /// When the config was last changed.
+    pub configured: Step,
     pub accounts: Accounts,
 }
 
@@ -38,11 +42,12 @@ pub struct Gpu {
     pub booking: Option<Booking>,
 }
 
-/// A reservation for a time that no sequence reaches.
+/// A reservation for a time that only [`Operation::BeginSlot`] brings about.
 #[derive(Clone)]
 pub struct Booking {
     pub owner: String,
     pub made: Step,
+    pub has_begun: bool,
 }
 
 #[derive(Clone)]
@@ -51,10 +56,11 @@ pub struct Holder {
     pub job: Name,
     pub owner: String,
     pub is_run: bool,
+    pub is_suspended: bool,
     /// Its own `RUNGPU_TIME` or `--time`.
     pub timer: Option<Timer>,
     /// The last that root has given its job.
-    pub extension: Option<Timer>,
+    pub extension: Option<Extension>,
     pub leases: BTreeMap<usize, Lease>,
 }
 
@@ -66,8 +72,7 @@ pub struct Lease {
     pub is_attached: bool,
     /// That of the `run` or the `attach` that asked for it.
     pub timer: Option<Timer>,
-    /// Root's. It takes the place of that timer, and of the quota's.
-    pub extension: Option<Timer>,
+    pub extension: Option<Extension>,
     /// Whether a count has taken it as a part of a `run`'s GPUs. No other such count gets it.
     pub is_counted: bool,
     /// The commands of `attach` that it stays for. Without any, it stays until it is detached.
@@ -124,6 +129,10 @@ impl Model {
         self.holders.get(&name).is_some_and(|holder| holder.is_run)
     }
 
+    pub fn is_suspended(&self, name: Name) -> bool {
+        self.holders.get(&name).is_some_and(|holder| holder.is_suspended)
+    }
+
     pub fn is_waiting(&self, name: Name) -> bool {
         self.queue.iter().any(|waiter| waiter.request.name == name)
     }
@@ -178,8 +187,22 @@ impl Model {
                     self.end_job(job);
                 }
             }
-            Operation::Extend(name, limit) => self.extend(self.holders[name].job, *limit),
-            Operation::Enforce => self.enforce(),
+            Operation::EvictSlurmJob(name) => self.end_job(self.holders[name].job),
+            Operation::Suspend(name) => self.holders.get_mut(name).unwrap().is_suspended = true,
+            Operation::Extend(name, limit) => self.extend(self.holders[name].job, *limit, false),
+            Operation::Shorten(name, limit) => self.extend(self.holders[name].job, *limit, true),
+            Operation::Enforce => {
+                let unwarned = &self.jobs_past_quota() - &self.warned;
+                self.enforce(&self.warned.clone());
+                self.warned = unwarned;
+            }
+            Operation::EnforceInOutage => self.enforce(&BTreeSet::new()),
+            Operation::BeginSlot(gpu) => {
+                let gpu = &mut self.gpus[*gpu];
+                let booking = gpu.booking.as_mut().unwrap();
+                booking.has_begun = true;
+                gpu.reserved_for = Some(booking.owner.clone());
+            }
             Operation::SetActivity(gpus, activity) => {
                 for gpu in gpus {
                     self.gpus[*gpu].is_idle = *activity == Activity::Idle;
@@ -188,7 +211,8 @@ impl Model {
             Operation::Drain(gpu) => self.close(*gpu, true, None),
             Operation::Reserve(gpu, owner) => self.close(*gpu, false, Some(*owner)),
             Operation::Book(gpu, owner) => {
-                self.gpus[*gpu].booking = Some(Booking { owner: owner.key(), made: self.step });
+                self.gpus[*gpu].booking =
+                    Some(Booking { owner: owner.key(), made: self.step, has_begun: false });
             }
             Operation::Resume(gpu) => self.close(*gpu, false, None),
             Operation::ResumeFor(gpu, owner) => {
@@ -196,14 +220,21 @@ impl Model {
                 gpu.reserved_for.take_if(|its| *its == owner.key());
                 gpu.booking.take_if(|booking| booking.owner == owner.key());
             }
-            Operation::Configure(config) => self.config = config.clone(),
+            Operation::Configure(config) => {
+                self.config = config.clone();
+                self.configured = self.step;
+            }
             Operation::Lose(gpu) => self.gpus[*gpu].is_lost = true,
             Operation::Recover(gpu) => self.gpus[*gpu].is_lost = false,
         }
+        self.warned = &self.warned & &self.jobs();
         self.accounts.follow(&self.holders, self.step);
     }
 
     fn close(&mut self, gpu: usize, is_drained: bool, reserved_for: Option<Owner>) {
+        if !is_drained {
+            self.gpus[gpu].booking.take_if(|booking| booking.has_begun);
+        }
         self.gpus[gpu].is_drained = is_drained;
         self.gpus[gpu].reserved_for = reserved_for.map(Owner::key);
     }
@@ -283,8 +314,9 @@ impl Model {
             job,
             owner,
             is_run: matches!(request.asker, Asker::Run { .. }),
+            is_suspended: false,
             timer,
-            extension: lease.extension,
+            extension: self.holders.get(&job).and_then(|run| run.extension),
             leases: gpus.iter().map(|gpu| (*gpu, lease.clone())).collect(),
         };
         if holder.is_run {
@@ -348,8 +380,18 @@ impl Model {
         }
     }
 
-    fn extend(&mut self, job: Name, limit: Limit) {
-        let extension = Some(Timer { since: Since::step(self.step), limit });
+    fn extend(&mut self, job: Name, limit: Limit, shortens: bool) {
+        let mut new =
+            Extension { timer: Timer { since: Since::step(self.step), limit }, replaces: shortens };
+        let earlier = self.parts(job).find_map(|(_, holder)| holder.extension);
+        if let Some(earlier) = earlier.filter(|_| !shortens) {
+            let leases = Vec::from_iter(self.parts(job).flat_map(|(_, part)| part.leases.values()));
+            new.timer = earlier.timer.or_later(new.timer);
+            new.replaces = earlier.replaces && leases.iter().all(|lease| lease.extension.is_some());
+        }
+        // It restarts the idle time, and moves a quota's end.
+        self.warned.remove(&job);
+        let extension = Some(new);
         for holder in self.holders.values_mut().filter(|holder| holder.job == job) {
             holder.extension = extension;
             for lease in holder.leases.values_mut() {
@@ -358,8 +400,13 @@ impl Model {
         }
     }
 
-    fn enforce(&mut self) {
-        let due = self.enforcement();
+    /// A quota acts only on the jobs in `warned`.
+    fn enforce(&mut self, warned: &BTreeSet<Name>) {
+        let jobs = self.jobs();
+        for holder in self.holders.values_mut().filter(|holder| !jobs.contains(&holder.job)) {
+            holder.extension = None;
+        }
+        let due = self.enforcement(warned);
         for (container, gpu) in due.detached {
             self.holders.get_mut(&container).unwrap().leases.remove(&gpu);
         }

@@ -64,6 +64,7 @@ impl<'a, 'sim> Trial<'a, 'sim> {
 
         checks::processes(&self.model, self.driver)?;
         checks::quotas(&self.before, &self.model, &status)?;
+        checks::warnings(&self.model, &status)?;
         checks::time_left(&self.model, self.driver, &status, &self.clock, asked)?;
         // Where the order itself changes within a step, more than one outcome is right.
         if let [(name, gpus)] = &self.served[..]

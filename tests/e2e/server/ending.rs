@@ -35,7 +35,9 @@ fn evict_asks_first_then_kills_and_returns_when_the_gpus_are_free() {
 #[test]
 fn enforce_ends_what_is_past_its_time_and_loads_no_nvml_for_that() {
     Host::with_gpus(3).run(|sim| {
-        sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['bob']\nmax-time = 1");
+        sim.config(
+            "[allocator]\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['bob']\nmax-time = '1s'",
+        );
         let _held = [of(sim, "ann").env("RUNGPU_TIME=1s"), of(sim, "bob"), of(sim, "cy")]
             .map(|bundle| bundle.count(1).sleeper(Way::Shim));
         let loads = sim.nvml_loads();
@@ -50,7 +52,9 @@ fn enforce_ends_what_is_past_its_time_and_loads_no_nvml_for_that() {
 #[test]
 fn only_a_gpu_that_is_known_to_be_idle_ends_its_job() {
     Host::with_gpus(3).run(|sim| {
-        sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-idle = 2");
+        sim.config(
+            "[allocator]\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['*']\nmax-idle = '2s'",
+        );
         let _held = ["0", "1", "2"].map(|gpu| of(sim, "ann").gpus(gpu).sleeper(Way::Shim));
         set_use(sim, 0, 0, 9000);
         set_use(sim, 1, 80, 9000);

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{add_users, by, endings, json_of, of};
-use crate::sim::{Host, Way, command, finish, run, sh, spawn, wait_until, write};
+use crate::sim::{Health, Host, Way, command, finish, run, sh, spawn, wait_until, write};
 
 fn line(owner: &str, holder: &str, weight: u32, [start, end]: [u64; 2]) -> String {
     let line = json!({
@@ -37,7 +37,7 @@ fn usage_adds_up_the_part_of_each_job_that_is_asked_for() {
         );
         assert_eq!(
             sh("rungpuctl usage --csv"),
-            "owner,jobs,gpu_hours,wait_seconds\nann,1,96,5\n'=cmd|' /c'!A1,1,0.5,5"
+            "owner,jobs,gpu_hours,wait_seconds,capacity_percent\nann,1,96,5,0\n'=cmd|' /c'!A1,1,0.5,5,0"
         );
         assert!(
             sh("rungpuctl history --csv")
@@ -46,7 +46,7 @@ fn usage_adds_up_the_part_of_each_job_that_is_asked_for() {
 
         sh("rungpuctl run -n 1 --name next true");
         assert!(endings().contains(&"unknown next exited".into()));
-        assert_eq!(sh("rungpuctl history | wc -l"), "4");
+        assert_eq!(sh("rungpuctl history | grep -c exited"), "3");
     });
 }
 
@@ -68,11 +68,89 @@ fn a_members_job_is_charged_to_them_once_and_a_reboot_closes_open_jobs() {
 }
 
 #[test]
-fn the_history_is_bounded() {
+fn nothing_is_dropped_and_a_report_reads_only_the_files_of_its_span() {
     Host::with_gpus(1).run(|_| {
-        sh("mkdir -p /var/lib/rungpu; echo oldest >/var/lib/rungpu/history.1; truncate -s 32M /var/lib/rungpu/history");
-        sh("rungpuctl run -n 1 --name last true; rungpuctl enforce");
-        assert_eq!(sh("cd /var/lib/rungpu; wc -l <history; stat -c %s history.1"), "1\n33554432");
+        write("/var/lib/rungpu/history.1", line("oldest", "a", 1_000_000, [100, 200]));
+        for owner in ["ann", "bob"] {
+            let padding = format!("{}\n", " ".repeat(1 << 16)).repeat(512);
+            write("/var/lib/rungpu/history", line(owner, owner, 1_000_000, [300, 400]) + &padding);
+            sh("rungpuctl run -n 1 --name last true; rungpuctl enforce");
+        }
+        assert_eq!(
+            sh("rungpuctl usage --csv | cut -d, -f1 | sort | xargs"),
+            "ann bob oldest owner unknown"
+        );
+        let opened = sh("strace -e trace=openat rungpuctl usage --since 1d 2>&1 >/dev/null");
+        assert!(opened.contains("history.2.300-") && !opened.contains("history.1"), "{opened}");
+    });
+}
+
+#[test]
+fn a_disk_that_fills_up_under_many_jobs_gets_no_line_twice() {
+    Host::with_gpus(1).run(|_| {
+        const JOBS: usize = 4000;
+        sh("mkdir -p /var/lib/rungpu; mount -t tmpfs -o size=3m,mode=755 small /var/lib/rungpu");
+        sh(&format!("rungpuctl run -n 1 --name {} true", "Z".repeat(128)));
+        let name = sh("ls /run/rungpu/ended");
+        // Long lines fill the disk with fewer jobs.
+        let record = sh(&format!("cat /run/rungpu/ended/{name}")).replace('Z', "\\u0001");
+        for number in 1..JOBS {
+            write(format!("/run/rungpu/ended/{number:032x}{}", &name[32..]), &record);
+        }
+        assert!(sh("rungpuctl enforce 2>&1").contains("the history is not being kept"));
+        sh("mount -o remount,size=32m /var/lib/rungpu; rungpuctl enforce");
+        assert_eq!(sh("rungpuctl history --csv | tail -n +2 | wc -l"), JOBS.to_string());
+    });
+}
+
+#[test]
+fn usage_has_a_total_and_each_owners_part_and_leaves_out_the_selftest() {
+    Host::with_gpus(4).run(|_| {
+        let jobs = [("ann", 86_400), ("bob", 43_200), ("selftest", 3600)];
+        let lines = jobs.map(|(owner, end)| line(owner, owner, 1_000_000, [0, end]));
+        write("/var/lib/rungpu/history", lines.concat());
+        let table = sh("rungpuctl usage --until 1970-01-02 | tr -s ' ' | head -4");
+        assert_eq!(
+            table,
+            "OWNER JOBS GPU-HOURS WAITED OF CAPACITY\nann 1 48.0 5s 50.0%\nbob 1 24.0 5s 25.0%\n(total) 2 72.0 10s 75.0%"
+        );
+        assert_eq!(json_of("rungpuctl usage --json")["total"]["gpu_hours"], 72.0);
+    });
+}
+
+#[test]
+fn a_long_timeline_fits_in_memory_and_a_lost_gpu_keeps_its_row() {
+    Host::with_gpus(2).run(|sim| {
+        let _job = of(sim, "ann").gpus("0").sleeper(Way::Shim);
+        let one = line("bob", "train", 1_000_000, [100, 200]).replace("GPU-1", sim.uuid(0));
+        write("/var/lib/rungpu/history.1.100-200", one.repeat(150_000));
+        let peak =
+            sh("/usr/bin/time -f %M rungpuctl timeline --json --since 1970-01-01 2>&1 >/run/out");
+        assert!(peak.parse::<u64>().unwrap() <= 64 << 10, "{peak} KiB");
+        assert_eq!(sh("grep -c train /run/out"), "150000");
+
+        sim.set_health(0, Health::SilentlyLost);
+        let first = &json_of("rungpuctl list >/dev/null; rungpuctl timeline --json")["gpus"][0];
+        assert_eq!([&first["gpu"], &first["spans"][0]["name"]], ["0", "c0"]);
+    });
+}
+
+#[test]
+fn a_file_full_of_bookings_still_takes_a_drain() {
+    Host::with_gpus(8).run(|sim| {
+        sh("rungpuctl reserve 0 --for ann --from 5h --time 1h");
+        let mut stored = json_of("cat /var/lib/rungpu/closures.json");
+        let mut past = stored["bookings"][0].clone();
+        past["until"]["since_boot"]["secs"] = 1.into();
+        let mut count = 1000;
+        while format!("{stored:#}").len() < 1 << 20 {
+            stored["bookings"] = vec![past.clone(); count].into();
+            count = count * (1 << 20) / format!("{stored:#}").len() + 1;
+        }
+        stored["bookings"].as_array_mut().unwrap().pop();
+        write("/var/lib/rungpu/closures.json", format!("{stored:#}"));
+        sh("rungpuctl drain all --reason 'the room is too hot'");
+        assert_eq!(sim.states(), ["drained"; 8].join(" "));
     });
 }
 
@@ -147,7 +225,7 @@ fn owners_that_differ_in_case_are_one_and_dates_are_read_as_dates() {
         write("/var/lib/rungpu/history", lines.concat());
         for since in ["20261201", "1796083200", "2026-12-01T02:00+02:00"] {
             assert_eq!(
-                sh(&format!("rungpuctl usage --csv --since {since} | tail -n +2")),
+                sh(&format!("rungpuctl usage --csv --since {since} | tail -n +2 | cut -d, -f1-4")),
                 "Ann,2,4,10"
             );
         }

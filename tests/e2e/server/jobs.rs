@@ -33,7 +33,9 @@ fn a_waiting_attach_leaves_the_queue_when_it_is_interrupted_or_evicted() {
 #[test]
 fn a_job_is_idle_only_if_all_of_its_gpus_are_and_then_ends_whole() {
     Host::with_minors(&[0, 1]).run(|sim| {
-        sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-idle = 1");
+        sim.config(
+            "[allocator]\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['*']\nmax-idle = '1s'",
+        );
         let train = of(sim, "ann").gpus("0").sleeper(Way::Shim);
         set_use(sim, 0, 90, 9000);
         set_use(sim, 1, 0, 0);
@@ -100,7 +102,7 @@ fn an_attached_gpu_is_capped_as_at_a_start() {
 #[test]
 fn a_notebook_loses_its_gpus_at_a_limit_and_goes_on() {
     Host::with_minors(&[0, 1]).run(|sim| {
-        sim.config("[[quota]]\nowners = ['*']\nmax-idle = 1");
+        sim.config("[allocator]\nwarn-before = 0\n[[quota]]\nowners = ['*']\nmax-idle = '1s'");
         let bundle = of(sim, "ann").gpus("none");
         let book = bundle.sleeper(Way::Shim);
         set_use(sim, 0, 0, 0);

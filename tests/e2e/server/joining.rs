@@ -93,7 +93,7 @@ fn a_gpu_that_is_attached_to_two_containers_of_one_run_is_charged_once() {
 #[test]
 fn after_its_run_a_container_gets_only_what_that_asked_for_even_from_cdi() {
     Host::with_minors(&[0, 1, 2]).run(|sim| {
-        let (runner, key) = run_to_join("--gpus 2");
+        let (runner, key) = run_to_join("--gpus device=2");
         stop(runner);
         wait_until("it is over", || sim.states() == "free free free");
         for way in [Way::Plain, Way::Shim] {

@@ -97,9 +97,9 @@ fn a_refusal_advises_a_count_first_and_sums_the_holders_up() {
         let _held = [of(sim, "ann").count(1), of(sim, "ann").count(1), of(sim, "bob").count(1)].map(|bundle| bundle.sleeper(Way::Shim));
         let summary = "GPUs 0-1: ann, 2 jobs (c0, c1); GPU 2: bob, 1 job (c2); it asks for all GPUs, as CUDA images do, so set RUNGPU_COUNT=1";
         of(sim, "cy").gpus("all").refused(Way::Shim, &[summary]);
-        let outcome = run(&mut command("rungpuctl run --gpus 2 --wait 1 --conflict-exit-code 75 true"));
+        let outcome = run(&mut command("rungpuctl run --gpus device=2 --wait 1 --conflict-exit-code 75 true"));
         assert!(outcome.code == Some(75) && outcome.stderr.contains("(place 1 in the queue)"), "{outcome:?}");
-        assert_eq!(run(&mut command("rungpuctl run --gpus 9 -E 75 true")).code, Some(1));
+        assert_eq!(run(&mut command("rungpuctl run --gpus device=9 -E 75 true")).code, Some(1));
     });
 }
 

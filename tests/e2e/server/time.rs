@@ -25,6 +25,7 @@ fn a_user_extends_their_own_job_up_to_the_quota_and_root_any_beyond_it() {
         assert!(extend("ann", "train --time 8h").success().contains("which is in 8h"));
         extend("ann", "train --time 11h").refusal(&["max-time = 10h", "ask your admin"]);
         extend("bob", "train --time 9h").refusal(&["only root can extend it"]);
+        extend("ann", "train --time 1h --shorten").refusal(&["only root can shorten"]);
         extend("ann", "c0 --time 1h").refusal(&["only root can extend it"]);
         extend("ann", "nothing --time 1h").refusal(&["no job has the name"]);
         assert_eq!(extend("ann", "train --time soon").code, Some(2));
@@ -32,8 +33,9 @@ fn a_user_extends_their_own_job_up_to_the_quota_and_root_any_beyond_it() {
 
         sh("rungpuctl extend train --time 3d; rungpuctl extend c0 --time 2d");
         assert_eq!([hours_left("train"), hours_left("c0")], [72, 48]);
-        extend("ann", "train --time 1h").refusal(&["only root can change it"]);
-        sh("rungpuctl extend train --time 1s");
+        sh("rungpuctl extend train --time 2h --shorten");
+        extend("ann", "train --time 3h").refusal(&["only root can change it"]);
+        sh("rungpuctl extend train --time 1s --shorten");
         enforce_until("the time that root gave it is over");
         assert!(!finish(train).ok);
         assert_eq!(sh("rungpuctl enforce; ls /run/rungpu/extensions | wc -l"), "1");
@@ -60,7 +62,7 @@ fn a_forged_extension_neither_passes_the_quota_nor_shortens_anything() {
         let forge = |user: &str, until: u64| {
             let json = format!(
                 r#"{{"version":1,"granted":{{"secs":{},"nanos":0}},"until":{{"secs":{until},"nanos":0}}}}"#,
-                u32::MAX
+                sh("sleep 1; cut -d. -f1 /proc/uptime")
             );
             write("/run/forged", json);
             let path = format!("/run/rungpu/leases/extended.{}.0", sim.column("leases", "job"));

@@ -78,7 +78,10 @@ fn root_writes_to_no_file_and_waits_for_no_pipe_and_no_command() {
         let mut flooding = spawn(&mut bundle.run_command(Way::Shim, "exec cat /dev/zero >&2"));
         wait_until("it runs", || sim.column("leases", "state") == "running running running");
         let outcome = run(&mut command("rungpuctl evict --owner unknown"));
-        assert!(outcome.ok && outcome.stderr.contains("(notify) has not told"), "{outcome:?}");
+        assert!(
+            outcome.ok && outcome.stderr.contains("cannot run /no/such/program"),
+            "{outcome:?}"
+        );
         assert_eq!(
             (sh("cat /run/precious"), sim.states()),
             ("kept".into(), "free free free".into())

@@ -104,7 +104,7 @@ fn a_container_is_charged_to_whoever_typed_docker_run() {
         assert_eq!(sim.column("failures", "owner"), "bob");
         assert_eq!(sh(&format!("{} {RUN} --rm {IMAGE} gpus", by("ann"))), "0");
         let two_steps = format!("docker start $(docker create --network none --gpus 1 {IMAGE})");
-        fails_with(&two_steps, "could not tell who started it");
+        fails_with(&two_steps, "could not tell who made it");
         remove_all(clients);
     });
 }
@@ -199,5 +199,38 @@ fn who_typed_docker_compose() {
         sh(&format!("{} {shared} -p ann up -d --scale train=2", by("cy")));
         assert_eq!(owner_of(sim, "ann-train-2"), "unknown");
         remove_all(clients);
+    });
+}
+
+#[test]
+fn a_run_and_its_container_hold_the_same_gpus_and_an_image_joins_nobody() {
+    Host::with_gpus(2).run(|sim| {
+        let _daemon = start_docker(sim, engines::install);
+        let anns_run = format!("{} rungpuctl run -n 1 --", by("ann"));
+        fails_with(&format!("{anns_run} {RUN} --rm {IMAGE} true"), "add `-e RUNGPU_LEASE`");
+
+        let client = attached(&format!("{anns_run} {RUN} --name anns -e RUNGPU_LEASE {IMAGE}"));
+        sh("docker commit anns committed");
+        fails_with(&format!("{} {RUN} --rm committed true", by("bob")), "is a lease of ann");
+        sh(&format!("{} {RUN} --rm -e RUNGPU_LEASE= committed true", by("bob")));
+        let two_counts =
+            format!("docker run --network none --rm --gpus 2 -e RUNGPU_COUNT=1 {IMAGE} true");
+        fails_with(&two_counts, "`--gpus 2` disagrees with RUNGPU_COUNT=1");
+        remove_all([client]);
+    });
+}
+
+#[test]
+fn a_client_whose_output_nobody_reads_is_nobodys_maker() {
+    Host::with_gpus(1).run(|sim| {
+        let _daemon = start_docker(sim, engines::install);
+        // More than a pipe takes, and less than Docker keeps for a slow reader.
+        let line = format!("{RUN} {IMAGE} sh -c 'head -c 200000 /dev/zero; sleep 2'");
+        write("/run/line", &line);
+        let anns = attached(&format!("{} sh /run/line", by("ann")));
+        wait_until("its container has ended", || running() == 0);
+        sh(&format!("{} sh /run/line >/dev/null", by("bob")));
+        assert_eq!(sh("rungpuctl history --csv | cut -d, -f1 | xargs"), "owner ann bob");
+        remove_all([anns]);
     });
 }

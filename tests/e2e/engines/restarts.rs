@@ -1,0 +1,90 @@
+//! What becomes of containers that an engine starts again, and what their users are told.
+
+use crate::sim::engines::{self, IMAGE};
+use crate::sim::{Cgroups, Host, command, run, sh, wait_until, write};
+
+const RUN: &str = "docker run --network none";
+
+#[test]
+fn an_ending_outlasts_the_daemon_and_a_reboot() {
+    Host::with_gpus(1).run(|sim| {
+        engines::install(sim);
+        engines::add_nvidias_names();
+        sim.config("[allocator]\ngrace = 0");
+        let daemon = engines::dockerd();
+        sh(&format!("{RUN} -d --gpus 1 --restart always --name web {IMAGE}; rungpuctl evict web --reason fan"));
+        wait_until("its restart has been refused", || sim.column("failures", "message").contains("(fan)"));
+        drop(daemon);
+        sh("rm -r /run/rungpu");
+        let _daemon = engines::dockerd();
+        assert!(sim.column("failures", "message").contains("(fan)"));
+        assert_eq!(sim.states(), "free");
+        sh("docker start web");
+        assert_eq!(sim.states(), "held");
+        sh("docker rm -f web");
+    });
+}
+
+#[test]
+fn podman_restart_by_hand_gets_the_gpus_each_time() {
+    Host::with_minors(&[0]).cgroups(Cgroups::V1).run(|sim| {
+        engines::install(sim);
+        engines::configure_podman();
+        sim.config("[allocator]\ngrace = 0");
+        sh("rungpuctl register podman --default");
+        sh(&format!(
+            "podman run -d --network none --restart always --stop-timeout 0 --name web {IMAGE}"
+        ));
+        for _ in 0..4 {
+            sh("rungpuctl evict web");
+            wait_until("it runs without a GPU", || {
+                run(&mut command("podman exec web gpus")).stdout == "none"
+            });
+            // Podman may fail at this for its own reasons.
+            wait_until("it starts", || run(&mut command("podman restart web")).ok);
+            assert_eq!(sim.states(), "held");
+        }
+        wait_until("it is removed", || run(&mut command("podman rm -f web")).ok);
+    });
+}
+
+#[test]
+fn older_containers_and_services_go_on_under_the_labs_config() {
+    Host::with_gpus(2).run(|sim| {
+        engines::install(sim);
+        engines::add_nvidias_names();
+        let _daemon = engines::dockerd();
+        sh(&format!("{RUN} -d --gpus 1 --name old {IMAGE}; docker kill old"));
+        sim.config(&sh("cat configs/lab.toml"));
+        sh("docker start old");
+        assert_eq!(sim.column("leases", "owner"), "unknown");
+        sh("docker rm -f old");
+
+        sim.config("[allocator]\ngrace = 0\nengine-counts = true\n[[quota]]\nowners = ['*']\nmax-idle = '1s'");
+        for (gpu, flags) in ["--name service --restart unless-stopped", "--name job"].iter().enumerate() {
+            sh(&format!("{RUN} -d --gpus 1 {flags} {IMAGE}"));
+            write(format!("/run/sim/use/{}", sim.uuid(gpu)), "0 100");
+        }
+        wait_until("the job is ended", || sh("rungpuctl enforce").contains("Ending job"));
+        assert_eq!(sim.column("leases", "name"), "service");
+        sh("docker rm -f service");
+    });
+}
+
+#[test]
+fn a_container_with_a_terminal_is_told_too() {
+    Host::with_gpus(1).run(|sim| {
+        engines::install(sim);
+        engines::add_nvidias_names();
+        sh("rungpuctl register docker; rungpuctl reserve 0 --for bob --from 5h --time 1h");
+        let _daemon = engines::dockerd();
+        for flags in ["--runtime rungpu", "--gpus 1"] {
+            let said = sh(&format!("{RUN} --rm -t {flags} {IMAGE} sleep 1 2>&1"));
+            assert_eq!(
+                said.matches("this job's time on it ends then").count(),
+                1,
+                "{flags}: {said}"
+            );
+        }
+    });
+}
