@@ -125,10 +125,13 @@ impl Requested {
         match count {
             None => return false,
             Some(0) => {
+                // Podman 4 ignores the flag, and Podman 5 takes its number for an index.
+                let is_dockers = engine::docker::dir_of(container).is_some();
+                let flag = if is_dockers { "`--gpus 1` or " } else { "" };
                 log::warn!(
                     target: TO_USER,
                     "this container gets no GPU, since only its image asks for one (image-count in \
-                     rungpu's config); to get one, give it `--gpus 1` or {COUNT}=1"
+                     rungpu's config); to get one, give it {flag}{COUNT}=1"
                 );
                 selection.devices = DeviceList::NONE;
             }

@@ -107,7 +107,8 @@ fn status_shows_what_one_container_was_given() {
         let _container = sim.bundle().gpus("1").capabilities("utility").sleeper(Way::Hook);
         let shown = sh("rungpuctl status c0");
         assert!(
-            shown.starts_with("c0 is running, with the hold shared\nGPU 1: NVIDIA A100"),
+            shown.starts_with("c0 is running, with the hold shared\n")
+                && shown.contains("\nGPU 1: NVIDIA A100"),
             "{shown}"
         );
         assert!(

@@ -18,6 +18,7 @@ fn assert_snapshot(name: &str, text: &str) {
     for (varying, fixed) in [
         ("[0-9a-f]{32}", "TOKEN"),
         (r#"("(?:pid|since|time)": )[0-9]+"#, "${1}0"),
+        (r#"("short_id": ")[0-9a-f]{7}"#, "${1}ID"),
         ("(waiting|reserved)-[0-9]+", "$1-0"),
     ] {
         text = Regex::new(varying).unwrap().replace_all(&text, fixed).into_owned();

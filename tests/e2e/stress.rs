@@ -102,7 +102,8 @@ fn one_container(bundle: Bundle, vendors: &[&str], mut random: TestRng, tally: &
             (6, _) => (listing(&below(GPUS).to_string()), "exclusive", 1),
             (7, _) => (listing(&format!("{},{}", below(4), 4 + below(4))), "shared", 2),
             (8, count) => (listing("all").count(count), "shared", count),
-            _ => (listing("all"), "monitor", GPUS),
+            // The probe counts the GPUs that it could compute on, which on AMD takes /dev/kfd.
+            _ => (listing("all"), "monitor", if vendor == "amd" { 0 } else { GPUS }),
         };
     bundle = bundle.env(&format!("RUNGPU_HOLD={hold}"));
     if below(4) == 0 {

@@ -15,17 +15,17 @@ fn it_shows_every_gpu_and_the_queue_to_anyone() {
         let _sharer = sim.bundle().gpus("1").sleeper(Way::Hook);
         let mut waiter = enqueue(sim, sim.bundle().count(2), Way::Shim, "true");
         let expected = "\
-GPU MODEL USE MEMORY STATE HOLDER OWNER HOLD AGE IDLE LEFT
-0 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c0 unknown exclusive Ns - -
-1 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c1 unknown shared Ns - -
+GPU MODEL USE MEMORY STATE HOLDER OWNER HOLD AGE IDLE LEFT ID
+0 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c0 unknown exclusive Ns - - ID
+1 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB held c1 unknown shared Ns - - ID
 2 - - - lost -
 3 NVIDIA A100-SXM4-80GB - 0 / 81920 MiB kept -
 
-QUEUE WAITER OWNER WANTS HOLD AGE WAITS FOR SERVED WITHIN
-1 c2 unknown 2 of 0-1,3 exclusive Ns free GPUs -
+QUEUE WAITER OWNER WANTS HOLD AGE WAITS FOR SERVED WITHIN ID
+1 c2 unknown 2 of 0-1,3 exclusive Ns free GPUs - ID
 
 GPU 3 is kept for the waiter c2.";
-        let any_age = "sed -E 's/ [0-9]+s/ Ns/; s/ +/ /g'";
+        let any_age = "sed -E 's/ [0-9a-f]{7}$/ ID/; s/ [0-9]+s/ Ns/; s/ +/ /g'";
         for user in [String::new(), as_user(1000, None)] {
             assert_eq!(sh(&format!("{user} rungpuctl status | {any_age}")), expected);
         }

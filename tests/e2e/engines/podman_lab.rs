@@ -64,7 +64,8 @@ fn podman_4_gets_counts_and_leases_and_doctor_warns_of_its_gpus_flag() {
         for user in [ROOT, &by("ann")] {
             add_images(user);
             assert_counts_and_leases(user);
-            assert_eq!(sh(&podman(user, &format!("--gpus 1 {IMAGE}"))), "/dev/nvidia1");
+            // It ignores the flag, so only the image asks, and the shell finds no node.
+            assert_eq!(sh(&podman(user, &format!("--gpus 1 {IMAGE}"))), "/dev/nvidia[0-9]");
         }
     });
 }

@@ -25,7 +25,7 @@ fn live_through_a_day(sim: &Sim, start_pair: impl FnOnce()) {
 
     // Morning: nobody changes their habits, and nobody gets another's GPU.
     sh(&docker("bob", &format!("-d --name notebook --gpus 1 {IMAGE}")));
-    sh(&docker("cy", &format!("-d --name forgot -e RUNGPU_OWNER=cy {IMAGE}")));
+    sh(&docker("cy", &format!("-d --name forgot --gpus all -e RUNGPU_OWNER=cy {IMAGE}")));
     start_pair();
     assert_eq!(
         sh("for name in notebook forgot pair; do docker exec $name gpus; done"),

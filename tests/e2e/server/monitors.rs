@@ -25,7 +25,7 @@ fn a_monitor_computes_only_if_somebody_other_than_its_image_vouches_for_it() {
         assert!(computes(all(), Way::Shim));
 
         sim.config(&sh("cat configs/lab.toml"));
-        assert_eq!(monitor(sim.bundle().gpus("all")).output(Way::Shim, "nvidia-smi -L | wc -l"), "2");
+        assert_eq!(monitor(sim.bundle().gpus("all")).output(Way::Shim, "nvidia-smi -L | grep -c ^GPU"), "2");
     });
 }
 
@@ -33,14 +33,14 @@ fn a_monitor_computes_only_if_somebody_other_than_its_image_vouches_for_it() {
 fn on_amd_it_lacks_kfd_and_starts_under_the_labs_config() {
     Host::with_amd(3).run(|sim| {
         sim.config(&sh("cat configs/lab.toml"));
-        let look = "gpus; probe open /dev/kfd >/dev/null 2>&1 && echo computes || true";
+        let look = "gpus; probe open /dev/kfd";
         let by_name = || monitor(sim.bundle().amd("all"));
-        assert_eq!(by_name().output(Way::Shim, look), "128,129,130");
+        assert_eq!(by_name().output(Way::Shim, look), "128,129,130\nmissing");
         assert_eq!(
             by_name().privileged().env("RUNGPU_OWNER=root").output(Way::Shim, look),
-            "128,129,130\ncomputes"
+            "128,129,130\nallowed"
         );
         let by_cdi = crate::amd::with_cdi(monitor(sim.bundle()), &[128, 129, 130]);
-        assert_eq!(by_cdi.output(Way::Plain, look), "128,129,130");
+        assert_eq!(by_cdi.output(Way::Plain, look), "128,129,130\nmissing");
     });
 }

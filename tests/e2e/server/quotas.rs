@@ -18,8 +18,8 @@ fn the_first_matching_quota_bounds_counts_names_and_time() {
             assert_eq!(of(sim, "bob").gpus("3").output(way, "gpus"), "3");
         }
         let monitor = || of(sim, "bob").gpus("all").env("RUNGPU_HOLD=monitor");
-        monitor().refused(Way::Shim, &["max-gpus"]);
-        assert_eq!(monitor().capabilities("utility").output(Way::Shim, "gpus"), "0,1,2,3");
+        monitor().privileged().refused(Way::Shim, &["max-gpus"]);
+        assert_eq!(monitor().output(Way::Shim, "gpus"), "0,1,2,3");
         assert_eq!(sim.status()["owners"], serde_json::json!([{"owner": "Bob", "gpus": 1.0, "max_gpus": 1.0}]));
     });
 }

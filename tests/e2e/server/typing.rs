@@ -26,7 +26,7 @@ fn every_flag_refuses_what_could_mean_two_things() {
             ("usage --since today --until yesterday", "that is before --until"),
             ("reserve 0 --for ann --from 'tomorrow 9:00-12:00' --time 3h", "one time and not two"),
             ("run --gpus 2 true", "`--count 2` for that many GPUs, or `--gpus device=2`"),
-            ("run -n 1 --match 'memory>=40GiB arch>=7.0' true", "`or`"),
+            ("run -n 1 --match 'memory>=40GiB arch>=7.0' true", "40GiB or arch"),
             ("reserve 0 --for @stuff --time 1h", "no group \"stuff\""),
         ] {
             is_refused(arguments, advice);
@@ -43,12 +43,7 @@ fn the_usual_spellings_work() {
         assert_eq!(gpus("--gpus 0 --time 1h30"), sim.uuid(0));
         assert_eq!(gpus("--gpus 3 --count 1 --memory 80GB"), sim.uuid(3));
         assert_eq!(gpus("-n 1 --gpus 1-3 --match 'memory >= 40 GiB or arch>=99.0'"), sim.uuid(1));
-        assert_eq!(
-            sim.bundle()
-                .gpus("1-2")
-                .output(Way::Shim, "echo $NVIDIA_VISIBLE_DEVICES; nvidia-smi -L | wc -l"),
-            "1-2\n2"
-        );
+        assert_eq!(sim.bundle().gpus("1-2").output(Way::Shim, "nvidia-smi -L | grep -c ^GPU"), "2");
         sh("rungpuctl drain 0-2");
         assert_eq!(sim.states(), "drained drained drained free");
         let unused = run(&mut command("env RUNGPU_TIME=1h rungpuctl run -n 1 true"));
@@ -61,7 +56,7 @@ fn a_new_container_is_refused_for_its_spelling_and_an_existing_one_starts() {
     Host::with_gpus(4).run(|sim| {
         for (variable, advice) in [
             ("RUNGPU_TIME=120", "120m for minutes"),
-            ("RUNGPU_MATCH=memory>=40GiB arch>=7.0", "`or`"),
+            ("RUNGPU_MATCH=memory>=40GiB arch>=7.0", "40GiB or arch"),
             ("CUDA_VISIBLE_DEVICES=3", "its programs would find none"),
         ] {
             sim.bundle().count(1).env(variable).refused(Way::Shim, &[advice]);

@@ -211,8 +211,11 @@ fn a_run_and_its_container_hold_the_same_gpus_and_an_image_joins_nobody() {
 
         let client = attached(&format!("{anns_run} {RUN} --name anns -e RUNGPU_LEASE {IMAGE}"));
         sh("docker commit anns committed");
-        fails_with(&format!("{} {RUN} --rm committed true", by("bob")), "is a lease of ann");
-        sh(&format!("{} {RUN} --rm -e RUNGPU_LEASE= committed true", by("bob")));
+        fails_with(&format!("{} {RUN} --rm committed gpus", by("bob")), "is a lease of ann");
+        sh(&format!(
+            "{} {RUN} --rm -e RUNGPU_LEASE= -e RUNGPU_HOLD=monitor committed gpus",
+            by("bob")
+        ));
         let two_counts =
             format!("docker run --network none --rm --gpus 2 -e RUNGPU_COUNT=1 {IMAGE} true");
         fails_with(&two_counts, "`--gpus 2` disagrees with RUNGPU_COUNT=1");
