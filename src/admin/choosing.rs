@@ -5,8 +5,8 @@ use anyhow::{Result, bail};
 use crate::config::Config;
 use crate::driver::Host;
 use crate::history::History;
+use crate::lease::Owner;
 use crate::lease::job::{self, Job};
-use crate::lease::{Basis, Owner};
 use crate::linux::user;
 use crate::text::Quoted;
 
@@ -75,11 +75,7 @@ pub fn is_callers(job: &Job) -> bool {
 }
 
 /// An extension takes no signal, so it is enough that root has found out whose job it is.
-pub fn owner_may_extend(job: &Job) -> bool {
-    matches!(job.owner().basis, Basis::User | Basis::Found)
-}
-
 pub fn caller_may_extend(job: &Job) -> bool {
     let us = Owner::user(rustix::process::geteuid().as_raw());
-    owner_may_extend(job) && us.key() == job.owner().key()
+    job.owner().is_a_user() && us.key() == job.owner().key()
 }

@@ -177,6 +177,7 @@ impl<'a> Grace<'a> {
                 self.verdicts.push(verdict);
             } else {
                 notices::withdraw_notice(&verdict.job);
+                notices::unmark(&verdict.job);
             }
         }
     }

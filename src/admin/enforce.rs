@@ -177,7 +177,13 @@ fn detach(job: &Job, limits: &[Limit], manner: &Manner, outbox: &mut Outbox) -> 
                 Running::take_back(lease, uuids, &reason, manner.config())
                     .with_context(|| format!("{name} keeps its GPUs"))?;
             }
-            outbox.post(Event::Detached, job, &limit.subject(), &reason, Duration::ZERO);
+            outbox.post(
+                Event::Detached,
+                job,
+                &format!("{} {}", limit.lease, limit.subject),
+                &reason,
+                Duration::ZERO,
+            );
         }
     }
     Ok(())

@@ -46,13 +46,6 @@ pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
         ledger.require_access()?;
     }
     ensure_not_being_ended(&job)?;
-    // It is left from a command that was killed during the grace.
-    notices::withdraw_notice(&job);
-    ensure!(
-        !notices::has_notice(&job),
-        "{} has been told to end, and only root can take that back; ask your admin",
-        Quoted(job.label())
-    );
 
     let before = limiter.limits_of(&job).times.first().map(|limit| limit.left);
     let mut until = since_boot().saturating_add(wish.time);
@@ -71,6 +64,13 @@ pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
     extensions::grant(job.id(), until, may_shorten)?;
     // Whoever begins to end the job from now on sees the extension.
     ensure_not_being_ended(&job)?;
+    // It is left from a command that was killed during the grace.
+    notices::withdraw_notice(&job);
+    ensure!(
+        !notices::has_notice(&job),
+        "{} has been told to end, and only root can take that back; ask your admin",
+        Quoted(job.label())
+    );
 
     let limiter = Limiter::new(config, &restrictions);
     let time_left = limiter.limits_of(&job).times.first().map(|limit| limit.left);
@@ -126,13 +126,19 @@ fn ensure_user_may(job: &Job, wish: &Wish, limiter: &Limiter) -> Result<()> {
     );
     let limits = limiter.limits_of(job);
     if let Some(quota) = limits.times.iter().find(|limit| limit.deadline.is_quotas) {
+        // The time that a warning is yet to add is not the user's to take.
+        let most = if quota.warning.is_some() {
+            quota.left
+        } else {
+            quota.deadline.at.saturating_sub(since_boot())
+        };
         ensure!(
-            wish.time <= quota.left,
+            wish.time <= most,
             "the quota of {} is max-time = {}, so you can give {name} at most {} more; ask your \
              admin for longer",
             job.owner().name,
             Span(job.owner().limits(limiter.config).time.unwrap_or(quota.allowed)),
-            Span(quota.left)
+            Span(most)
         );
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! One look of `enforce` at the running jobs: it notes their quotas, warns those that are near a
 //! limit, and finds those that are past one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -13,6 +13,7 @@ use super::{notices, wording};
 use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::lease::job::{self, Job};
+use crate::lease::ledger::extensions::Extension;
 use crate::lease::ledger::watch::{Warning, Watch};
 use crate::lease::ledger::{Entry, Ledger, extensions, restrictions};
 use crate::lease::limits::{Limit, Limiter, Outcome};
@@ -28,6 +29,8 @@ pub struct Sight {
     entries: Vec<Entry>,
     activity: Activity,
     services: BTreeSet<String>,
+    /// Those that there were before the holders were read, so that none is of a newer job.
+    extensions: Vec<Extension>,
 }
 
 /// A job, and the limits that it is past.
@@ -39,6 +42,7 @@ pub struct Breach<'a> {
 impl Sight {
     pub fn take(ledger: &Ledger, manner: &Manner) -> Result<Self> {
         let config = manner.config();
+        let extensions = extensions::read_all();
         let entries = holders(ledger)?;
         // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
         let seen = Watch::read().quotas;
@@ -48,7 +52,12 @@ impl Sight {
             had_one || lease.owner.limits(config).idle.is_some()
         };
         if !entries.iter().any(has_idle_limit) {
-            return Ok(Self { entries, activity: Activity::default(), services: BTreeSet::new() });
+            return Ok(Self {
+                entries,
+                activity: Activity::default(),
+                services: BTreeSet::new(),
+                extensions,
+            });
         }
         let activity = sample(&job::jobs(&entries), config);
         if !manner.is_dry_run {
@@ -57,7 +66,7 @@ impl Sight {
         // The driver may have taken seconds.
         let entries = holders(ledger)?;
         let services = entries.iter().filter(|lease| is_service(lease)).map(Entry::key).collect();
-        Ok(Self { entries, activity, services })
+        Ok(Self { entries, activity, services, extensions })
     }
 
     /// Gives the warnings that are due, and returns the jobs that are past a limit.
@@ -80,16 +89,17 @@ impl Sight {
             let is_at_its_end = passed.iter().any(|limit| limit.outcome == Outcome::End);
             let is_being_ended = notices::is_being_ended(&job);
             let may_warn = !is_at_its_end && !is_being_ended;
-            let warnings = warn(&job, &limits, may_warn, manner, outbox);
-            if !warnings.is_empty() {
-                watch.warnings.insert(job.key(), warnings);
+            let listener = may_warn.then_some(&mut *outbox);
+            for (limit, warning) in warn(&job, &limits, manner, listener) {
+                let of_lease = watch.warnings.entry(limit.lease.clone()).or_default();
+                of_lease.entry(limit.subject.clone()).or_insert(warning);
             }
             if !passed.is_empty() && !is_being_ended {
                 breaches.push(Breach { job, limits: passed });
             }
         }
         if !manner.is_dry_run {
-            extensions::tidy(&limiter.extensions, &Vec::from_iter(jobs.iter().map(Job::id)));
+            extensions::tidy(&self.extensions, &Vec::from_iter(jobs.iter().map(Job::id)));
             if watch != before
                 && let Err(error) = watch.save()
             {
@@ -162,40 +172,37 @@ fn seen_by(limiter: &Limiter, jobs: &[Job]) -> Watch {
     watch
 }
 
-/// Gives the warnings that are due, and returns all that stand, by their subjects.
-fn warn(
+/// Returns the warnings that stand. With an outbox, it first gives those that are due.
+fn warn<'a>(
     job: &Job,
-    limits: &[Limit],
-    may_warn: bool,
+    limits: &'a [Limit],
     manner: &Manner,
-    outbox: &mut Outbox,
-) -> BTreeMap<String, Warning> {
-    let mut warnings = BTreeMap::new();
-    let mut subjects = BTreeSet::new();
-    for limit in limits {
-        let subject = limit.subject();
-        if let Some(warning) = &limit.warning {
-            warnings.entry(subject.clone()).or_insert_with(|| warning.clone());
-        }
-        // Of two limits with one outcome, only the first will ever be reached.
-        let is_first = !limit.deadline.is_in_doubt && subjects.insert(subject.clone());
-        let Action::Warn(warned) = limit.action else { continue };
-        if !may_warn || !is_first {
+    mut outbox: Option<&mut Outbox>,
+) -> Vec<(&'a Limit, Warning)> {
+    let mut warnings = Vec::new();
+    for (index, limit) in limits.iter().enumerate() {
+        warnings.extend(limit.warning.clone().map(|warning| (limit, warning)));
+        let (Action::Warn(warned), Some(outbox)) = (limit.action, &mut outbox) else { continue };
+        let reason = wording::approaching(limit);
+        let text = format!("{reason}; {}", wording::advice(job, limit));
+        if let Some(earlier) = limits.iter().take(index).find(|earlier| earlier.forestalls(limit)) {
+            // The leases of a job are under one quota, and one warning of it does for them all.
+            if earlier.deadline.is_quotas && limit.deadline.is_quotas {
+                warnings.push((limit, Warning { warned, text }));
+            }
             continue;
         }
-        let reason = wording::approaching(limit);
         let left = Span(limit.left);
         let verb = if manner.is_dry_run { "Would warn" } else { "Warning" };
         let whose = format!("{} of {}", job.label(), job.owner().name);
         manner.announce(&format!("{verb} {whose}, which has {left} left: {reason}."));
         if !manner.is_dry_run {
-            let text = format!("{reason}; {}", wording::advice(job, limit));
             notices::warn(
                 job,
                 &format!("this job will {} in {left}: {text}", wording::fate(limit)),
             );
-            outbox.post(Event::Warning, job, &subject, &reason, limit.left);
-            warnings.insert(subject, Warning { warned, text });
+            outbox.post(Event::Warning, job, &limit.subject, &reason, limit.left);
+            warnings.push((limit, Warning { warned, text }));
         }
     }
     warnings

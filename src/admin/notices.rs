@@ -80,7 +80,6 @@ pub fn withdraw_notice(job: &Job) {
             note.remove();
         }
     }
-    unmark(job);
 }
 
 fn container_id(lease: &Entry) -> Option<&str> {

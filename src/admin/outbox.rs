@@ -19,6 +19,7 @@ use sha2::{Digest, Sha256};
 use crate::config::Loaded;
 use crate::lease::job::Job;
 use crate::lease::ledger::notes::Note;
+use crate::lease::ledger::watch::Watch;
 use crate::lease::ledger::{Entry, Ledger};
 use crate::lease::limits::TIMER_PERIOD;
 use crate::linux::clock::since_boot;
@@ -47,6 +48,7 @@ struct Notice {
     event: Event,
     owner: String,
     name: String,
+    subject: String,
     reason: String,
     /// When the job ends, on the boot clock.
     end: Duration,
@@ -93,6 +95,7 @@ impl Outbox {
             event,
             owner: job.owner().name.clone(),
             name: job.label().into(),
+            subject: subject.into(),
             reason: reason.into(),
             end: since_boot().saturating_add(left),
             leases: job.leases().map(Entry::key).collect(),
@@ -163,7 +166,7 @@ impl Outbox {
             return Ok(());
         }
         let is_true = match notice.event {
-            Event::Warning => !living.is_empty(),
+            Event::Warning => stands(&notice.subject, &living),
             Event::Ended => living.is_empty(),
             Event::Detached => true,
         };
@@ -183,6 +186,14 @@ impl Outbox {
         });
         Ok(())
     }
+}
+
+/// Whether the job is still under that warning. It may have been extended, or have worked again.
+fn stands(subject: &str, leases: &[Entry]) -> bool {
+    let warnings = Watch::read().warnings;
+    leases
+        .iter()
+        .any(|lease| warnings.get(&lease.key()).is_some_and(|all| all.contains_key(subject)))
 }
 
 /// `None` if another run is delivering the notice, or has.

@@ -1,6 +1,5 @@
 //! What a job's owner is told of a limit.
 
-use super::choosing;
 use crate::lease::job::Job;
 use crate::lease::limits::{Limit, Outcome, Source};
 use crate::text::{Span, shell_word};
@@ -36,7 +35,7 @@ pub fn approaching(limit: &Limit) -> String {
 pub fn advice(job: &Job, limit: &Limit) -> String {
     let extend = format!("`rungpuctl extend {} --time 8h`", shell_word(job.label()));
     match &limit.source {
-        Source::Asked if choosing::owner_may_extend(job) => format!("{extend} gives it more time"),
+        Source::Asked if job.owner().is_a_user() => format!("{extend} gives it more time"),
         Source::Asked | Source::MaxTime | Source::Root => format!("your admin can run {extend}"),
         Source::MaxIdle => "any work on them starts that time anew".into(),
         Source::Booking { .. } => "save your work".into(),

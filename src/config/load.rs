@@ -26,6 +26,8 @@ pub struct Loaded {
     config: Config,
     /// The file that NVIDIA's variable names, if it does not exist. The defaults stand in for it.
     missing_nvidia_path: Option<PathBuf>,
+    /// The `device-variables` of the files that are broken.
+    salvaged_variables: Vec<String>,
     /// A file, and what is wrong with it.
     error: Option<(PathBuf, String)>,
 }
@@ -87,6 +89,7 @@ impl Loaded {
         }
         if loaded.error.is_some() {
             let mut variables = std::mem::take(&mut loaded.config.policy.device_variables);
+            variables.append(&mut loaded.salvaged_variables);
             loaded.config.policy = Policy::open();
             loaded.config.policy.device_variables.append(&mut variables);
         }
@@ -107,7 +110,17 @@ impl Loaded {
                 if has_pool {
                     self.config.platform = config.platform;
                 }
+                // A user may say that they are in a scheduler's job, unless that lifts a rule.
+                let has_rules = keys
+                    .get("allocator")
+                    .and_then(toml::Value::as_table)
+                    .is_some_and(|it| !it.is_empty())
+                    || !config.quota.is_empty();
+                let own_scheduler = self.config.allocator.scheduler;
                 self.config.allocator.restrict(config.allocator, is_set);
+                if !has_rules {
+                    self.config.allocator.scheduler = own_scheduler;
+                }
                 self.config.system_quota = config.quota;
             }
             Err(error) => {
@@ -125,7 +138,7 @@ impl Loaded {
             Err(error) => {
                 let text = file.text().unwrap_or_default();
                 self.config.runtimes.splice(..0, strings_in(text, &["runtimes"]));
-                let variables = &mut self.config.policy.device_variables;
+                let variables = &mut self.salvaged_variables;
                 variables.extend(strings_in(text, &["policy", "device-variables"]));
                 variables.extend(strings_in(text, &["swarm-resource"]));
                 let message = format!("{}: {error:#}", file.path.display());

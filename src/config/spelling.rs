@@ -55,6 +55,7 @@ impl Written {
                 let days = u64::from(number) * 30;
                 format!("`{key} = \"{number}m\"` for minutes, or `{key} = \"{days}d\"` for months")
             }
+            None if text.ends_with('M') => "m for minutes, or the number of days".into(),
             None => {
                 format!("`{key} = \"{text}h\"` for hours, or with m or s for minutes or seconds")
             }

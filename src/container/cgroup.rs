@@ -14,6 +14,7 @@ use crate::linux::cgroup::DeviceCgroup;
 use crate::linux::device_filter::{self, DeviceNumber, Instruction, Rule};
 use crate::linux::sys::bpf;
 use crate::linux::{processes, user};
+use crate::logging::TO_USER;
 
 #[derive(Default)]
 pub struct Change {
@@ -70,7 +71,8 @@ impl Cgroup {
                 return Err(error.context("cannot take GPUs out of the container's unit"));
             }
             log::warn!(
-                "the container will lose its GPUs at the next `systemctl daemon-reload`: {error:#}"
+                target: TO_USER,
+            "the container will lose its GPUs at the next `systemctl daemon-reload`: {error:#}"
             );
         }
         let allowed =

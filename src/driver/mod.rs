@@ -15,6 +15,7 @@ pub use library::Library;
 
 use crate::config::Config;
 use crate::gpu::{Device, Gpu, Minor, MissingGpu};
+use crate::logging::TO_USER;
 use crate::vendor::{self, Vendor};
 use crate::version::Version;
 
@@ -134,7 +135,8 @@ impl Host {
     pub fn warn_of_missing(&self) {
         for gpu in &self.missing {
             log::warn!(
-                "leaving out GPU {}, which is {}: {}",
+                target: TO_USER,
+            "leaving out GPU {}, which is {}: {}",
                 gpu.name(),
                 gpu.state(),
                 gpu.reason()

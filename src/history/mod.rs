@@ -59,6 +59,7 @@ pub fn collect_if_overdue(ledger: &Ledger, token: Token) {
 fn collect(ledger: &Ledger) -> Result<()> {
     let _lock = state_dir::lock()?;
     let unwritten = Unwritten::find(ledger)?;
+    unwritten.users.iter().copied().for_each(user::remember_name);
     files::append(&unwritten.ended)?;
     files::save_open(&unwritten.open)?;
     for file in unwritten.sources {

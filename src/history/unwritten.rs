@@ -28,6 +28,8 @@ pub struct Unwritten {
     pub open: Vec<Line>,
     /// The files that can go once `ended` is written.
     pub sources: Vec<PathBuf>,
+    /// Those whose records are running. A line is known by its owner, who must keep their name.
+    pub users: BTreeSet<u32>,
 }
 
 /// One lease. A run and the containers that joined it have one each, on the GPUs of one grant.
@@ -50,6 +52,7 @@ impl Unwritten {
         // In this order: a record that moves between the two is then seen twice, and not missed.
         let running = ledger.entries(|name| !name.is_waiting())?;
         let (over, strays) = ended::read_all();
+        let users = running.iter().map(|entry| entry.uid).collect();
         let mut damaged = BTreeSet::new();
         for entry in running {
             let token = entry.token();
@@ -70,7 +73,7 @@ impl Unwritten {
             add(token, &owner, Part { record, ending, reason, ago, sources: files });
         }
 
-        let mut unwritten = Self { sources: strays, ..Self::default() };
+        let mut unwritten = Self { sources: strays, users, ..Self::default() };
         for line in
             files::open_lines()?.into_iter().filter(|line| !grants.contains_key(&line.grant()))
         {

@@ -12,7 +12,7 @@ use super::rules::Restrictions;
 use super::rules::deadline::{Action, Deadline, NEVER, Seen};
 use crate::config::Config;
 use crate::linux::clock::since_boot;
-use crate::linux::user::Lookup;
+use crate::linux::user::{self, Lookup};
 use crate::request::{Hold, Token};
 
 /// How often the packages' timer runs `enforce`.
@@ -38,6 +38,10 @@ pub struct Limits {
 
 #[derive(Clone)]
 pub struct Limit {
+    /// The key of the lease that has it.
+    pub lease: String,
+    /// What tells its warning from those of that lease's other limits.
+    pub subject: String,
     pub allowed: Duration,
     /// For how long the job has run, or been idle.
     pub used: Duration,
@@ -103,10 +107,12 @@ impl<'a> Limiter<'a> {
                 terms.extend(self.bookings_on(lease, record));
             }
             terms.retain(|term| term.deadline.at != NEVER);
-            limits.times.extend(terms.into_iter().map(|term| self.limit(job, term)));
+            limits.times.extend(terms.into_iter().map(|term| self.limit(lease, term)));
             idle_times.extend(quota.idle.allowed());
         }
-        limits.times.sort_by_key(|limit| (limit.left, limit.outcome != Outcome::End));
+        limits
+            .times
+            .sort_by_key(|limit| (limit.left, limit.outcome != Outcome::End, limit.deadline.at));
         limits.max_idle = idle_times.into_iter().min();
         limits
     }
@@ -125,12 +131,13 @@ impl<'a> Limiter<'a> {
             return None;
         }
         let began = self.idle_start(job, idle_since);
-        let term_of = |lease: &Entry| {
+        let limit_of = |lease: &Entry| {
             let seen = self.quota_of(job, lease).idle;
-            self.term_of_quota(lease, &seen, began, Source::MaxIdle, Outcome::of_whole(job))
+            let term =
+                self.term_of_quota(lease, &seen, began, Source::MaxIdle, Outcome::of_whole(job))?;
+            Some(self.limit(lease, term))
         };
-        let first = job.leases().filter_map(term_of).min_by_key(|term| term.deadline.at)?;
-        Some(self.limit(job, first))
+        job.leases().filter_map(limit_of).min_by_key(|limit| limit.left)
     }
 
     /// An `extend` restarts the idle time.
@@ -144,7 +151,11 @@ impl<'a> Limiter<'a> {
         let Some(record) = lease.record() else {
             return SeenQuota { time: Seen::default(), idle: Seen::default() };
         };
-        let before = self.watch.quotas.get(&lease.key()).cloned().unwrap_or_else(|| SeenQuota {
+        // A container that joins a run has the run's start, and so what has been seen of that.
+        let keys = job.leases().filter(|it| it.token() == lease.grant()).map(Entry::key);
+        let stored =
+            [lease.key()].into_iter().chain(keys).find_map(|key| self.watch.quotas.get(&key));
+        let before = stored.cloned().unwrap_or_else(|| SeenQuota {
             time: Seen::at_grant(record.terms().max_time.map(Duration::from_secs)),
             idle: Seen::default(),
         });
@@ -153,31 +164,36 @@ impl<'a> Limiter<'a> {
         }
         let limits = lease.owner.limits(self.config);
         let only_watches = record.weight() == 0;
-        let max_time = limits.time.filter(|it| !only_watches && !self.is_beyond_quota(lease, *it));
+        let max_time =
+            limits.time.filter(|_| !only_watches).map(|it| it.max(self.reserved_time(lease)));
         let is_service = self.watch.services.contains(&lease.key());
         let max_idle = limits.idle.filter(|_| lease.hold() != Hold::Monitor && !is_service);
 
-        let promised = self.users_extension(job).map_or(Duration::ZERO, Extension::until);
+        // A member can write any extension. It counts if the old limit bounds it, or if `enforce`
+        // has seen that there was none.
+        let is_bounded = stored.is_some() || before.time.allowed().is_some();
+        let extension = self.users_extension(job).filter(|_| is_bounded);
+        let promised = extension.map_or(Duration::ZERO, Extension::until);
         let mut time = before.time.then(max_time, self.now, promised);
         let mut idle = before.idle.then(max_idle, self.now, Duration::ZERO);
         // Nobody could be warned while the config was broken, so a limit that has passed is new.
         if self.watch.was_config_broken {
             if time.runs_out(record.began()) <= self.now {
-                time = Seen::default().then(max_time, self.now, promised);
+                time = Seen::default().then(max_time, self.now, Duration::ZERO);
             }
             idle = Seen::default().then(max_idle, self.now, Duration::ZERO);
         }
         SeenQuota { time, idle }
     }
 
-    /// Whether it has asked for longer than `max_time`, on GPUs that are reserved for its owner.
-    fn is_beyond_quota(&self, lease: &Entry, max_time: Duration) -> bool {
-        let asked = lease.record().and_then(|record| record.terms().time);
+    /// The time that it has asked for, if its GPUs are reserved for its owner. That takes the place of
+    /// a shorter `max-time`.
+    fn reserved_time(&self, lease: &Entry) -> Duration {
         let is_reserved = |uuid: &String| {
             self.restrictions.current.get(uuid).is_some_and(|it| it.is_for(&lease.owner))
         };
-        asked.is_some_and(|asked| asked > max_time.as_secs())
-            && lease.devices().iter().all(is_reserved)
+        let asked = lease.record().and_then(|record| record.terms().time);
+        Duration::from_secs(asked.filter(|_| lease.devices().iter().all(is_reserved)).unwrap_or(0))
     }
 
     /// The lookups on which the quota of a lease depends.
@@ -185,14 +201,7 @@ impl<'a> Limiter<'a> {
         if lease.owner.basis == Basis::Namespace || !self.config.limits_time() {
             return Vec::new();
         }
-        let mut lookups = self.config.lookups_for(&lease.owner.name);
-        // The owner of a user's record goes by its number while it has no name.
-        if lease.uid != 0 {
-            let has_name = lease.owner.name != lease.uid.to_string();
-            let lookup = if has_name { Lookup::Found } else { Lookup::Missing };
-            lookups.push((format!("the user {}", lease.uid), lookup));
-        }
-        lookups
+        self.config.lookups_for(&lease.owner.name)
     }
 
     /// The name that cannot be looked up now, so that we cannot tell which quota the lease is under.
@@ -251,7 +260,8 @@ impl<'a> Limiter<'a> {
                 Source::Booking { owner: booking.owner.clone() },
                 Outcome::of_part(lease, booked),
             );
-            term.deadline.is_in_doubt = booking.may_be_for(&lease.owner);
+            term.deadline.is_in_doubt =
+                booking.may_be_for(&lease.owner) || !user::has_name(lease.uid);
             terms.push(term);
         }
         terms
@@ -281,12 +291,18 @@ impl<'a> Limiter<'a> {
         Some(Term { began, allowed, source, outcome, deadline })
     }
 
-    fn limit(&self, job: &Job, Term { began, allowed, source, outcome, deadline }: Term) -> Limit {
-        let warnings = self.watch.warnings.get(&job.key());
-        let warning = warnings.and_then(|all| all.get(&subject(&source, &outcome)));
+    fn limit(
+        &self,
+        lease: &Entry,
+        Term { began, allowed, source, outcome, deadline }: Term,
+    ) -> Limit {
+        let subject = subject(&source, &outcome, &deadline);
+        let warning = self.watch.warnings.get(&lease.key()).and_then(|all| all.get(&subject));
         let warning = warning.filter(|it| deadline.was_subject_of(&it.warned)).cloned();
         let warned = warning.as_ref().map(|warning| warning.warned);
         Limit {
+            lease: lease.key(),
+            subject,
             allowed,
             used: self.now.saturating_sub(began),
             left: deadline.end(self.now, warned).saturating_sub(self.now),
@@ -307,8 +323,13 @@ impl<'a> Limiter<'a> {
     /// Anyone in the group can write one. It counts if it is the owner's, and never lengthens a
     /// limit that the quota already had.
     pub fn users_extension(&self, job: &Job) -> Option<&Extension> {
-        let is_owners = |uid| Owner::user(uid).key() == job.owner().key();
-        self.extensions.iter().find(|it| it.job == job.id() && it.user.is_some_and(is_owners))
+        let owner = job.owner();
+        // During an outage, a writer without a name may be an owner who cannot be found.
+        let may_be_owner =
+            |uid| !user::has_name(uid) && user::look_up_user(&owner.name) != Lookup::Found;
+        let is_owners = |uid| Owner::user(uid).key() == owner.key() || may_be_owner(uid);
+        let mut its_own = self.extensions.iter().filter(|it| it.job == job.id());
+        its_own.find(|it| owner.is_a_user() && it.user.is_some_and(is_owners))
     }
 }
 
@@ -326,18 +347,26 @@ impl Term {
 }
 
 impl Limit {
-    /// What tells its warning from those of the job's other limits.
-    pub fn subject(&self) -> String {
-        subject(&self.source, &self.outcome)
+    /// Whether it takes the same from the job as the other, and sooner whatever the warnings.
+    pub fn forestalls(&self, other: &Self) -> bool {
+        let is_idle = |limit: &Self| limit.source == Source::MaxIdle;
+        self.outcome == other.outcome
+            && is_idle(self) == is_idle(other)
+            && !self.deadline.is_in_doubt
+            && self.deadline.at <= other.deadline.at
+            && self.left <= other.left
     }
 }
 
-fn subject(source: &Source, outcome: &Outcome) -> String {
+fn subject(source: &Source, outcome: &Outcome, deadline: &Deadline) -> String {
+    let kind = match source {
+        Source::MaxIdle => "max-idle",
+        _ if deadline.is_quotas => "max-time",
+        _ => "time",
+    };
     match outcome {
-        _ if *source == Source::MaxIdle => "idle".into(),
-        Outcome::End => "time".into(),
-        Outcome::Detach { uuids, lease: None } => uuids.join(","),
-        Outcome::Detach { uuids, lease: Some(lease) } => format!("{} of {lease}", uuids.join(",")),
+        Outcome::End => kind.into(),
+        Outcome::Detach { uuids, .. } => format!("{kind} {}", uuids.join(",")),
     }
 }
 

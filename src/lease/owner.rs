@@ -63,6 +63,11 @@ impl Owner {
         self.name.to_lowercase() == name.trim().to_lowercase()
     }
 
+    /// Whether we know it to be one of the host's users, and do not only take somebody's word.
+    pub fn is_a_user(&self) -> bool {
+        matches!(self.basis, Basis::User | Basis::Found)
+    }
+
     pub fn is_among(&self, stored: &str) -> bool {
         is_listed(&self.name, stored)
     }

@@ -17,6 +17,9 @@ use crate::text;
 /// Where root keeps what lasts until the next boot.
 pub const RUN_DIR: &str = "/run/rungpu";
 
+/// It has a link for each user that root has seen with a job, whose target is their name.
+const NAMES_DIR: &str = "/run/rungpu/names";
+
 /// Where root keeps what outlasts a reboot.
 pub const STATE_DIR: &str = "/var/lib/rungpu";
 
@@ -54,12 +57,38 @@ pub fn host_uid() -> u32 {
     map.lines().find_map(outside).unwrap_or(uid)
 }
 
-/// A user's name, or else their number.
+/// A user's name. While a directory service is down, it is the one that root has last seen. One who
+/// has never had a name goes by their number.
 pub fn name(uid: u32) -> String {
     thread_local!(static KNOWN: RefCell<BTreeMap<u32, String>> = RefCell::default());
-    let look_up =
-        || User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
+    let look_up = || match User::from_uid(uid.into()) {
+        Ok(Some(user)) => user.name,
+        _ => remembered_name(uid).unwrap_or_else(|| uid.to_string()),
+    };
     KNOWN.with_borrow_mut(|known| known.entry(uid).or_insert_with(look_up).clone())
+}
+
+pub fn has_name(uid: u32) -> bool {
+    name(uid) != uid.to_string()
+}
+
+/// For root, so that the user's jobs keep their owner through an outage.
+pub fn remember_name(uid: u32) {
+    let name = name(uid);
+    if uid != 0 && has_name(uid) && remembered_name(uid).as_ref() != Some(&name) {
+        let dir = Path::new(NAMES_DIR);
+        let link = |new: &Path| std::os::unix::fs::symlink(&name, new);
+        let written = file::create_dir(dir, 0o755)
+            .and_then(|()| file::create_by_rename(&dir.join(uid.to_string()), link));
+        if let Err(error) = written {
+            log::debug!("cannot write to {NAMES_DIR}: {error}");
+        }
+    }
+}
+
+fn remembered_name(uid: u32) -> Option<String> {
+    let name = fs::read_link(Path::new(NAMES_DIR).join(uid.to_string())).ok()?;
+    name.into_os_string().into_string().ok()
 }
 
 /// What the system says of a user's or a group's name. A directory service that is down may give

@@ -46,6 +46,8 @@ impl Bundle {
         Ok(Container {
             id: Some(id.into()),
             spec: self.spec_path.clone(),
+            // CRI-O has its bundles in the same places, but makes no such directory in them.
+            is_podmans: self.dir.ends_with("userdata") && self.dir.join("artifacts").is_dir(),
             ..super::config::read(&self.json()?, &self.dir)
         })
     }

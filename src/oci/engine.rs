@@ -46,10 +46,13 @@ pub fn identity(container: &Container) -> Identity {
         .or_else(stored)
         .or_else(|| podmans_entry(container)?.names.into_iter().next())
         .unwrap_or_else(short_id);
-    let is_by_daemon =
-        docker.is_some() || container.bundle.to_string_lossy().contains("/io.containerd.");
+    let is_by_daemon = docker.is_some() || is_containerds(container);
     let labels = docker.and_then(|docker| docker.config.labels);
     Identity { name, is_by_daemon, labels: labels.unwrap_or_else(|| container.annotations.clone()) }
+}
+
+fn is_containerds(container: &Container) -> bool {
+    container.bundle.to_string_lossy().contains("/io.containerd.")
 }
 
 /// The number in Docker's `--gpus N` or Compose's `count: N`, which is -1 for `all`.

@@ -37,6 +37,8 @@ pub struct Container {
     pub mount_label: Option<String>,
     /// The user and group of its process.
     pub user: [u32; 2],
+    /// Whether Podman has made it, which passes an image's annotations on.
+    pub is_podmans: bool,
     pub has_terminal: bool,
     /// Whether its bundle shows that the shim has started it before.
     pub was_granted_before: bool,
@@ -75,7 +77,7 @@ impl Container {
     pub fn pod(&self) -> Option<(&str, &str)> {
         let namespace = ["io.kubernetes.cri.sandbox-namespace", "io.kubernetes.pod.namespace"];
         let name = ["io.kubernetes.cri.sandbox-name", "io.kubernetes.pod.name"];
-        self.annotation(&namespace).zip(self.annotation(&name))
+        self.annotation(&namespace).zip(self.annotation(&name)).filter(|_| !self.is_podmans)
     }
 
     /// Whether it only holds a pod's namespaces open.

@@ -146,13 +146,18 @@ impl Requirement {
 
     /// People take the blank in `memory>=40GiB arch>=7.0` for an "and", and NVIDIA for an "or".
     pub fn ambiguity(&self) -> Option<String> {
-        let key_if_bare = |alternative: &Alternative| match alternative.terms.as_deref() {
-            Ok([term]) => Some(std::mem::discriminant(&term.value)),
-            _ => None,
-        };
         for (first, second) in self.alternatives.iter().zip(self.alternatives.iter().skip(1)) {
-            let keys = key_if_bare(first).zip(key_if_bare(second));
-            if !second.follows_or && keys.is_some_and(|(one, other)| one != other) {
+            let (Ok([one]), Ok([other])) = (first.terms.as_deref(), second.terms.as_deref()) else {
+                continue;
+            };
+            let are_on_two_keys =
+                std::mem::discriminant(&one.value) != std::mem::discriminant(&other.value);
+            // As `arch>=8.0 arch<9.0` are.
+            let are_a_range = one.accepts.contains(&Ordering::Greater)
+                && other.accepts.contains(&Ordering::Less)
+                || one.accepts.contains(&Ordering::Less)
+                    && other.accepts.contains(&Ordering::Greater);
+            if !second.follows_or && (are_on_two_keys || are_a_range) {
                 let both = format!("{},{}", first.text, second.text);
                 let either = format!("{} or {}", first.text, second.text);
                 return Some(format!(

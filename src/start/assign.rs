@@ -232,7 +232,7 @@ impl Resolved {
         if request.on_unmet == OnUnmet::Warn
             && let Err(unmet) = select::check(&request.requirements, &self.host, &want.candidates)
         {
-            log::warn!("{unmet}");
+            log::warn!(target: TO_USER, "{unmet}");
         }
         if want.is_all {
             self.host.warn_of_missing();

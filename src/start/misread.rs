@@ -8,9 +8,6 @@ use crate::oci::engine::{self, restarts};
 use crate::request::{COUNT, Container};
 use crate::text::{self, plural};
 
-/// The variables by which programs choose among the GPUs that they can see.
-const FILTERS: [&str; 3] = ["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
-
 impl Resolved {
     /// Refuses a new container for it. One that exists cannot be corrected, and starts as it did.
     pub(super) fn check_spelling(&self, container: &Container) -> Result<()> {
@@ -42,15 +39,17 @@ impl Resolved {
 
     /// A container numbers its GPUs from 0, whichever of the host's they are.
     fn filter_that_hides_all(&self, container: &Container) -> Option<String> {
-        let count = self.selection.claim.number()?;
-        FILTERS.into_iter().find_map(|variable| {
+        let of_run = self.run.as_ref().map(|run| run.devices().len());
+        let count = self.selection.claim.count.or(of_run).or(self.selection.claim.number())?;
+        // These are the variables by which the make's libraries choose among the GPUs that they see.
+        self.host.vendor.variables(&[]).into_iter().find_map(|(variable, _)| {
             let value = container.env.filled(variable)?;
             let first: usize = text::number(text::items(value).first()?)?;
             (first >= count).then(|| {
                 format!(
                     "this container gets {count} GPU{}, numbered from 0, so with {variable}={first} \
-                     its programs would find none; drop that variable, or name the GPU with \
-                     `--gpus device={first}` instead",
+                     its programs would find none; drop that variable, and to get that very GPU \
+                     give `--gpus device={first}`",
                     plural(count)
                 )
             })

@@ -18,21 +18,18 @@ impl Resolved {
         if !self.requested.request.nodes.is_empty() {
             self.settle_cdi_nodes(&mut plan, devices)?;
         }
-        if self.requested.request.only_watches {
-            self.withdraw_compute_nodes(&mut plan);
-        }
+        // A CDI spec may list such nodes too, or the engine have given them.
+        plan.nodes.nodes.retain(|node| !self.is_withheld(&node.path));
+        let given = self.requested.container().into_iter().flat_map(|container| &container.nodes);
+        let withheld = given.filter(|path| self.is_withheld(path));
+        plan.withdrawn.extend(withheld.filter_map(|path| DeviceNode::at(path, path.clone())));
         Ok(plan)
     }
 
-    /// Also those that a CDI spec lists, or the engine has given the container.
-    fn withdraw_compute_nodes(&self, plan: &mut Plan) {
-        for path in self.host.vendor.names().compute_nodes.iter().map(Path::new) {
-            plan.nodes.nodes.retain(|node| node.path != path);
-            if self.requested.container().is_some_and(|it| it.nodes.iter().any(|node| node == path))
-            {
-                plan.withdrawn.extend(DeviceNode::at(path, path.into()));
-            }
-        }
+    /// Whether it is a node to compute with, and the container may only watch.
+    fn is_withheld(&self, path: &Path) -> bool {
+        let mut compute_nodes = self.host.vendor.names().compute_nodes.iter();
+        self.requested.request.only_watches && compute_nodes.any(|node| path == Path::new(node))
     }
 
     /// The plan for a container that has not been served. Without a root, its image is an empty one.
@@ -69,7 +66,10 @@ impl Resolved {
     }
 
     fn nodes(&self, devices: &[Device]) -> Result<Nodes> {
-        self.host.vendor.nodes(&self.inputs(devices), self.requested.caller.is_preview())
+        let mut nodes =
+            self.host.vendor.nodes(&self.inputs(devices), self.requested.caller.is_preview())?;
+        nodes.nodes.retain(|node| !self.is_withheld(&node.path));
+        Ok(nodes)
     }
 
     /// The nodes that belong to one GPU or MIG device, for all that the host has or has lost.

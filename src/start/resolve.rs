@@ -32,7 +32,7 @@ impl Requested {
                     "the `rungpuctl run` of RUNGPU_LEASE has ended, and its GPUs may be another \
                      job's by now; create the container anew under one that is running"
                 );
-                anew = Some(ask_anew(&self.request, key)?);
+                anew = Some(ask_anew(&self.request, key, self.container())?);
             }
         }
 
@@ -152,8 +152,9 @@ impl Requested {
     }
 }
 
-/// A container whose `rungpuctl run` has ended asks for what that asked for.
-fn ask_anew(request: &Request, key: &LeaseKey) -> Result<Selection> {
+/// A container whose `rungpuctl run` has ended asks for what that asked for. What it says itself comes
+/// first, since the key may be only its image's.
+fn ask_anew(request: &Request, key: &LeaseKey, container: Option<&Container>) -> Result<Selection> {
     let own = &request.selection;
     let runs = key.asked()?.with_context(|| {
         format!(
@@ -161,13 +162,21 @@ fn ask_anew(request: &Request, key: &LeaseKey) -> Result<Selection> {
             key.token
         )
     })?;
-    let leaves_the_choice = own.devices == DeviceList::All || !request.nodes.is_empty();
-    // It had only this many of the run's GPUs.
-    let count = own.claim.count.or(runs.claim.count);
+    let flag = container.and_then(|container| engine::gpu_count(container, request.vendor.name()));
+    let engines_count = flag.and_then(|count| usize::try_from(count).ok());
+    let leaves_the_choice =
+        own.devices == DeviceList::All || !request.nodes.is_empty() || engines_count.is_some();
+    let claim = Claim {
+        count: own.claim.count.or(engines_count).or(runs.claim.count),
+        time: own.claim.time.or(runs.claim.time),
+        owner: own.claim.owner.clone().or(runs.claim.owner),
+        wait: own.claim.wait,
+        ..runs.claim
+    };
     Ok(Selection {
         devices: if leaves_the_choice { runs.devices } else { own.devices.clone() },
         origin: own.origin,
-        claim: Claim { wait: own.claim.wait, count, ..runs.claim },
+        claim,
     })
 }
 

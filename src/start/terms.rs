@@ -89,8 +89,7 @@ impl Resolved {
 
     /// An image can have a `RUNGPU_LEASE` in it, as after `docker commit`.
     fn ensure_may_join(&self, run: &Owner, identity: Option<&Identity>) -> Result<()> {
-        let is_a_person =
-            |it: &Owner| matches!(it.basis, Basis::User | Basis::Found) && !it.is_called("root");
+        let is_a_person = |it: &Owner| it.is_a_user() && !it.is_called("root");
         if !is_a_person(run) {
             return Ok(());
         }

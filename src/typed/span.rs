@@ -24,6 +24,14 @@ pub fn parse(text: &str) -> Result<Duration> {
         let days = u64::from(n) * 30;
         bail!(Ambiguous(format!("{n}M could be minutes or months; write {n}m or {days}d")));
     }
+    // After hours or days it can only be minutes.
+    let before_m =
+        text.strip_suffix('M').filter(|it| it.trim_end().ends_with(|c: char| c.is_ascii_digit()));
+    if before_m.is_some_and(|it| !it.contains(['h', 'H', 'd', 'D'])) && with_unit(text).is_ok() {
+        bail!(Ambiguous(format!(
+            "in {text} the M could be minutes or months; write m for minutes, or give days"
+        )));
+    }
     with_unit(text)
 }
 
@@ -142,6 +150,7 @@ mod tests {
         for (text, advice, is_ambiguous) in [
             ("2", "write 2h for hours, 2m for minutes or 2s for seconds", true),
             ("3M", "write 3m or 90d", true),
+            ("1.5M", "minutes or months", true),
             ("30:00", "write 30m0s or 30h0m", false),
             ("0", "at least a second", false),
             ("500ms", "at least a second", false),

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::moment::{self, in_local_time, in_utc};
@@ -13,7 +13,7 @@ use crate::history::{History, Line, Query};
 use crate::lease::ledger::ended::Ending;
 use crate::linux::clock::unix_time;
 use crate::table::{self, Columns, Csv};
-use crate::text::Span;
+use crate::text::{Quoted, Span};
 use crate::typed::owners;
 
 #[derive(clap::Args)]
@@ -23,8 +23,8 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = moment::parse_past)]
     since: Option<u64>,
     /// Up to this time. A date alone is the midnight at which that day begins
-    #[arg(long, value_name = "TIME", value_parser = moment::parse_past)]
-    until: Option<u64>,
+    #[arg(long, value_name = "TIME")]
+    until: Option<String>,
     /// The whole of this month, such as 2026-11
     #[arg(long, value_parser = moment::parse_month, conflicts_with_all = ["since", "until"])]
     month: Option<(u64, u64)>,
@@ -40,9 +40,15 @@ pub struct Args {
 }
 
 impl Args {
+    fn until(&self) -> Result<Option<u64>> {
+        let Some(text) = &self.until else { return Ok(None) };
+        let until = moment::parse_end_of_past(text, self.since);
+        until.map(Some).with_context(|| format!("--until is {}", Quoted(text)))
+    }
+
     pub(super) fn query(&self) -> Result<Query> {
         let (since, until) =
-            if self.month.is_some() { self.month.unzip() } else { (self.since, self.until) };
+            if self.month.is_some() { self.month.unzip() } else { (self.since, self.until()?) };
         if let Some(since) = since {
             // What begins this very second is not empty.
             let until = until.unwrap_or_else(|| unix_time() + 1);

@@ -15,8 +15,8 @@ use crate::table::{Csv, Table};
 pub fn run(args: &Args, config: &Config) -> Result<()> {
     let query = args.query()?;
     let mut usages = History::open()?.usage(&query)?;
-    usages.retain(|usage| usage.owner != selftest::OWNER);
     let total = Usage::total(&usages);
+    usages.retain(|usage| usage.owner != selftest::OWNER);
     let since = query.since.or(total.first_start);
     let until = query.until.unwrap_or(u64::MAX).min(unix_time());
     let capacity = (gpus(config) * until.saturating_sub(since.unwrap_or(until))) as f64;

@@ -155,11 +155,8 @@ impl Record {
             terms: Some(Terms {
                 owner: Some(want.owner.clone()),
                 share: want.share,
-                // On reserved GPUs a job may have asked for longer, and is then under none.
-                max_time: want
-                    .max_time
-                    .filter(|max| want.time <= Some(*max))
-                    .map(|max| max.as_secs()),
+                // On reserved GPUs a job may have asked for longer.
+                max_time: want.max_time.map(|max| max.max(want.time.unwrap_or_default()).as_secs()),
                 weight: (weight != WHOLE).then_some(weight),
                 began: Some(since_boot()),
                 ..holder.terms.clone()

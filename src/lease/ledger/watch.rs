@@ -21,7 +21,7 @@ pub struct Watch {
     version: u32,
     /// By the key of the lease.
     pub quotas: BTreeMap<String, SeenQuota>,
-    /// By the key of the job, and then by what the limit is about.
+    /// By the key of the lease, and then by the subject of the limit.
     pub warnings: BTreeMap<String, BTreeMap<String, Warning>>,
     /// The users and groups that a lookup has found. If one is missing later, the directory service
     /// is more likely down than the name gone.

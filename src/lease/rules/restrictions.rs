@@ -162,13 +162,13 @@ impl Booking {
         owner.is_among(&self.owner)
     }
 
-    /// Whether the owner could be in one of its groups, for all that we can look up now.
+    /// Whether it could be for this owner, for all that we can look up now.
     pub fn may_be_for(&self, owner: &Owner) -> bool {
         let lookups = Owners::stored(&self.owner).lookups_for(&owner.name);
         // `reserve` has found each group, so one that is missing now is out of reach.
         lookups.iter().any(|(name, lookup)| match lookup {
             Lookup::Found => false,
-            Lookup::Missing => name.starts_with('@'),
+            Lookup::Missing => owner.is_a_user() || name.starts_with('@'),
             Lookup::Failed => true,
         })
     }

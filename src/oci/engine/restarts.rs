@@ -26,7 +26,8 @@ pub enum Restarter {
 pub fn automatic(container: &Container) -> Option<Restarter> {
     match Created::of(container) {
         Some(docker) => {
-            let is_restored = || is_to_run_for_good(container) && is_dockerd_starting();
+            let has_policy = || !["", "no"].contains(&&*dockers_policy(container));
+            let is_restored = || has_policy() && is_dockerd_starting();
             (docker.state.restarting || is_restored()).then_some(Restarter::Docker)
         }
         None => is_by_podmans_policy(container).then_some(Restarter::Podman),
@@ -35,8 +36,11 @@ pub fn automatic(container: &Container) -> Option<Restarter> {
 
 /// Whether it has Docker's restart policy `always` or `unless-stopped`, as a service has.
 pub fn is_to_run_for_good(container: &Container) -> bool {
-    HostConfig::of(container)
-        .is_some_and(|docker| ["always", "unless-stopped"].contains(&&*docker.restart_policy.name))
+    ["always", "unless-stopped"].contains(&&*dockers_policy(container))
+}
+
+fn dockers_policy(container: &Container) -> String {
+    HostConfig::of(container).map(|docker| docker.restart_policy.name).unwrap_or_default()
 }
 
 /// Whether this is a `docker start`, so that it is too late to give the container a variable.
@@ -55,12 +59,14 @@ pub fn has_run(container: &Container) -> bool {
     }
 }
 
-/// Whether somebody has made it just now, and so can correct it and make it again. The kubelet
-/// makes a new container for each restart of a pod.
+/// Whether somebody has made it just now, and so can correct it and make it again.
 pub fn is_new(container: &Container) -> bool {
-    container.pod().is_none()
-        && !has_run(container)
-        && Created::of(container).is_none_or(|docker| is_fresh(&docker))
+    // The kubelet and Swarm make a container for each restart, and containerd a bundle.
+    let may_be_old = match Created::of(container) {
+        Some(docker) => docker.label("com.docker.swarm.task.id").is_some() || !is_fresh(&docker),
+        None => container.pod().is_some() || super::is_containerds(container),
+    };
+    !may_be_old && !has_run(container)
 }
 
 fn is_fresh(docker: &Created) -> bool {

@@ -89,7 +89,7 @@ impl Running {
              attached; start the container inside a job"
         );
         self.target()?;
-        self.warn_if_out_of_time();
+        self.ensure_has_time()?;
         let mut new = Vec::new();
         // Until we have the lock, a command that ends can take away a GPU that we count on.
         loop {
@@ -148,8 +148,10 @@ impl Running {
         if !served.devices().iter().any(|uuid| withdrawal.uuids.contains(uuid)) {
             return Ok(());
         }
-        let none =
-            Selection { devices: DeviceList::NONE, origin: "the list", claim: Claim::default() };
+        // A monitor must not get the nodes to compute with for the GPUs that it keeps.
+        let hold = Claim::read(&self.container.env).ok().and_then(|claim| claim.hold);
+        let claim = Claim { hold, ..Claim::default() };
+        let none = Selection { devices: DeviceList::NONE, origin: "the list", claim };
         deactivate(&self.resolve(none, config)?, served, withdrawal, &self.target()?)
     }
 
@@ -165,17 +167,20 @@ impl Running {
         Requested::for_container(&self.container, request, config, caller).resolve()
     }
 
-    fn warn_if_out_of_time(&self) {
+    /// Nothing ends a container without GPUs, so one that is past its time would be ended for ours.
+    fn ensure_has_time(&self) -> Result<()> {
         if let Ok(Some(limit)) = time_limit(&self.container.env)
             && self.life.age() >= limit
+            && Served::devices_of(&self.life)?.is_empty()
         {
-            log::warn!(
-                "{} has run for longer than its RUNGPU_TIME of {}, so `rungpuctl enforce` will end \
-                 it once it has a GPU",
+            bail!(
+                "{} has run for longer than its RUNGPU_TIME of {}, so with a GPU it would be ended \
+                 at once; restart it first",
                 Quoted(self.name()),
                 Span(limit)
             );
         }
+        Ok(())
     }
 }
 

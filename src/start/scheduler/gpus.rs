@@ -7,6 +7,7 @@ use rustix::io::Errno;
 use super::{Scheduled, Tie};
 use crate::driver::Host;
 use crate::gpu::{Device, Gpu};
+use crate::logging::TO_USER;
 use crate::request::{DeviceList, Hold, Selector};
 use crate::select;
 use crate::start::{Resolved, resolve};
@@ -50,7 +51,8 @@ pub(super) fn allowed_by_cgroup(host: &Host) -> Vec<Device<'_>> {
     for gpu in host.lost() {
         if gpu.minor.is_some_and(|minor| ask(host.vendor.node(minor).as_ref()).is_ok()) {
             log::warn!(
-                "leaving out this job's GPU {}, which is lost: {}",
+                target: TO_USER,
+            "leaving out this job's GPU {}, which is lost: {}",
                 gpu.name(),
                 gpu.reason()
             );

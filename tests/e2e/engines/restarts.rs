@@ -12,8 +12,13 @@ fn an_ending_outlasts_the_daemon_and_a_reboot() {
         engines::add_nvidias_names();
         sim.config("[allocator]\ngrace = 0");
         let daemon = engines::dockerd();
-        sh(&format!("{RUN} -d --gpus 1 --restart always --name web {IMAGE}; rungpuctl evict web --reason fan"));
-        wait_until("its restart has been refused", || sim.column("failures", "message").contains("(fan)"));
+        for (name, policy) in [("web", "always"), ("train", "on-failure")] {
+            sh(&format!("{RUN} -d --gpus 1 --restart {policy} --name {name} {IMAGE}"));
+            sh(&format!("rungpuctl evict {name} --reason fan"));
+            wait_until("its restart has been refused", || {
+                sim.column("failures", "name").contains(name)
+            });
+        }
         drop(daemon);
         sh("rm -r /run/rungpu");
         let _daemon = engines::dockerd();
@@ -32,6 +37,11 @@ fn podman_restart_by_hand_gets_the_gpus_each_time() {
         engines::configure_podman();
         sim.config("[allocator]\ngrace = 0");
         sh("rungpuctl register podman --default");
+        // Podman passes an image's annotations on, so those of Kubernetes prove nothing.
+        let as_pod =
+            "--annotation io.kubernetes.pod.namespace=ns --annotation io.kubernetes.pod.name=pod";
+        sh(&format!("podman run --rm --network none --name posing {as_pod} {IMAGE} gpus"));
+        assert!(sh("rungpuctl history --csv").contains("unknown,posing,"));
         sh(&format!(
             "podman run -d --network none --restart always --stop-timeout 0 --name web {IMAGE}"
         ));

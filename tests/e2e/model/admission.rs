@@ -125,6 +125,11 @@ impl Model {
         if request.time.is_some() && has_some_already {
             return false;
         }
+        // It is refused once that time has passed, and no check may rest on being quick.
+        if holder.leases.is_empty() && holder.timer.is_some_and(|timer| timer.limit == Limit::Short)
+        {
+            return false;
+        }
         let is_extended = holder.timer.is_some() && holder.extension.is_some();
         !is_extended || self.jobs().contains(&holder.job)
     }

@@ -112,9 +112,9 @@ fn usage_has_a_total_and_each_owners_part_and_leaves_out_the_selftest() {
         let table = sh("rungpuctl usage --until 1970-01-02 | tr -s ' ' | head -4");
         assert_eq!(
             table,
-            "OWNER JOBS GPU-HOURS WAITED OF CAPACITY\nann 1 48.0 5s 50.0%\nbob 1 24.0 5s 25.0%\n(total) 2 72.0 10s 75.0%"
+            "OWNER JOBS GPU-HOURS WAITED OF CAPACITY\nann 1 48.0 5s 50.0%\nbob 1 24.0 5s 25.0%\n(total) 3 74.0 15s 77.1%"
         );
-        assert_eq!(json_of("rungpuctl usage --json")["total"]["gpu_hours"], 72.0);
+        assert_eq!(json_of("rungpuctl usage --json")["total"]["gpu_hours"], 74.0);
     });
 }
 

@@ -142,7 +142,7 @@ fn a_user_who_is_warned_of_idleness_sees_that_limit_first_and_can_restart_it() {
     Host::with_gpus(1).run(|sim| {
         add_users();
         sim.config(&quota("max-idle = '20m'\nmax-time = '72h'"));
-        let _notebook = job(sim, "leases", "ann", "nb", "-n 1 sleep 600");
+        let running = job(sim, "leases", "ann", "nb", "-n 1 sleep 600");
         set_use(sim, 0, 0, 100);
         enforce_until("max-idle is 20m");
         let shown = sh(&format!("{} rungpuctl status nb", by("ann")));
@@ -152,6 +152,7 @@ fn a_user_who_is_warned_of_idleness_sees_that_limit_first_and_can_restart_it() {
         let said = sh(&format!("{} rungpuctl extend nb --time 12h", by("ann")));
         assert!(said.contains("max-idle ends it on") && said.contains("in 20m"), "{said}");
         assert!(lease(sim)["warning"].is_null());
+        super::stop(running);
     });
 }
 
@@ -231,5 +232,48 @@ fn the_labs_config_spares_root_and_unknown_and_gives_an_image_no_gpu() {
             lease(sim)["time_left_seconds"].is_null() && lease(sim)["idle_limit_seconds"].is_null()
         );
         assert_eq!(sim.bundle().gpus("all").output(Way::Shim, "gpus"), "none");
+    });
+}
+
+#[test]
+fn extending_again_and_again_does_not_outlast_the_quota() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        sim.config(&quota("max-time = '60s'"));
+        let running = job(sim, "leases", "ann", "train", "-n 1 --time 50s sleep 600");
+        age_by(sim, 40);
+        sh("rungpuctl enforce");
+        run(&mut command(&format!("{} rungpuctl extend train --time 50s", by("ann")))).refusal(&["max-time = 60s"]);
+        // An extension that she writes herself leaves the quota to warn her, and then to end the job.
+        let now: u64 = sh("cut -d. -f1 /proc/uptime").parse().unwrap();
+        let forged = format!(r#"{{"version":1,"granted":{{"secs":{now},"nanos":0}},"until":{{"secs":{},"nanos":0}}}}"#, now + 50);
+        let path = format!("/run/rungpu/leases/extended.{}.3001", sim.column("leases", "job"));
+        sh(&format!("{} ln -s '{forged}' {path}", by("ann")));
+        assert!(sh("rungpuctl enforce").contains("its time limit is 60s"));
+        super::stop(running);
+    });
+}
+
+#[test]
+fn a_user_who_cannot_be_looked_up_keeps_their_slot_and_their_line_in_the_history() {
+    Host::with_gpus(1).run(|sim| {
+        add_users();
+        sh("rungpuctl reserve 0 --for ann --from now --time 1h");
+        let train = job(sim, "leases", "ann", "train", "-n 1 sleep 600");
+        sh("rungpuctl enforce; cp /etc/passwd /run/passwd; sed -i '/^ann:/d' /etc/passwd");
+        assert_eq!(sh("rungpuctl enforce"), "");
+        assert_eq!(sim.column("leases", "owner"), "ann");
+        sh("cat /run/passwd >/etc/passwd; rungpuctl enforce");
+        super::stop(train);
+        assert_eq!(endings(), ["ann train exited"]);
+    });
+}
+
+#[test]
+fn attach_does_not_get_a_container_ended() {
+    Host::with_gpus(1).run(|sim| {
+        let _notebook = of(sim, "ann").gpus("none").env("RUNGPU_TIME=1s").sleeper(Way::Shim);
+        sh("sleep 1.1");
+        run(&mut command("rungpuctl attach c0 0")).refusal(&["longer than its RUNGPU_TIME"]);
     });
 }

@@ -58,7 +58,7 @@ fn a_forged_extension_neither_passes_the_quota_nor_shortens_anything() {
     Host::with_gpus(1).run(|sim| {
         add_users();
         sim.config("[[quota]]\nowners = ['*']\nmax-time = '10h'");
-        let _job = of(sim, "ann").count(1).env("RUNGPU_TIME=2h").sleeper(Way::Shim);
+        let running = job(sim, "leases", "ann", "c0", "-n 1 --time 2h sleep 600");
         let forge = |user: &str, until: u64| {
             let json = format!(
                 r#"{{"version":1,"granted":{{"secs":{},"nanos":0}},"until":{{"secs":{until},"nanos":0}}}}"#,
@@ -70,6 +70,7 @@ fn a_forged_extension_neither_passes_the_quota_nor_shortens_anything() {
             hours_left("c0")
         };
         assert_eq!([forge("bob", 1 << 40), forge("ann", 0), forge("ann", 1 << 40)], [2, 2, 10]);
+        stop(running);
     });
 }
 

@@ -25,6 +25,7 @@ fn every_flag_refuses_what_could_mean_two_things() {
             ("history --since 01/02/2026", "the day or the month"),
             ("usage --since today --until yesterday", "that is before --until"),
             ("reserve 0 --for ann --from 'tomorrow 9:00-12:00' --time 3h", "one time and not two"),
+            ("run -n 1 --match 'arch>=8.0 arch<9.0' true", "if both must hold"),
             ("run --gpus 2 true", "`--count 2` for that many GPUs, or `--gpus device=2`"),
             ("run -n 1 --match 'memory>=40GiB arch>=7.0' true", "40GiB or arch"),
             ("reserve 0 --for @stuff --time 1h", "no group \"stuff\""),
@@ -153,5 +154,11 @@ fn a_swarm_task_is_refused_under_a_config_with_a_typo() {
         let task = || sim.bundle().env(&format!("DOCKER_RESOURCE_BIG={}", sim.uuid(0)));
         sim.config("[policy]\ndevice-variables = ['DOCKER_RESOURCE_BIG']\n[allocator]\ngrase = 1");
         task().refused(Way::Shim, &["unknown key \"grase\""]);
+        sim.config("");
+        write(
+            "/etc/nvidia-container-runtime/config.toml",
+            "swarm-resource = 'DOCKER_RESOURCE_BIG'\n[broken",
+        );
+        task().refused(Way::Shim, &["nvidia-container-runtime/config.toml"]);
     });
 }

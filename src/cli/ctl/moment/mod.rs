@@ -35,7 +35,18 @@ pub fn parse_start(text: &str) -> Result<u64> {
 
 /// The end of what begins at `start`, so that `12:00` is the first noon after that.
 pub fn parse_end(text: &str, start: u64) -> Result<u64> {
-    Reader::new(now(), Direction::Ahead).after(local(start)).read(text)
+    Reader::new(now(), Direction::Ahead).recurring_after(local(start)).read(text)
+}
+
+/// The end of a report. In `--since monday --until friday` it is the Friday after that Monday.
+pub fn parse_end_of_past(text: &str, since: Option<u64>) -> Result<u64> {
+    let until = parse_past(text)?;
+    match since {
+        Some(since) if until <= since => {
+            Reader::new(now(), Direction::Back).recurring_after(local(since)).read(text)
+        }
+        _ => Ok(until),
+    }
 }
 
 /// The first second of a month such as `2026-11`, and that of the next.

@@ -46,6 +46,9 @@ pub struct Reader {
     now: ZonedDateTime,
     /// From where a time of day, a weekday or a date without a year is looked for.
     origin: ZonedDateTime,
+    /// In which direction they are looked for.
+    search: Direction,
+    /// In which direction a span counts from now.
     direction: Direction,
 }
 
@@ -60,11 +63,11 @@ enum Recurs {
 
 impl Reader {
     pub fn new(now: ZonedDateTime, direction: Direction) -> Self {
-        Self { origin: now.clone(), now, direction }
+        Self { origin: now.clone(), now, search: direction, direction }
     }
 
-    pub fn after(self, origin: ZonedDateTime) -> Self {
-        Self { origin, ..self }
+    pub fn recurring_after(self, origin: ZonedDateTime) -> Self {
+        Self { origin, search: Direction::Ahead, ..self }
     }
 
     /// In seconds since 1970.
@@ -145,12 +148,13 @@ impl Reader {
 
     fn date(&self, words: &[&str]) -> Result<ZonedDateTime> {
         words.iter().try_for_each(|word| ensure_is_not_misread(word))?;
+        ensure_numbers_are_clear(words)?;
         let (text, recurs) = self.spelt_out(words).context(ADVICE)?;
         let parsed = parse_datetime::parse_datetime_at_date(self.origin.clone(), text);
         let time = parsed.ok().and_then(|parsed| parsed.into_zoned()).context(ADVICE)?;
 
         let [at, origin] = [&time, &self.origin].map(|time| seconds(time.timestamp()));
-        let step = match self.direction {
+        let step = match self.search {
             Direction::Back if at > origin => -1,
             // Today's date is not that of next year.
             Direction::Ahead if recurs == Recurs::Yearly => {
@@ -160,17 +164,30 @@ impl Reader {
             _ => 0,
         };
         let shift = match recurs {
-            Recurs::Never => return Ok(time),
+            Recurs::Never => 0.days(),
             Recurs::Daily => step.days(),
             Recurs::Weekly => step.weeks(),
             Recurs::Yearly => step.years(),
         };
-        time.checked_add(shift).context(ADVICE)
+        let time = time.checked_add(shift).context(ADVICE)?;
+        // Our zone's date of a time that names another zone may be another day.
+        if let Some(index) = words.iter().find_map(|word| position_among(&WEEKDAYS, word))
+            && time.time_zone() == self.now.time_zone()
+        {
+            let is_that_day = usize::try_from(time.weekday().to_monday_zero_offset()) == Ok(index);
+            ensure!(
+                is_that_day,
+                "{} is a {}; correct the date or the weekday",
+                time.date(),
+                time.strftime("%A")
+            );
+        }
+        Ok(time)
     }
 
     /// The same with each word for a day replaced by that day's date.
     fn spelt_out(&self, words: &[&str]) -> Option<(String, Recurs)> {
-        let has_year = words.iter().any(|word| has_four_digits(word));
+        let has_year = words.iter().any(|word| has_year_in_it(word));
         let has_month = words.iter().any(|word| position_among(&MONTHS, word).is_some());
         let today = self.now.date();
         let mut recurs = if has_month && !has_year { Recurs::Yearly } else { Recurs::Never };
@@ -201,7 +218,7 @@ impl Reader {
                 _ => word.into(),
             });
         }
-        if !spelt.is_empty() && spelt.iter().all(|word| is_time_of_day(word)) {
+        if !spelt.is_empty() && spelt.iter().all(|word| is_time_of_day(word) || is_zone(word)) {
             recurs = Recurs::Daily;
         }
         // The crate takes nothing at all for today.
@@ -210,13 +227,36 @@ impl Reader {
 
     fn nearest(&self, weekday: Weekday) -> Option<Date> {
         let day = self.origin.date();
-        let step = if self.direction == Direction::Back { -1 } else { 1 };
+        let step = if self.search == Direction::Back { -1 } else { 1 };
         if day.weekday() == weekday { Some(day) } else { day.nth_weekday(step, weekday).ok() }
     }
 }
 
+/// The crate would take the `1800` of `friday 1800` and the `18` of `Dec 1 18` for years.
+fn ensure_numbers_are_clear(words: &[&str]) -> Result<()> {
+    let has_day = words.iter().any(|word| {
+        position_among(&WEEKDAYS, word).is_some()
+            || ["today", "tomorrow", "yesterday"].contains(word)
+    });
+    let has_month = words.iter().any(|word| position_among(&MONTHS, word).is_some());
+    let mut may_be_day_of_month = has_month;
+    for (index, word) in words.iter().enumerate() {
+        let Some(number) = text::number::<u64>(word) else { continue };
+        let is_hour = words.get(index + 1).is_some_and(|next| ["am", "pm"].contains(next));
+        let is_year = has_month && YEARS.contains(&number);
+        if is_hour || is_year || word.len() > 4 || !has_day && !has_month {
+            continue;
+        }
+        ensure!(
+            number <= 31 && std::mem::take(&mut may_be_day_of_month),
+            "{word} could be an hour or a year; write an hour as 18:00, and a year as 2026"
+        );
+    }
+    Ok(())
+}
+
 fn ensure_is_not_misread(word: &str) -> Result<()> {
-    let starts_with_year = word.split('/').next().is_some_and(has_four_digits);
+    let starts_with_year = word.split('/').next().is_some_and(has_year_in_it);
     ensure!(
         !word.contains('/') || starts_with_year,
         "in {word} the day or the month could come first; write a date as 2026-12-01"
@@ -245,8 +285,15 @@ fn is_time_of_day(word: &str) -> bool {
         && clock.split(':').all(|it| it.len() <= 2 && it.chars().all(|c| c.is_ascii_digit()))
 }
 
-fn has_four_digits(word: &str) -> bool {
-    word.split(|c: char| !c.is_ascii_digit()).any(|digits| digits.len() >= 4)
+/// As `2026`, `2026-12-01` and `20261201` have, and `+0100` has not.
+fn has_year_in_it(word: &str) -> bool {
+    word.get(..4).and_then(text::number).is_some_and(|year| YEARS.contains(&year))
+}
+
+fn is_zone(word: &str) -> bool {
+    ["utc", "gmt", "z"].contains(&word)
+        || word.starts_with(['+', '-'])
+            && is_time_of_day(word.trim_start_matches(['+', '-']).get(..2).unwrap_or("x"))
 }
 
 /// Three letters of a name are enough.
@@ -323,6 +370,8 @@ mod tests {
             ("in 2 hours", "2026-12-10 15:00"),
             ("9h", "2026-12-10 22:00"),
             ("1h ago", "2026-12-10 12:00"),
+            ("monday 9:00 +0000", "2026-12-14 10:00"),
+            ("7:00 UTC", "2026-12-11 08:00"),
             ("Mon 9:00", "2026-12-14 09:00"),
             ("thursday", "2026-12-17 00:00"),
             ("thursday 18:00", "2026-12-10 18:00"),
@@ -337,7 +386,7 @@ mod tests {
     #[test]
     fn an_end_is_looked_for_from_its_start() {
         let start = reader(BERLIN, Direction::Ahead).now.checked_add(4.days()).unwrap();
-        let reader = reader(BERLIN, Direction::Ahead).after(start);
+        let reader = reader(BERLIN, Direction::Ahead).recurring_after(start);
         assert_eq!(in_berlin(&reader, "18:00"), "2026-12-14 18:00");
         assert_eq!(in_berlin(&reader, "friday"), "2026-12-18 00:00");
     }
@@ -354,6 +403,9 @@ mod tests {
             ("tomorrow 9:00-12:00", "one time and not two"),
             ("tomorrow 9-12", "one time and not two"),
             ("9:00 - 12:00", "one time and not two"),
+            ("friday 1800", "an hour or a year"),
+            ("Dec 1 18", "an hour or a year"),
+            ("tuesday 2026-12-07", "is a Monday"),
             ("9:00p", "is no time of day"),
             ("tomorrow 9h", "is no time of day"),
             ("20261301", "a time is a date"),

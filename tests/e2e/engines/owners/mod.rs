@@ -220,6 +220,10 @@ fn a_run_and_its_container_hold_the_same_gpus_and_an_image_joins_nobody() {
             format!("docker run --network none --rm --gpus 2 -e RUNGPU_COUNT=1 {IMAGE} true");
         fails_with(&two_counts, "`--gpus 2` disagrees with RUNGPU_COUNT=1");
         remove_all([client]);
+        assert_eq!(
+            sh(&format!("{} docker run --network none --rm --gpus 2 committed gpus", by("bob"))),
+            "0,1"
+        );
     });
 }
 
