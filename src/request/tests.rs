@@ -54,6 +54,18 @@ fn void_empty_and_unset_ask_for_nothing() {
 }
 
 #[test]
+fn a_range_is_each_of_its_indexes() {
+    for (range, single) in
+        [("0-3", "0,1,2,3"), (" 2 - 3 ,0", "2,3,0"), ("1-1", "1"), ("1:0-1", "1:0,1:1")]
+    {
+        assert_eq!(devices(range).unwrap(), devices(single).unwrap(), "{range}");
+    }
+    for (range, why) in [("3-0", "backwards"), ("0-99999", "more than"), ("0-", "not a GPU")] {
+        assert!(devices(range).unwrap_err().to_string().contains(why), "{range}");
+    }
+}
+
+#[test]
 fn the_first_keyword_stands_for_the_list() {
     assert_eq!(devices("0,ALL,none").unwrap(), Some(DeviceList::All));
     assert_eq!(devices("none,all").unwrap(), Some(DeviceList::These(Vec::new())));
@@ -61,9 +73,7 @@ fn the_first_keyword_stands_for_the_list() {
 
 #[test]
 fn a_value_that_is_not_understood_is_named() {
-    for value in
-        ["-1", "+1", "0 1", "0;1", "gpu0", "GPU-", "GPU-xyz", "1.5", "all,oops", "3-0", "\"0"]
-    {
+    for value in ["-1", "+1", "0 1", "0;1", "gpu0", "GPU-", "GPU-xyz", "1.5", "all,oops", "\"0"] {
         let error = devices(value).unwrap_err().to_string();
         let item = format!("{:?}", value.rsplit(',').next().unwrap());
         assert!(error.starts_with(&format!("NVIDIA_VISIBLE_DEVICES names {item}")), "{error}");

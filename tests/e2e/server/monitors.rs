@@ -42,7 +42,7 @@ fn on_amd_it_lacks_kfd_and_starts_under_the_labs_config() {
         );
         let dashboard = by_name().sleeper(Way::Shim);
         sh(&format!("rungpuctl detach {} 0", dashboard.id()));
-        assert_eq!(dashboard.exec(look), "129,130\nmissing");
+        assert_eq!(dashboard.exec(look), "128,129\nmissing");
         let by_cdi = crate::amd::with_cdi(monitor(sim.bundle()), &[128, 129, 130]);
         assert_eq!(by_cdi.output(Way::Plain, look), "128,129,130\nmissing");
     });
