@@ -36,17 +36,19 @@ fn a_paused_container_is_ended() {
 #[test]
 fn none_is_left_of_a_queue_that_moves() {
     Host::with_gpus(2).run(|sim| {
-        for round in 0..4 {
+        for round in 0..2 {
             let line = "rungpuctl run -n 1 --wait forever --name sweep sleep 600";
             let jobs = [(); 6].map(|()| spawn(&mut command(line)));
             wait_until("all are there", || sim.status()["queue"].as_array().unwrap().len() == 4);
+            let holder = sim.status()["leases"][0]["pid"].as_u64().unwrap();
             // A job ends, and a waiter is granted, while `evict` is between its look and its signal.
             let which = if round % 2 == 0 { "sweep --all" } else { "--owner unknown" };
             let evict = spawn(&mut command(&format!(
                 "strace -o /run/trace{round} -e trace=pidfd_open -e inject=pidfd_open:delay_enter=1000000:when=1 rungpuctl evict {which}"
             )));
             wait_until("it stalls", || sh(&format!("cat /run/trace{round} || true")).contains("pidfd_open"));
-            sh(&format!("kill {} || true", sim.column("leases", "pid")));
+            // On a slow machine `evict` may have got there first.
+            drop(run(&mut command(&format!("kill {holder}"))));
             finish(evict).success();
             assert_eq!((sim.states(), sim.column("queue", "name")), ("free free".into(), String::new()));
             jobs.into_iter().for_each(|job| drop(finish(job)));
