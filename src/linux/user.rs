@@ -112,11 +112,11 @@ impl Lookup {
 }
 
 pub fn look_up_user(name: &str) -> Lookup {
-    Lookup::of(&user_named(name))
+    briefly_kept(Question::User(name.into()), || Lookup::of(&user_named(name)))
 }
 
 pub fn look_up_group(name: &str) -> Lookup {
-    Lookup::of(&Group::from_name(name))
+    briefly_kept(Question::Group(name.into()), || Lookup::of(&Group::from_name(name)))
 }
 
 fn user_named(name: &str) -> nix::Result<Option<User>> {
@@ -126,24 +126,32 @@ fn user_named(name: &str) -> nix::Result<Option<User>> {
     }
 }
 
-/// One decision asks this many times, and a directory service is slow. A waiter lives for hours, so
-/// an answer is kept only briefly.
 pub fn is_in_group(name: &str, group: &str) -> bool {
-    const KEPT_FOR: Duration = Duration::from_secs(1);
-    type Answers = BTreeMap<(String, String), (Instant, bool)>;
-    thread_local!(static KNOWN: RefCell<Answers> = RefCell::default());
-    let look_up = || {
+    let is_member = || {
         let user = user_named(name).ok()??;
         let groups = nix::unistd::getgrouplist(&CString::new(user.name).ok()?, user.gid).ok()?;
         Some(groups.contains(&group_id(group)?.into()))
     };
+    let look_up = || if is_member() == Some(true) { Lookup::Found } else { Lookup::Missing };
+    briefly_kept(Question::Member { name: name.into(), group: group.into() }, look_up)
+        == Lookup::Found
+}
+
+#[derive(Eq, Ord, PartialEq, PartialOrd)]
+enum Question {
+    User(String),
+    Group(String),
+    Member { name: String, group: String },
+}
+
+/// One decision asks the same many times, and a directory service is slow. A waiter lives for hours,
+/// so an answer is kept only briefly.
+fn briefly_kept(question: Question, look_up: impl FnOnce() -> Lookup) -> Lookup {
+    const KEPT_FOR: Duration = Duration::from_secs(1);
+    thread_local!(static KNOWN: RefCell<BTreeMap<Question, (Lookup, Instant)>> = RefCell::default());
     KNOWN.with_borrow_mut(|known| {
-        known.retain(|_, (asked, _)| asked.elapsed() < KEPT_FOR);
-        let answer = known.entry((name.into(), group.into())).or_insert_with(|| {
-            let is_member = look_up().unwrap_or(false);
-            (Instant::now(), is_member)
-        });
-        answer.1
+        known.retain(|_, (_, answered)| answered.elapsed() < KEPT_FOR);
+        known.entry(question).or_insert_with(|| (look_up(), Instant::now())).0
     })
 }
 

@@ -150,6 +150,6 @@ fn staleness(spec: &cdi::Spec, host: Option<&Host>) -> Option<String> {
     Some(format!("{} has moved or is gone", moved.name))
 }
 
-fn edit(path: &Path) -> String {
+pub fn edit(path: &Path) -> String {
     format!("sudoedit {}", text::shell_word(&path.to_string_lossy()))
 }

@@ -9,7 +9,7 @@ mod selinux;
 
 use clap::ValueEnum;
 
-use crate::config::{Config, Loaded, Unclear};
+use crate::config::{Loaded, Unclear};
 use crate::driver::Host;
 use crate::engine::Engine;
 use crate::vendor;
@@ -20,7 +20,7 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     let config = &loaded.lenient().without_loading();
     let mut found = Findings::default();
     checks::config(found.of("config"), loaded);
-    spelling(found.of("spelling"), config);
+    spelling(found.of("spelling"), loaded);
     checks::runtime(found.of("runtime"), config);
     checks::cgroups(found.of("cgroups"));
     let served = vendor::served(config);
@@ -39,19 +39,22 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     (found, hosts)
 }
 
-/// Only what is ambiguous in the config. It says nothing if nothing is.
+/// Only what is ambiguous or wrong in the config. It says nothing if nothing is.
 pub fn examine_spelling(loaded: &Loaded) -> Findings {
     let mut found = Findings::default();
-    spelling(found.of("spelling"), loaded.lenient());
+    if let Some((path, error)) = loaded.error() {
+        found.of("config").error(error, checks::edit(path));
+    }
+    spelling(found.of("spelling"), loaded);
     found
 }
 
-fn spelling(mut check: Check, config: &Config) {
-    const FIX: &str = "sudoedit /etc/rungpu/config.toml";
-    for unclear in config.unclear_values() {
+fn spelling(mut check: Check, loaded: &Loaded) {
+    let Some(path) = &loaded.path else { return };
+    for unclear in loaded.lenient().unclear_values() {
         match unclear {
-            Unclear::Error(message) => check.error(message, FIX),
-            Unclear::Warning(message) => check.warning(message, FIX),
+            Unclear::Error(message) => check.error(message, checks::edit(path)),
+            Unclear::Warning(message) => check.warning(message, checks::edit(path)),
         }
     }
 }

@@ -117,6 +117,8 @@ fn doctor_says_what_matches_nobody_and_what_is_one_gpu() {
             let said = rungpuctl("doctor --spelling").stdout;
             assert!(said.contains("nobody"), "{owners}: {said}");
         }
+        sim.config("[[quota");
+        assert!(!rungpuctl("doctor --spelling").ok);
         sim.config("[allocator]\npool = 6\n[[quota]]\nowners = 'ann'\nmax-gpus = 0");
         let said = rungpuctl("doctor").stdout;
         assert!(said.contains("one GPU") && !said.contains("nobody"), "{said}");
