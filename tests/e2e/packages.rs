@@ -16,9 +16,10 @@ fn whole_life(sim: &Sim, install: &str, upgrade: &str, remove: &str) {
     sh("grep -q no-cgroups /etc/nvidia-container-runtime/config.toml; nvidia-ctk cdi list | grep -q gpu=all
         test -f /usr/lib/systemd/system/timers.target.wants/rungpu-enforce.timer");
     let container = sim.bundle().count(1).sleeper(Way::Shim);
-    sh("echo 'max-wait = 7' >>/etc/rungpu/config.toml; nvidia-ctk runtime configure");
-    sh(upgrade);
-    assert_eq!(sh("tail -1 /etc/rungpu/config.toml"), "max-wait = 7");
+    sh("echo 'warn-before = 7' >>/etc/rungpu/config.toml; nvidia-ctk runtime configure");
+    let said = sh(upgrade);
+    assert!(said.contains("warn-before = 7 is ambiguous"), "{said}");
+    assert_eq!(sh("tail -1 /etc/rungpu/config.toml"), "warn-before = 7");
     assert_eq!((container.exec("gpus"), sim.states()), ("0".into(), "held free".into()));
     let next = sim.bundle().count(1).runtime("nvidia-container-runtime");
     assert_eq!(next.output(Way::Plain, "gpus; probe load libcuda.so.1"), "1\nlibcuda 550.54.14");

@@ -115,7 +115,7 @@ fn a_job_is_idle_when_smi_shows_no_load() {
         let _process = put_to_work(sim);
         assert_eq!(ask_smi("gpu=utilization.gpu"), "0\n87\n5\n0");
         let _held = ["0", "1"].map(|gpu| sim.bundle().gpus(gpu).sleeper(Way::Shim));
-        wait_until("the idle job is ended", || sh("rungpuctl enforce").contains("max-idle"));
+        wait_until("the idle job is ended", || sh("rungpuctl enforce").contains("Ending"));
         assert_eq!(sim.column("leases", "name"), "c1");
     });
 }

@@ -73,6 +73,13 @@ impl Generator {
     }
 
     pub fn next(&mut self, model: &Model) -> Operation {
+        // What comes of a warning tells most.
+        if !model.warned.is_empty() && self.one_in(2) {
+            let next = if self.one_in(3) { Operation::EnforceInOutage } else { Operation::Enforce };
+            if model.admits(&next) {
+                return next;
+            }
+        }
         loop {
             let kind = self.pick(&self.kinds.clone());
             if let Some(operation) = kind(self, model).filter(|it| model.admits(it)) {

@@ -233,13 +233,14 @@ fn a_container_that_will_not_die_drains_its_node() {
             format!("docker run --name stuck --network none -e RUNGPU_LEASE {IMAGE} sleep 777");
         let job = submit(ANN, &format!("rungpuctl run -- {docker}"));
         wait_until("the container runs", || runs("sleep 777"));
-        // On cgroup v1, not even SIGKILL reaches a process that is frozen.
-        let node = cluster.on_node(1);
-        wait_until("it is frozen", || run(&mut command(&format!("{node} docker pause stuck"))).ok);
+        // On cgroup v1, not even SIGKILL reaches a process that is frozen. rungpu thaws only the
+        // container's own cgroup.
+        sh("cd /sys/fs/cgroup/freezer; mkdir stuck
+            pgrep -fx 'sleep 777' >stuck/cgroup.procs; echo FROZEN >stuck/freezer.state");
         sh(&format!("scancel {job}"));
         wait_until("the node is drained", || cluster.node_states() == "draining");
         assert_eq!(sh("sinfo --noheader --list-reasons --format %E"), "Epilog error");
-        sh("echo THAWED | tee /sys/fs/cgroup/freezer/docker/*/freezer.state");
+        sh("echo THAWED >/sys/fs/cgroup/freezer/stuck/freezer.state");
     });
 }
 
