@@ -151,8 +151,7 @@ fn book(stored: &mut Stored, gpu: Gpu, from: u64, new: &Reservation) -> Result<C
 }
 
 /// With owners, it cancels the reservations and bookings that are for nobody else. Without any,
-/// it lifts what is
-/// in force now.
+/// it lifts what is in force now.
 pub fn resume(list: &DeviceList, owner: Option<&Owners>, config: &Config) -> Result<Vec<Change>> {
     let is_meant = |name: Option<&str>| match owner {
         Some(owner) => name.is_some_and(|name| owner.cover(&Owners::stored(name))),

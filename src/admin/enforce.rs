@@ -68,9 +68,7 @@ fn apply_limits(
 ) -> Result<()> {
     let sight = Sight::take(ledger, manner)?;
     let breaches = sight.look(manner, outbox);
-    if !manner.is_dry_run {
-        outbox.go_on();
-    }
+    outbox.go_on();
 
     // A fault with one job must not keep the others from being dealt with.
     let mut outcomes = Vec::new();

@@ -67,7 +67,7 @@ pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
     // It is left from a command that was killed during the grace.
     notices::withdraw_notice(&job);
     ensure!(
-        !notices::has_notice(&job),
+        !job.leases().any(notices::has_notice),
         "{} has been told to end, and only root can take that back; ask your admin",
         Quoted(job.label())
     );

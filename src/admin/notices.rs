@@ -60,28 +60,24 @@ pub fn is_being_ended(job: &Job) -> bool {
 pub fn give_notice(job: &Job, ending: Ending, reason: &str) {
     for lease in job.leases() {
         End { how: ending, reason: Some(reason) }.note_for(lease.token(), lease.uid);
-        if let Some(container_id) = container_id(lease) {
+        if let Some(container_id) = lease.container_id() {
             Note::Stopped { container_id }.write_for(lease.uid, reason);
         }
     }
     tell_containers(job.leases(), &format!("this job is being ended: {reason}"));
 }
 
-pub fn has_notice(job: &Job) -> bool {
-    job.leases().any(|lease| Note::Ending(lease.token()).read(lease.uid).is_some())
+pub fn has_notice(lease: &Entry) -> bool {
+    Note::Ending(lease.token()).read(lease.uid).is_some()
 }
 
 /// For a job that goes on after all.
 pub fn withdraw_notice(job: &Job) {
     for lease in job.leases() {
         let token = lease.token();
-        let stopped = container_id(lease).map(|container_id| Note::Stopped { container_id });
+        let stopped = lease.container_id().map(|container_id| Note::Stopped { container_id });
         for note in stopped.into_iter().chain([Note::Reason(token), Note::Ending(token)]) {
             note.remove();
         }
     }
-}
-
-fn container_id(lease: &Entry) -> Option<&str> {
-    lease.record()?.id.as_deref()
 }

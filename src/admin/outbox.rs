@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
+use super::notices;
 use crate::config::Loaded;
 use crate::lease::job::Job;
-use crate::lease::ledger::notes::Note;
 use crate::lease::ledger::watch::Watch;
 use crate::lease::ledger::{Entry, Ledger};
 use crate::lease::limits::TIMER_PERIOD;
@@ -158,9 +158,7 @@ impl Outbox {
             |token| notice.leases.iter().any(|key| key.starts_with(&format!("{token}")));
         let mut living = self.ledger.entries(|name| is_its_lease(name.token))?;
         living.retain(|lease| notice.leases.contains(&lease.key()));
-        let is_being_ended = |lease: &Entry| {
-            lease.is_waiting() || Note::Ending(lease.token()).read(lease.uid).is_some()
-        };
+        let is_being_ended = |lease: &Entry| lease.is_waiting() || notices::has_notice(lease);
         if notice.event == Event::Ended && living.iter().any(is_being_ended) {
             self.untried.push_back(path.into());
             return Ok(());

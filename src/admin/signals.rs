@@ -23,16 +23,15 @@ pub enum Force {
 pub fn send(entry: &Entry, force: Force) -> Result<bool> {
     let Some(record) = entry.record() else { return Ok(false) };
     let signal = if force == Force::Terminate { Signal::TERM } else { Signal::KILL };
-    let mut targets = record.life.living();
+    let living = record.life.living();
     // A container's first process is told to stop, as its engine would do it.
-    let is_for_first_only = signal != Signal::KILL && !record.is_run && !targets.is_empty();
-    if !is_for_first_only {
-        targets = every_process(record, entry.uid, force);
-    }
+    let is_for_first_only = signal != Signal::KILL && !record.is_run && !living.is_empty();
+    let targets =
+        if is_for_first_only { living.clone() } else { every_process(record, entry.uid, force) };
     let send = || {
         let has_sent = send_to(&targets, signal);
         // A stopped process would not act on SIGTERM, nor a stopped `run` see its command end.
-        send_to(&[targets.clone(), record.life.living()].concat(), Signal::CONT);
+        send_to(&[&targets[..], &living].concat(), Signal::CONT);
         has_sent
     };
     if entry.uid == 0

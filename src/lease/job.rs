@@ -80,7 +80,7 @@ pub fn entries_named<'a>(entries: &[&'a Entry], name: &str) -> Vec<&'a Entry> {
     let mut found = entries.to_vec();
     found.retain(|entry| is_called(entry, name));
     if found.is_empty() {
-        let has_id = |entry: &&'a Entry| id_of(entry).is_some_and(|id| begins_id(name, id));
+        let has_id = |entry: &&'a Entry| entry.container_id().is_some_and(|id| begins_id(name, id));
         found.extend(entries.iter().copied().filter(has_id));
     }
     found
@@ -89,7 +89,7 @@ pub fn entries_named<'a>(entries: &[&'a Entry], name: &str) -> Vec<&'a Entry> {
 /// Whether this is its name, its container's whole id, its token, or its job's short id.
 pub fn is_called(entry: &Entry, name: &str) -> bool {
     entry.label() == name
-        || id_of(entry) == Some(name)
+        || entry.container_id() == Some(name)
         || entry.token().to_string() == name
         || Job::of_one(entry).short_id() == name
 }
@@ -98,10 +98,6 @@ pub fn is_called(entry: &Entry, name: &str) -> bool {
 pub fn begins_id(typed: &str, id: &str) -> bool {
     let may_be_gpu = typed.len() <= 3 && typed.bytes().all(|byte| byte.is_ascii_digit());
     !may_be_gpu && id.starts_with(typed)
-}
-
-fn id_of(entry: &Entry) -> Option<&str> {
-    entry.record()?.id.as_deref()
 }
 
 impl<'a> Job<'a> {

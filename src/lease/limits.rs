@@ -22,7 +22,7 @@ pub const TIMER_PERIOD: Duration = Duration::from_secs(60);
 pub struct Limiter<'a> {
     pub config: &'a Config,
     pub restrictions: &'a Restrictions,
-    pub extensions: Vec<Extension>,
+    extensions: Vec<Extension>,
     pub watch: Watch,
     /// On the boot clock, as are all moments here.
     now: Duration,

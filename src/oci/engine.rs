@@ -63,6 +63,11 @@ pub fn gpu_count(container: &Container, vendor: &str) -> Option<i64> {
     requests.iter().filter(is_ours).map(|request| request.count).find(|count| *count != 0)
 }
 
+/// The same, unless it is `all`.
+pub fn gpu_number(container: &Container, vendor: &str) -> Option<usize> {
+    usize::try_from(gpu_count(container, vendor)?).ok()
+}
+
 /// Whether its root is a layer that the engine has made for it, and keeps when it has ended. That
 /// is how a step of a build runs, and what `commit` and `export` take.
 pub fn may_become_image(container: &Container) -> bool {

@@ -157,7 +157,8 @@ impl Resolved {
         if self.requested.caller.addition().is_some() {
             leave_out_what_it_has(&mut candidates, selection.claim.number(), life)?;
         }
-        self.keep_to_max_time(&mut candidates, owner, view.config)?;
+        let max_time = owner.limits(view.config).time;
+        self.keep_to_max_time(&mut candidates, owner, max_time)?;
         if request.on_unmet == OnUnmet::Refuse {
             select::check(&request.requirements, view.host, &candidates)?;
         }
@@ -182,7 +183,7 @@ impl Resolved {
             time: selection.claim.time,
             is_all: is_all && !selection.claim.assigns(),
             only_watches: hold == Hold::Monitor && self.cannot_compute(),
-            max_time: owner.limits(view.config).time,
+            max_time,
             busy: Vec::new(),
             owner: owner.clone(),
         })

@@ -27,8 +27,7 @@ impl Resolved {
 
     fn two_counts(&self, container: &Container) -> Option<String> {
         let own = self.requested.request.selection.claim.count?;
-        let engines =
-            usize::try_from(engine::gpu_count(container, self.host.vendor.name())?).ok()?;
+        let engines = engine::gpu_number(container, self.host.vendor.name())?;
         (own != engines).then(|| {
             format!(
                 "`--gpus {engines}` disagrees with {COUNT}={own}, which may be from the image, as \

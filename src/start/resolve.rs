@@ -19,6 +19,7 @@ impl Requested {
     /// Loads as much of the host as the request needs.
     pub fn resolve(self) -> Result<Resolved> {
         let is_decided = self.caller.follows_shim();
+        let is_starting = !is_decided && self.caller.addition().is_none();
         if !is_decided {
             self.ensure_vendor_is_served()?;
         }
@@ -45,7 +46,6 @@ impl Requested {
         let mut extras = self.cdi.clone();
         if let Some(container) = self.container() {
             cdi::keep_extras(&mut extras, container, &host)?;
-            let is_starting = !is_decided && self.caller.addition().is_none();
             let asks = is_starting && !selection.devices.is_none();
             let shim_gave_none = self.caller.grant().is_some_and(|grant| grant.devices.is_empty());
             if shim_gave_none
@@ -70,7 +70,6 @@ impl Requested {
         if !is_decided && let Some(scheduled) = resolved.requested.allocated_by.scheduled() {
             resolved.selection.devices = scheduled.confine(&resolved)?;
         }
-        let is_starting = !is_decided && resolved.requested.caller.addition().is_none();
         if let Some(container) = resolved.requested.container()
             && is_starting
             && !resolved.selection.devices.is_none()
@@ -162,8 +161,7 @@ fn ask_anew(request: &Request, key: &LeaseKey, container: Option<&Container>) ->
             key.token
         )
     })?;
-    let flag = container.and_then(|container| engine::gpu_count(container, request.vendor.name()));
-    let engines_count = flag.and_then(|count| usize::try_from(count).ok());
+    let engines_count = container.and_then(|it| engine::gpu_number(it, request.vendor.name()));
     let leaves_the_choice =
         own.devices == DeviceList::All || !request.nodes.is_empty() || engines_count.is_some();
     let claim = Claim {

@@ -1,10 +1,11 @@
 //! Who asks for a lease, and the terms that do not depend on which GPUs they get.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::caller::Leasing;
 use super::{Resolved, Subject, owner};
-use crate::config::Config;
 use crate::gpu::Device;
 use crate::lease::ledger::{Holder, Origin, Phase, Terms, restrictions};
 use crate::lease::rules::Restriction;
@@ -122,10 +123,10 @@ impl Resolved {
         &self,
         candidates: &mut Vec<Device>,
         owner: &Owner,
-        config: &Config,
+        max_time: Option<Duration>,
     ) -> Result<()> {
         let Some(asked) = self.selection.claim.time else { return Ok(()) };
-        let Some(allowed) = owner.limits(config).time.filter(|allowed| asked > *allowed) else {
+        let Some(allowed) = max_time.filter(|allowed| asked > *allowed) else {
             return Ok(());
         };
         let needed = match self.selection.claim.number() {

@@ -1,7 +1,7 @@
 //! One reader for each kind of value that people type, whether in a flag, a variable or a key.
 //!
 //! The other two kinds are elsewhere: lists of GPUs in `request/devices.rs`, and moments, which only
-//! commands take, in `cli/ctl/moment.rs`.
+//! commands take, in `cli/ctl/moment/`.
 
 pub mod owners;
 mod size;

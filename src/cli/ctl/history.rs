@@ -1,4 +1,5 @@
-//! `rungpuctl history`, and the flags that it shares with `usage`. The names of its columns are a promise to scripts.
+//! `rungpuctl history`, and the flags that it shares with `usage`. The names of its columns
+//! are a promise to scripts.
 
 use std::io::Write;
 use std::time::Duration;

@@ -148,6 +148,10 @@ impl Entry {
         self.record().map_or("an unknown holder", |record| &record.label)
     }
 
+    pub fn container_id(&self) -> Option<&str> {
+        self.record()?.id.as_deref()
+    }
+
     pub fn path(&self) -> String {
         format!("{DIR}/{}", self.name)
     }

@@ -34,7 +34,7 @@ struct Sighting {
 pub struct Deadline {
     pub at: Duration,
     /// How long before that the job is to be warned.
-    pub lead: Duration,
+    lead: Duration,
     /// Whether it is a quota's, and so waits for its warning.
     pub is_quotas: bool,
     /// Whether something that it depends on could not be read.
@@ -47,7 +47,7 @@ pub struct Warned {
     /// The deadline that it was about.
     deadline: Duration,
     /// The end that it named.
-    pub end: Duration,
+    end: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,7 +113,7 @@ impl Deadline {
         }
     }
 
-    /// `warned` is the last warning that the job has had of a limit with this outcome.
+    /// `warned` is the last warning that the job has had of this limit.
     pub fn decide(&self, now: Duration, warned: Option<Warned>) -> Action {
         let end = self.end(now, warned);
         let is_warned = warned.is_some_and(|warned| self.was_subject_of(&warned));

@@ -3,9 +3,8 @@
 use std::fs;
 use std::ops::Range;
 
-use nix::unistd::User;
-
 use crate::config::Config;
+use crate::linux::user::{self, Lookup};
 use crate::logging::TO_USER;
 use crate::text::{self, Quoted};
 
@@ -15,9 +14,8 @@ const PEOPLE: Range<u32> = 1000..60000;
 /// A slip of the finger would make a new owner, with a quota of its own and nobody to warn.
 pub fn warn_if_nobody(name: &str, config: &Config) {
     let lowercase = name.to_lowercase();
-    let is_user = |name: &str| matches!(User::from_name(name), Ok(Some(_)));
     let is_in_quota = config.quota_names().any(|listed| listed.to_lowercase() == lowercase);
-    if is_in_quota || is_user(name) || is_user(&lowercase) {
+    if is_in_quota || user::look_up_user(name) == Lookup::Found {
         return;
     }
     // A directory service may take long to list its users, so only the local ones are offered.
