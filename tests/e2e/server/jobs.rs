@@ -6,7 +6,9 @@ use super::{endings, enforce_until, json_of, of, set_use};
 use crate::sim::{Cgroups, Host, Sim, Way, command, finish, run, sh, spawn, wait_until};
 
 fn waiting_attach(sim: &Sim, container: &str) -> Child {
-    let child = spawn(&mut command(&format!("rungpuctl attach {container} --wait forever")));
+    // Whoever runs the tests in the background of a shell has SIGINT ignored.
+    let attach = format!("env --default-signal=INT rungpuctl attach {container} --wait forever");
+    let child = spawn(&mut command(&attach));
     wait_until("it is in the queue", || sim.column("queue", "name") == container);
     child
 }
