@@ -8,9 +8,9 @@ use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::elf::Object;
 use crate::linux::ld_cache::{Cache, Entry};
 use crate::linux::ld_conf;
+use crate::makes::nvidia::NVIDIA;
 use crate::request::requirement::{Facts, GpuFacts, Requirement};
 use crate::request::{Container, DeviceList, Environment, Policy, Reading, Request};
-use crate::vendor::nvidia::NVIDIA;
 use crate::version::Version;
 
 /// Whatever is read survives an insertion and being written back.

@@ -21,6 +21,7 @@ mod installation;
 mod lease;
 mod linux;
 mod logging;
+mod makes;
 mod oci;
 mod plan;
 mod request;
@@ -29,7 +30,6 @@ mod start;
 mod table;
 mod text;
 mod typed;
-mod vendor;
 mod version;
 
 pub use cli::programs::{ctl, hook, shim};

@@ -38,10 +38,10 @@ fn no_module_imports_one_above_it() {
 /// `vendor` is in no layer: every module may hold a vendor, and each make has a part in most jobs.
 #[test]
 fn only_a_vendors_own_commands_use_its_module() {
-    let pattern = r"\bvendor::(amd|nvidia)\b";
+    let pattern = r"\bmakes::(amd|nvidia)\b";
     let output = Command::new("grep").args(["-rlE", pattern, "src"]).output().unwrap();
     let files = String::from_utf8(output.stdout).unwrap();
-    let is_its_own = |file: &&str| file.starts_with("src/vendor/") || file.contains("nvidia");
+    let is_its_own = |file: &&str| file.starts_with("src/makes/") || file.contains("nvidia");
     let mut others = Vec::from_iter(files.lines().filter(|file| !is_its_own(file)));
     others.sort_unstable();
     // The probe has a check that loads libcuda, and the others are tests.

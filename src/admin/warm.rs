@@ -7,13 +7,13 @@ use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::lease::ledger::Ledger;
 use crate::linux::{file, user};
+use crate::makes::{self, Vendor};
 use crate::plan::Inputs;
 use crate::request::{DeviceList, Request};
-use crate::vendor::{self, Vendor};
 use crate::{history, select};
 
 pub fn warm(config: &Config) -> Result<()> {
-    for vendor in vendor::served(config) {
+    for vendor in makes::served(config) {
         prepare_devices(vendor, config)?;
     }
     if !user::is_admin() {
@@ -39,7 +39,7 @@ pub fn prepare_devices(vendor: Vendor, config: &Config) -> Result<()> {
 fn refresh_cdi_specs(config: &Config) -> Result<()> {
     let dirs = &config.policy.cdi_spec_dirs;
     let kept = cdi::kept_by_us(dirs);
-    for vendor in vendor::served(config) {
+    for vendor in makes::served(config) {
         let own = kept.iter().filter(|(_, its)| *its == vendor).map(|(path, _)| path.clone());
         let paths = Vec::from_iter(own.chain(vendor.expected_spec(&config.policy)?));
         if paths.is_empty() {

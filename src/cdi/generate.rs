@@ -4,15 +4,14 @@ use anyhow::Result;
 
 use super::spec::{self, DeviceNode, Edits, Hook, Spec, VERSION};
 use crate::config::Config;
-use crate::driver::nodes;
-use crate::driver::{Host, Refresh};
+use crate::driver::{Host, Refresh, nodes};
 use crate::gpu::Device;
 use crate::installation::{CDI_FLAG, HOOK_NAME, sibling};
 use crate::linux::file::STANDARD_PATH;
+use crate::makes::{self, Vendor};
 use crate::plan::Inputs;
 use crate::request::{Capabilities, DeviceList, Feature, Request};
 use crate::select;
-use crate::vendor::{self, Vendor};
 
 /// Marks the hook of a spec that `warm` must not write again in our usual shape.
 const CUSTOM: &str = "RUNGPU_SPEC=custom";
@@ -115,7 +114,7 @@ pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
 
 /// The vendor of the spec's kind, if we know that.
 pub fn vendor_of(spec: &Spec) -> Option<Vendor> {
-    vendor::ALL.into_iter().find(|vendor| vendor.names().cdi_kind == spec.kind)
+    makes::ALL.into_iter().find(|vendor| vendor.names().cdi_kind == spec.kind)
 }
 
 /// Whether it is as `rungpuctl cdi` writes it, so that nothing is lost by writing it again.

@@ -7,8 +7,8 @@ use anyhow::{Result, bail};
 use super::generate::{is_usual, vendor_of};
 use super::spec::{Edits, MAX_SIZE, Spec, parse};
 use crate::linux::file;
+use crate::makes::Vendor;
 use crate::text::{self, Quoted};
-use crate::vendor::Vendor;
 
 const HOOK_STAGES: [&str; 6] =
     ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];

@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow};
 
 use super::{Config, from_keys, nvidia, overrides, parse, parse_keys};
 use crate::linux::{file, user};
+use crate::makes::Vendors;
 use crate::request::Policy;
-use crate::vendor::Vendors;
 use crate::{logging, text};
 
 pub const VARIABLE: &str = "RUNGPU_CONFIG";

@@ -16,14 +16,15 @@ use anyhow::{Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
+use crate::makes::Vendors;
 use crate::request::Policy;
 use crate::text::{self, Quoted};
 use crate::typed::span;
-use crate::vendor::Vendors;
 use allocator::Allocator;
+use quota::Quota;
+
 pub use allocator::Order;
 pub use load::{Loaded, VARIABLE};
-use quota::Quota;
 pub use quota::{Limits, WHOLE, in_gpus};
 pub use scheduler::Scheduler;
 pub use search::SearchPaths;

@@ -10,9 +10,9 @@ use super::mark::LINK_DIRS;
 use crate::gpu::Minor;
 use crate::linux::tree::{Node, Tree, split};
 use crate::linux::{file, mountinfo, processes};
+use crate::makes::Vendor;
 use crate::request::{Container, Environment};
 use crate::text;
-use crate::vendor::Vendor;
 
 pub struct Running {
     /// Its oldest process.

@@ -10,14 +10,14 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use file::{DriverFile, Kind};
-pub use library::Library;
-
 use crate::config::Config;
 use crate::gpu::{Device, Gpu, Minor, MissingGpu};
 use crate::logging::TO_USER;
-use crate::vendor::{self, Vendor};
+use crate::makes::{self, Vendor};
 use crate::version::Version;
+
+pub use file::{DriverFile, Kind};
+pub use library::Library;
 
 /// A start has one vendor's part of the host. An admin's commands have all parts together, and then
 /// what is said here of the driver is said of the first.
@@ -90,7 +90,7 @@ impl Host {
     ) -> Result<(Vec<Self>, Vec<anyhow::Error>)> {
         let mut parts = Vec::new();
         let mut failures = Vec::new();
-        for vendor in vendor::served(config) {
+        for vendor in makes::served(config) {
             match Self::of(vendor, config, refresh) {
                 Ok(part) => parts.push(part),
                 Err(error) => failures.push(error),
@@ -104,7 +104,7 @@ impl Host {
 
     /// What the drivers last said in this boot, however stale. It is only for showing.
     pub fn last_known(config: &Config) -> Self {
-        let known = vendor::served(config).into_iter().filter_map(|vendor| vendor.last_known());
+        let known = makes::served(config).into_iter().filter_map(|vendor| vendor.last_known());
         let mut host = Self::joined(known.map(|part| part.named_as_in(config)).collect(), config);
         host.gpus.iter_mut().for_each(|gpu| gpu.usage = Default::default());
         host
@@ -119,7 +119,7 @@ impl Host {
 
     pub fn joined(parts: Vec<Self>, config: &Config) -> Self {
         let mut parts = parts.into_iter();
-        let mut whole = Self { vendor: vendor::first(config), ..parts.next().unwrap_or_default() };
+        let mut whole = Self { vendor: makes::first(config), ..parts.next().unwrap_or_default() };
         for part in parts {
             whole.cuda = whole.cuda.or(part.cuda);
             whole.shares_nodes |= part.shares_nodes;

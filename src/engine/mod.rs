@@ -22,13 +22,14 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::containerd::has_containerd_2;
-use self::containerd::k3s;
-use self::saved::Change;
-use self::toml_text::TomlText;
 use crate::linux::user;
+use crate::makes;
 use crate::oci::runtime;
-use crate::vendor;
+use containerd::k3s;
+use saved::Change;
+use toml_text::TomlText;
+
+pub use self::containerd::has_containerd_2;
 
 const NVIDIAS_PROGRAM: &str = "nvidia-container-runtime";
 
@@ -236,7 +237,7 @@ impl Engine {
 
 fn names_shim(program: &str) -> bool {
     let name = file_name(program);
-    name == "rungpu" || vendor::ALL.iter().any(|vendor| vendor.names().runtime == name)
+    name == "rungpu" || makes::ALL.iter().any(|vendor| vendor.names().runtime == name)
 }
 
 fn has_unit(name: &str) -> bool {
@@ -246,7 +247,7 @@ fn has_unit(name: &str) -> bool {
 /// Refuses to change a runtime that has our name but nothing to do with GPUs.
 fn ensure_is_ours(file: &Path, name: &str, program: Option<&str>) -> Result<()> {
     let is_for_gpus = |name: &str| {
-        name.starts_with("rungpu") || vendor::ALL.iter().any(|it| name.starts_with(it.name()))
+        name.starts_with("rungpu") || makes::ALL.iter().any(|it| name.starts_with(it.name()))
     };
     ensure!(
         program.is_some_and(|program| is_for_gpus(file_name(program)) || is_for_gpus(name)),

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::makes::Vendor;
 use crate::text;
-use crate::vendor::Vendor;
 use crate::version::Version;
 
 /// The number in the name of a GPU's device node. It is not the GPU's index.

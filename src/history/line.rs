@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::lease::ledger::ended::Ending;
+use crate::makes::{self, Vendor};
 use crate::request::Token;
-use crate::vendor::{self, Vendor};
 
 /// The format of [`Line`]. A new field has a default; any other change needs a new version.
 pub(super) const VERSION: u32 = 1;
@@ -20,7 +20,7 @@ pub struct Line {
     pub holder: String,
     /// The container's id.
     pub id: Option<String>,
-    #[serde(default, skip_serializing_if = "vendor::is_default")]
+    #[serde(default, skip_serializing_if = "makes::is_default")]
     pub vendor: Vendor,
     /// Their UUIDs.
     pub gpus: Vec<String>,

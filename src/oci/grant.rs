@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::logging;
+use crate::makes::{self, Vendor};
 use crate::request::Reading;
-use crate::vendor::{self, Vendor};
 
 /// The format of [`Grant`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -22,7 +22,7 @@ pub(super) const DAMAGED: &str = "the record in rungpu's hook entry is damaged; 
 #[serde(default)]
 pub struct Grant {
     version: u32,
-    #[serde(skip_serializing_if = "vendor::is_default")]
+    #[serde(skip_serializing_if = "makes::is_default")]
     pub vendor: Vendor,
     /// The UUIDs of the GPUs and MIG devices.
     pub devices: Vec<String>,

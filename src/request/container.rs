@@ -7,8 +7,8 @@ use super::devices::DeviceList;
 use super::environment::Environment;
 use crate::gpu::Minor;
 use crate::linux::device_filter::Rule;
+use crate::makes::Vendor;
 use crate::text;
-use crate::vendor::Vendor;
 
 /// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
 pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";

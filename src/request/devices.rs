@@ -7,8 +7,8 @@ use anyhow::{Result, bail, ensure};
 use super::container::DEVICE_MOUNTS;
 use super::environment::unquote;
 use crate::gpu::BusId;
+use crate::makes::{self, Vendor};
 use crate::text::{self, Quoted};
-use crate::vendor::{self, Vendor};
 
 const MAX_ITEMS: usize = 1024;
 /// Stands before a plain name in what NVIDIA's runtime passes on.
@@ -165,7 +165,7 @@ impl Selector {
         } else if item.contains('.') {
             BusId::parse(item).map(Self::Bus)
         } else if let Some((name, index)) = item.split_once(':')
-            && let Ok(vendor) = vendor::by_name(name)
+            && let Ok(vendor) = makes::by_name(name)
         {
             match index {
                 "all" => Some(Self::AllOf(vendor)),

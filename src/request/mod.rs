@@ -19,6 +19,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::makes::Vendor;
+use requirement::Requirement;
+
 pub use capabilities::Capabilities;
 pub use claim::{COUNT, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT};
 pub use claim::{Claim, Hold, Token, Wait, misspellings};
@@ -30,10 +33,7 @@ pub use features::{Feature, MEMORY_LIMIT};
 pub use lease_key::{LeaseKey, hash as hash_secret};
 pub use list::List;
 pub use policy::{CDI_PREFIX, Policy};
-use requirement::Requirement;
 pub use selection::Selection;
-
-use crate::vendor::Vendor;
 
 /// How a container's request is read. Bundles store this, so its names must stay.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]

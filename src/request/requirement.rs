@@ -8,9 +8,9 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Environment;
+use crate::makes;
 use crate::text::Quoted;
 use crate::typed::Size;
-use crate::vendor;
 use crate::version::Version;
 
 /// The official CUDA images have values of about 3 KiB.
@@ -300,7 +300,7 @@ fn pieces(text: &str) -> Vec<String> {
 }
 
 fn is_target(text: &str) -> bool {
-    let mut prefixes = vendor::ALL.into_iter().filter_map(|vendor| vendor.names().arch_prefix);
+    let mut prefixes = makes::ALL.into_iter().filter_map(|vendor| vendor.names().arch_prefix);
     prefixes.any(|prefix| text.to_ascii_lowercase().starts_with(prefix))
 }
 

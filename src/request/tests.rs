@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::requirement::{Facts, GpuFacts};
 use super::*;
-use crate::vendor::nvidia::NVIDIA;
+use crate::makes::nvidia::NVIDIA;
 use crate::version::Version;
 
 fn read_with(env: &[&str], policy: &Policy) -> Result<Option<Request>> {

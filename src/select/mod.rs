@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail};
 
 use crate::driver::Host;
 use crate::gpu::{Device, Gpu, MissingGpu};
+use crate::makes::Vendor;
 use crate::request::{DeviceList, Selector};
-use crate::vendor::Vendor;
 
 /// The devices that `list` names, in the host's order. `origin` is where it came from.
 pub fn named<'a>(list: &DeviceList, origin: &str, host: &'a Host) -> Result<Vec<Device<'a>>> {

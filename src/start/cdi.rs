@@ -9,9 +9,9 @@ use crate::driver::Host;
 use crate::driver::nodes::DeviceNode;
 use crate::installation::{CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
+use crate::makes::Vendor;
 use crate::plan::{Access, Action, Step};
 use crate::request::Container;
-use crate::vendor::Vendor;
 
 /// The hooks in NVIDIA's specs whose work is part of every plan of ours.
 const DONE_BY_US: [&str; 7] = [

@@ -47,8 +47,8 @@ use crate::cdi::Edits;
 use crate::config::Config;
 use crate::driver::Host;
 use crate::lease::ledger::Lease;
+use crate::makes;
 use crate::request::{Claim, Container, Hold, Request, Selection, Token};
-use crate::vendor;
 use allocator::AllocatedBy;
 
 /// Who is to get the GPUs.
@@ -120,9 +120,9 @@ impl Requested {
         let allocated_by = AllocatedBy::for_command(config);
         let usual = match allocated_by.scheduled() {
             Some(scheduled) => scheduled.vendor(config),
-            None => vendor::first(config),
+            None => makes::first(config),
         };
-        let (vendor, selection) = vendor::for_list(selection, usual, config)?;
+        let (vendor, selection) = makes::for_list(selection, usual, config)?;
         let request = Request::new(vendor, selection);
         Ok(Self::new(Subject::Command { name, secret }, request, config, caller, allocated_by))
     }

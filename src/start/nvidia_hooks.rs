@@ -13,12 +13,12 @@ use super::memory::{self, Cap};
 use crate::config::{Config, Loaded};
 use crate::container::{Rootfs, Target};
 use crate::driver::{Host, Library, Refresh};
+use crate::makes::nvidia::{NVIDIA, image, listing, module, plan, request};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::state::State;
 use crate::plan::{Plan, Step};
 use crate::request::{Capabilities, Container, Mount};
 use crate::select;
-use crate::vendor::nvidia::{NVIDIA, image, listing, module, plan, request};
 use crate::version::Version;
 
 pub enum Task {

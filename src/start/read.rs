@@ -2,16 +2,15 @@
 
 use anyhow::{Result, bail};
 
-use super::advice;
 use super::allocator::AllocatedBy;
 use super::caller::{Caller, Leasing};
-use super::{Requested, Subject};
+use super::{Requested, Subject, advice};
 use crate::cdi;
 use crate::config::{Config, Loaded, overrides};
 use crate::installation::{CDI_FLAG, CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
+use crate::makes::{self, Vendor};
 use crate::request::{CDI_PREFIX, COUNT, Claim, Container, Reading, Request, misspellings};
-use crate::vendor::{self, Vendor};
 
 /// `None` if the container wants nothing of us. Only otherwise does the config have to be sound.
 pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Option<Requested>> {
@@ -30,7 +29,7 @@ pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Op
     };
     let vendors = match caller.grant() {
         Some(grant) => vec![grant.vendor],
-        None => vendor::for_container(container, reading, lenient),
+        None => makes::for_container(container, reading, lenient),
     };
     let mut request = request(container, &vendors, reading, lenient)?;
     if let Some(scheduled) = allocated_by.scheduled() {
@@ -73,10 +72,10 @@ fn applied_cdi(container: &Container, may_narrow: bool, config: &Config) -> Appl
     let is_given = |vendor: Vendor| {
         container.has_void_list(vendor)
             && container.has_gpu_nodes(vendor)
-            && vendor::served(config).contains(&vendor)
+            && makes::served(config).contains(&vendor)
     };
     let may_choose = may_narrow || Claim::is_made(&container.env);
-    let has_choice = may_choose && vendor::ALL.into_iter().any(is_given);
+    let has_choice = may_choose && makes::ALL.into_iter().any(is_given);
     let nvidias = Vec::from_iter(container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)));
     if has_choice || nvidias.iter().any(|hook| !hook.path.exists()) {
         return AppliedCdi::ForUs;

@@ -10,10 +10,10 @@ use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Gpu, MissingGpu};
 use crate::lease::ledger::Lease;
 use crate::logging::TO_USER;
+use crate::makes;
 use crate::oci::engine;
 use crate::request::{COUNT, Claim, Container, DeviceList, LeaseKey, Request, Selection, Selector};
 use crate::text::plural;
-use crate::vendor;
 
 impl Requested {
     /// Loads as much of the host as the request needs.
@@ -81,7 +81,7 @@ impl Requested {
 
     fn ensure_vendor_is_served(&self) -> Result<()> {
         let asked = self.request.vendor;
-        let Err(unserved) = vendor::ensure_served(asked, &self.config) else { return Ok(()) };
+        let Err(unserved) = makes::ensure_served(asked, &self.config) else { return Ok(()) };
         if self.container().is_none() || self.caller.addition().is_some() {
             return Err(unserved);
         }
@@ -89,7 +89,7 @@ impl Requested {
             "{} asks for {}'s GPUs, but {unserved}; to get those set {}, or to get none set {}=void",
             self.request.selection.origin,
             asked.names().title,
-            vendor::first(&self.config).names().variable,
+            makes::first(&self.config).names().variable,
             asked.names().variable
         )
     }

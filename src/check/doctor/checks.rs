@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::gpu::Device;
 use crate::linux::cgroupfs::Cgroupfs;
 use crate::oci::runtime;
-use crate::{cdi, text, vendor};
+use crate::{cdi, makes, text};
 
 pub fn config(mut check: Check, loaded: &Loaded) {
     if let Some((path, error)) = loaded.error() {
@@ -70,7 +70,7 @@ pub fn engine(mut check: Check, engine: Engine, config: &Config) {
         let fix = format!("rungpuctl unregister {name} && {register}");
         check.error(format!("{shown} names {gone}, which is gone"), fix);
     }
-    let names = vendor::first(config).names();
+    let names = makes::first(config).names();
     if engine == Engine::Docker && runtime::find(&[names.docker_looks_for]).is_err() {
         let message = format!(
             "`docker run --gpus` will fail with \"could not select device driver\", because Docker \
@@ -84,7 +84,7 @@ pub fn engine(mut check: Check, engine: Engine, config: &Config) {
 }
 
 pub fn cdi_specs(mut check: Check, config: &Config, hosts: &[Host]) {
-    let served = vendor::served(config);
+    let served = makes::served(config);
     let mut count = 0;
     let specs = cdi::installed(&config.policy.cdi_spec_dirs);
     let sound =
@@ -125,7 +125,7 @@ pub fn cdi_specs(mut check: Check, config: &Config, hosts: &[Host]) {
     check.ok(format!("{count} specs of {}", kinds.join(" and ")));
 }
 
-fn vendor_flag(vendor: vendor::Vendor, config: &Config) -> String {
+fn vendor_flag(vendor: makes::Vendor, config: &Config) -> String {
     if config.vendors.is_secondary(vendor) {
         format!(" --vendor {}", vendor.name())
     } else {

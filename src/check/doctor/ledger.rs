@@ -9,9 +9,9 @@ use crate::config::Config;
 use crate::container::running::{self, Running};
 use crate::lease::ledger::{DIR, Entry, GROUP, Ledger, State, restrictions};
 use crate::linux::{processes, user};
+use crate::makes::Vendor;
 use crate::oci::runtime;
 use crate::text;
-use crate::vendor::Vendor;
 
 pub fn check(mut check: Check, vendors: &[Vendor]) {
     let run = [DIR, user::RUN_DIR, "/run"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok());

@@ -12,7 +12,8 @@ use clap::ValueEnum;
 use crate::config::{Loaded, Unclear};
 use crate::driver::Host;
 use crate::engine::Engine;
-use crate::vendor;
+use crate::makes;
+
 pub use findings::{Check, Findings};
 
 /// The findings, and the part of the host of each vendor whose driver answers. It changes nothing.
@@ -23,7 +24,7 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     spelling(found.of("spelling"), loaded);
     checks::runtime(found.of("runtime"), config);
     checks::cgroups(found.of("cgroups"));
-    let served = vendor::served(config);
+    let served = makes::served(config);
     let hosts = Vec::from_iter(served.iter().filter_map(|it| it.examine(&mut found, config)));
     selinux::check(found.of("selinux"), &served);
     for &engine in Engine::value_variants().iter().filter(|engine| engine.is_installed()) {

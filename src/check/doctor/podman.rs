@@ -2,10 +2,9 @@
 //! starts their containers all the same, and says nothing.
 
 use super::findings::Check;
-use crate::cdi;
 use crate::config::Config;
 use crate::engine::podman;
-use crate::vendor;
+use crate::{cdi, makes};
 
 /// Earlier releases take `--gpus` and do nothing with it.
 const FIRST_WITH_GPUS_FLAG: u32 = 5;
@@ -22,7 +21,7 @@ pub fn check(mut check: Check, config: &Config) {
             "rungpuctl register podman --default",
         );
     }
-    let names = vendor::first(config).names();
+    let names = makes::first(config).names();
     let Some(version) = podman::version() else { return };
     if version.major() < FIRST_WITH_GPUS_FLAG {
         check.warning(

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::findings::Check;
 use crate::check::selinux::{self, ContainerLabels};
 use crate::linux::file;
-use crate::vendor::Vendor;
+use crate::makes::Vendor;
 
 const ANY_DEVICE: &str = "container_use_devices";
 const GPUS_ONLY: &str = "container_use_xserver_devices";

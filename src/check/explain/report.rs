@@ -7,11 +7,11 @@ use serde::Serialize;
 
 use crate::driver::Host;
 use crate::gpu::Device;
+use crate::makes::Vendor;
 use crate::plan::{self, Access, Action};
 use crate::request::{Capabilities, Request};
 use crate::table::Table;
 use crate::text::OneLine;
-use crate::vendor::Vendor;
 
 #[derive(Serialize)]
 pub struct Report {

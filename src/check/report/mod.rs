@@ -14,11 +14,11 @@ use crate::config::{Config, Loaded};
 use crate::driver::Host;
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
+use crate::makes;
 use crate::oci::runtime;
 use crate::start::failures;
 use crate::table::Table;
 use crate::text::{self, OneLine};
-use crate::vendor;
 
 /// A broken host is what it is for, so a part that cannot be read says so and the rest goes on.
 pub fn compose(loaded: &Loaded, list_driver: impl Fn(&Host) -> String) -> Result<String> {
@@ -55,7 +55,7 @@ fn versions(loaded: &Loaded) -> String {
         ("system", system.unwrap_or_default().trim_matches('"')),
         ("kernel", &format!("{release} {machine}")),
         ("runtime", &runtime.unwrap_or_default()),
-        ("module", &read(vendor::first(loaded.lenient()).names().version_file)),
+        ("module", &read(makes::first(loaded.lenient()).names().version_file)),
         ("run as", if crate::linux::user::is_rootless() { "an ordinary user" } else { "root" }),
     ];
     let line = |(name, text): (&str, &str)| {
@@ -83,7 +83,7 @@ fn nodes(config: &Config) -> Result<String> {
     let mut roots = vec![Path::new("/"), &config.driver_root];
     roots.dedup();
     let mut patterns: Vec<&str> = Vec::new();
-    for pattern in vendor::served(config).iter().flat_map(|vendor| vendor.names().node_patterns) {
+    for pattern in makes::served(config).iter().flat_map(|vendor| vendor.names().node_patterns) {
         if !patterns.contains(pattern) {
             patterns.push(pattern);
         }

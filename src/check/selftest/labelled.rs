@@ -10,8 +10,8 @@ use super::probe::{Check, Findings};
 use super::running::{self, PROGRAM, Through};
 use crate::check::selinux::{self, ContainerLabels};
 use crate::config::Loaded;
+use crate::makes::Vendor;
 use crate::oci::bundle::SPEC_NAME;
-use crate::vendor::Vendor;
 
 /// Where the probe leaves its findings, since not every policy lets it write to our pipe.
 const FINDINGS: &str = "findings";

@@ -16,14 +16,15 @@ use crate::gpu::{Device, Minor};
 use crate::lease::ledger::Ledger;
 use crate::linux::life::Life;
 use crate::linux::user;
+use crate::makes::{self, Vendor};
 use crate::oci::runtime;
 use crate::request::{COUNT, Claim, DeviceList, Selection, Selector, Wait};
 use crate::select;
 use crate::start::{Assignment, Caller, Requested};
-use crate::vendor::{self, Vendor};
 use probe::Check;
-pub use running::Probe;
 use running::Through;
+
+pub use running::Probe;
 pub use steps::{Skip, Step, Steps, Verdict, need};
 
 /// Whom its leases are charged to.
@@ -44,7 +45,7 @@ pub struct Trial<'a, 'show> {
 /// Takes every step, and calls `show` after each.
 pub fn run(loaded: &Loaded, show: &dyn Fn(&Step)) -> Vec<Step> {
     let mut steps = Steps::new(show);
-    for vendor in vendor::served(loaded.lenient()) {
+    for vendor in makes::served(loaded.lenient()) {
         if loaded.lenient().vendors.is_secondary(vendor) {
             steps.prefix = format!("{} ", vendor.name());
         }

@@ -13,10 +13,9 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::gpu;
 use crate::linux::sys::child;
-use crate::vendor;
-use crate::vendor::nvidia::cuda::Cuda;
+use crate::makes::nvidia::cuda::Cuda;
+use crate::{gpu, makes};
 
 pub const COMMAND: &str = "selftest-probe";
 /// For making a context, and for compiling and running the kernel.
@@ -133,7 +132,7 @@ pub fn listed_by_smi(smi: &mut Command, limit: Duration) -> Result<Vec<String>> 
 /// An error other than a denial comes from the driver, which the call has therefore reached.
 fn open_own_nodes() -> Result<()> {
     let mut paths = Vec::new();
-    for pattern in vendor::ALL.iter().flat_map(|vendor| vendor.names().node_patterns) {
+    for pattern in makes::ALL.iter().flat_map(|vendor| vendor.names().node_patterns) {
         paths.extend(glob::glob(&format!("/dev/{pattern}"))?.flatten());
     }
     for path in paths {

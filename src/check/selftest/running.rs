@@ -18,10 +18,10 @@ use crate::driver::{Host, Library, Refresh};
 use crate::installation::{HOOK_NAME, sibling};
 use crate::linux::elf::{self, Abi};
 use crate::linux::file::STANDARD_PATH;
+use crate::makes::Vendor;
 use crate::oci::bundle::SPEC_NAME;
 use crate::oci::edit::Hook;
 use crate::oci::runtime;
-use crate::vendor::Vendor;
 
 /// Where a test container has this program.
 pub const PROGRAM: &str = "/rungpuctl";

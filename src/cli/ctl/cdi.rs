@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::cdi::{self, Shape, Spec};
 use crate::cli::save_or_print;
 use crate::config::Config;
-use crate::vendor::{self, Vendor};
+use crate::makes::{self, Vendor};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,13 +19,13 @@ pub struct Args {
     #[arg(long = "static")]
     self_contained: bool,
     /// Whose GPUs it is for, on a host that serves several makes: nvidia or amd
-    #[arg(long, value_name = "NAME", value_parser = vendor::by_name)]
+    #[arg(long, value_name = "NAME", value_parser = makes::by_name)]
     vendor: Option<Vendor>,
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let vendor = args.vendor.unwrap_or_else(|| vendor::first(config));
-    vendor::ensure_served(vendor, config)?;
+    let vendor = args.vendor.unwrap_or_else(|| makes::first(config));
+    makes::ensure_served(vendor, config)?;
     let shape = Shape { is_self_contained: args.self_contained, ..Shape::usual(vendor) };
     write(&cdi::generate(config, &shape)?, args.output.as_deref(), config)
 }

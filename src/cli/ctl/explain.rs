@@ -8,7 +8,7 @@ use serde_json::json;
 use crate::check::explain::explain;
 use crate::cli::{print, print_json};
 use crate::config::Loaded;
-use crate::vendor;
+use crate::makes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,7 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
         Some(report) => print(&report.to_string()),
         None if args.json => print_json(&json!({"requested": false})),
         None => {
-            let variable = vendor::first(loaded.lenient()).names().variable;
+            let variable = makes::first(loaded.lenient()).names().variable;
             print(&format!(
                 "It asks for no GPU, and gets nothing: set {variable} or RUNGPU_COUNT.\n"
             ))

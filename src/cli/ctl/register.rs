@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::engine::register::{self, Options, Target};
 use crate::engine::saved::Change;
 use crate::engine::{Edited, Engine};
-use crate::vendor;
+use crate::makes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +48,7 @@ pub fn register(args: &Args, program: &str, as_default: bool, config: &Config) -
 pub fn register_with(args: &Args, program: &str, options: &Options, config: &Config) -> Result<()> {
     let (edited, link) = register::register(&args.target(), program, options, config)?;
     let outcome = format!("The runtime {} is registered in {}.", args.name, edited.file.display());
-    let trial = args.engine.trial_command(&args.name, vendor::first(config).names().trial);
+    let trial = args.engine.trial_command(&args.name, makes::first(config).names().trial);
     report(args, &edited, link.as_deref(), outcome, Some(trial))
 }
 

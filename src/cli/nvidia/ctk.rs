@@ -13,8 +13,8 @@ use super::{cdi_hook, ctk_cdi, ctk_config, ctk_runtime};
 use crate::admin::warm;
 use crate::cli::print;
 use crate::config::Loaded;
-use crate::vendor::nvidia::nodes::{self, Need};
-use crate::vendor::nvidia::{NVIDIA, module};
+use crate::makes::nvidia::nodes::{self, Need};
+use crate::makes::nvidia::{NVIDIA, module};
 
 /// NVIDIA's container toolkit command, as rungpu provides it.
 #[derive(Parser)]

@@ -12,11 +12,11 @@ use crate::config::nvidia::COMPAT_HOOK;
 use crate::config::{Config, Loaded, Platform, overrides};
 use crate::installation::{HOOK_NAME, sibling};
 use crate::linux::file;
+use crate::makes::nvidia::module::PROC;
+use crate::makes::nvidia::places::Places;
+use crate::makes::nvidia::{NVIDIA, specs};
 use crate::request::{DeviceList, Feature};
 use crate::text;
-use crate::vendor::nvidia::module::PROC;
-use crate::vendor::nvidia::places::Places;
-use crate::vendor::nvidia::{NVIDIA, specs};
 
 /// The feature flags that ask for what we do anyway.
 const FEATURES_WE_HAVE: [&str; 3] =

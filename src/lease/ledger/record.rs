@@ -16,9 +16,9 @@ use crate::lease::rules::{Unit, Want};
 use crate::linux::clock::{date_of, since_boot, unix_time};
 use crate::linux::life::Life;
 use crate::linux::tree::Node;
+use crate::makes::{self, Vendor};
 use crate::request::{Reading, Token};
 use crate::text::cut;
-use crate::vendor::{self, Vendor};
 
 /// The format of [`Record`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -67,7 +67,7 @@ pub struct Record {
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct Terms {
-    #[serde(skip_serializing_if = "vendor::is_default")]
+    #[serde(skip_serializing_if = "makes::is_default")]
     pub vendor: Vendor,
     /// It counts only in a file of root's. See [`Owner::of_file`].
     pub owner: Option<Owner>,

@@ -20,9 +20,8 @@ use crate::lease::ledger::ended::End;
 use crate::linux::sys::signals::Relay;
 use crate::linux::{file, user};
 use crate::request::{Claim, DeviceList, Policy, Selection, time_limit};
-use crate::select;
 use crate::text::{Quoted, Span};
-use crate::vendor;
+use crate::{makes, select};
 use loan::Borrower;
 
 pub use running::Running;
@@ -159,8 +158,8 @@ impl Running {
     fn resolve(&self, selection: Selection, config: &Config) -> Result<Resolved> {
         // Root is asking, so it does not matter whose variables the host accepts.
         let policy = Policy { accept_env_when_unprivileged: true, ..config.policy.clone() };
-        let usual = self.vendor.unwrap_or_else(|| vendor::first(config));
-        let (vendor, selection) = vendor::for_list(selection, usual, config)?;
+        let usual = self.vendor.unwrap_or_else(|| makes::first(config));
+        let (vendor, selection) = makes::for_list(selection, usual, config)?;
         self.ensure_takes(vendor)?;
         let request = vendor.request_for(&self.container, selection, self.reading, &policy)?;
         let caller = Caller::attach(self.addition());

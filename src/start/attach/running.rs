@@ -7,13 +7,13 @@ use crate::lease::Owner;
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::life::Life;
 use crate::linux::{processes, user};
+use crate::makes::Vendor;
 use crate::oci::bundle::Bundle;
 use crate::request::{Container, Reading, Token};
 use crate::start::allocator::AllocatedBy;
 use crate::start::caller::Addition;
 use crate::start::served::Served;
 use crate::text::Quoted;
-use crate::vendor::Vendor;
 
 /// No GPU has this minor, so only a rule for all of them allows it.
 const UNUSED_MINOR: u32 = 253;

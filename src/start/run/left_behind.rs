@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use crate::linux::clock::since_boot;
 use crate::linux::life::MAX_PROCESSES;
 use crate::linux::processes::{self, Stat};
+use crate::makes::Vendor;
 use crate::text::shell_word;
-use crate::vendor::Vendor;
 
 /// A daemon that is younger than this may not have got as far as opening its GPU.
 const TIME_TO_OPEN: Duration = Duration::from_secs(60);

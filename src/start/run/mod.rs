@@ -16,8 +16,8 @@ use crate::lease::ledger::{Lease, Ledger};
 use crate::linux::life::Life;
 use crate::linux::sys::signals::{self, Relay};
 use crate::linux::{file, stderr};
+use crate::makes::Variable;
 use crate::request::{LEASE, LeaseKey, Selection, Token};
-use crate::vendor::Variable;
 
 const LOOK_FOR_NOTES_EVERY: Duration = Duration::from_secs(1);
 

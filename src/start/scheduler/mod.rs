@@ -15,9 +15,9 @@ use crate::driver::{Host, Refresh};
 use crate::linux::device_filter::READ;
 use crate::linux::life::Life;
 use crate::linux::processes;
+use crate::makes::{self, Vendor};
 use crate::oci::engine;
 use crate::request::{Claim, Container, DeviceList, LEASE, Reading, Request, Selection};
-use crate::vendor::{self, Vendor};
 use slurm::Step;
 
 pub use leases::LeaseNeed;
@@ -95,7 +95,7 @@ impl Scheduled {
 
     /// That of the job's GPUs, for a request that names none.
     pub fn vendor(&self, config: &Config) -> Vendor {
-        let served = vendor::served(config);
+        let served = makes::served(config);
         let has_gpus_of = |vendor: &Vendor| {
             let host = Host::of(*vendor, &config.without_loading(), Refresh::Never);
             host.is_ok_and(|host| !gpus::allowed_by_cgroup(&host).is_empty())
@@ -105,7 +105,7 @@ impl Scheduled {
             Tie::Cgroup(_) if served.len() > 1 => served.into_iter().find(has_gpus_of),
             _ => None,
         };
-        of_job.unwrap_or_else(|| vendor::first(config))
+        of_job.unwrap_or_else(|| makes::first(config))
     }
 
     fn all_for(&self, container: &Container, reading: Reading, config: &Config) -> Result<Request> {
@@ -119,7 +119,7 @@ impl Scheduled {
             Tie::Nodes(_) => true,
             // Slurm puts the job's variables in the place of the image's.
             Tie::Cgroup(Some(_)) => {
-                let is_void = vendor::ALL.iter().any(|vendor| container.has_void_list(*vendor));
+                let is_void = makes::ALL.iter().any(|vendor| container.has_void_list(*vendor));
                 container.env.filled(SLURMS_CONTAINER).is_some() && !is_void
             }
             _ => false,
@@ -174,7 +174,7 @@ fn of_given_nodes(container: &Container, config: &Config) -> Option<Vendor> {
     if opens_any || container.nodes.is_empty() {
         return None;
     }
-    let served = vendor::served(config);
+    let served = makes::served(config);
     if served.iter().any(|vendor| container.has_void_list(*vendor)) {
         return None;
     }

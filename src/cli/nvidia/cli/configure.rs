@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use super::devices::Devices;
 use crate::config::Config;
+use crate::makes::nvidia::request;
 use crate::request::requirement::Requirement;
 use crate::request::{Capabilities, Claim, Container, Request};
 use crate::start::configure::{Options, configure, container_at};
-use crate::vendor::nvidia::request;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,9 +3,9 @@
 
 use anyhow::Result;
 
+use crate::makes::nvidia::request::{check_mig_right, parse_imex_channels};
 use crate::request::{Claim, Feature, Request, Selection};
 use crate::text;
-use crate::vendor::nvidia::request::{check_mig_right, parse_imex_channels};
 
 #[derive(clap::Args)]
 pub struct Devices {

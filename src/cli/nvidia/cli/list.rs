@@ -8,9 +8,9 @@ use super::devices::Devices;
 use crate::config::Config;
 use crate::driver::{Host, Kind};
 use crate::linux::elf::Abi;
+use crate::makes::nvidia::{NVIDIA, nodes, plan, table};
 use crate::request::{Capabilities, Claim, Request};
 use crate::select;
-use crate::vendor::nvidia::{NVIDIA, nodes, plan, table};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -15,7 +15,7 @@ use crate::cli::print;
 use crate::config::Loaded;
 use crate::driver::{Host, Refresh};
 use crate::logging;
-use crate::vendor::nvidia::NVIDIA;
+use crate::makes::nvidia::NVIDIA;
 
 /// NVIDIA's low-level container command, as rungpu provides it.
 #[derive(Parser)]

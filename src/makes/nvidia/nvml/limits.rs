@@ -12,7 +12,7 @@ use super::raw;
 use crate::driver::Host;
 use crate::linux::sys::child;
 use crate::logging::TO_USER;
-use crate::vendor::nvidia::libraries::{NVML, path_of};
+use crate::makes::nvidia::libraries::{NVML, path_of};
 
 /// Limits the memory that the processes of `cgroup` get on each of these GPUs, to a soft and a hard
 /// number of bytes. A soft limit of 0 is none. Says whether the driver can do that.

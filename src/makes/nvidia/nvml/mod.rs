@@ -24,6 +24,7 @@ use crate::driver::Library;
 use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage};
 use crate::linux::sys::child;
 use crate::version::Version;
+
 pub use limits::cap_memory;
 pub use sparse::describe as describe_sparsely;
 

@@ -12,8 +12,9 @@ use crate::config::Config;
 use crate::driver::nodes::Nodes;
 use crate::gpu::{BusId, Minor};
 use find::Finder;
-pub use recipe::NVIDIA as GPU_DRIVERS;
 use recipe::Recipe;
+
+pub use recipe::NVIDIA as GPU_DRIVERS;
 
 pub const CAPS_DIR: &str = "/dev/nvidia-caps";
 

@@ -17,7 +17,7 @@ use crate::engine::Engine;
 use crate::gpu::Gpu;
 use crate::linux::{file, user};
 use crate::oci::runtime;
-use crate::{text, vendor};
+use crate::{makes, text};
 
 /// With one of these on its path, Docker takes `--gpus` to mean NVIDIA's.
 const HIDE_AMD_FROM_DOCKER: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-cdi-hook"];
@@ -37,7 +37,7 @@ pub fn examine(found: &mut Findings, config: &Config) -> Option<Host> {
     found.of("module").ok(format!("amdgpu {}", host.driver));
     gpus(found.of("gpus"), &host);
     device_nodes(found.of("nodes"), &host);
-    if Engine::Docker.is_installed() && vendor::first(config) == AMD {
+    if Engine::Docker.is_installed() && makes::first(config) == AMD {
         docker(&mut found.of("docker"));
     }
     Some(host)

@@ -3,9 +3,9 @@
 
 use anyhow::{Result, bail, ensure};
 
+use crate::makes::nvidia::NVIDIA;
 use crate::request::{CDI_PREFIX, Container, DEVICE_MOUNTS, DeviceList, List, Policy, is_cdi_name};
 use crate::text::Quoted;
-use crate::vendor::nvidia::NVIDIA;
 
 pub const IMEX_CHANNELS: &str = "NVIDIA_IMEX_CHANNELS";
 const CDI_ANNOTATIONS: &str = "a CDI annotation";

@@ -14,8 +14,6 @@ use anyhow::{Result, bail};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub use choice::{Vendors, ensure_served, first, for_container, for_list, served};
-
 use crate::cdi;
 use crate::check::doctor::Findings;
 use crate::check::explain::Libcuda;
@@ -29,6 +27,8 @@ use crate::linux::processes;
 use crate::plan::{Inputs, Plan, Step};
 use crate::request::{Capabilities, Container, Policy, Reading, Request, Selection};
 use crate::text::{self, Quoted};
+
+pub use choice::{Vendors, ensure_served, first, for_container, for_list, served};
 
 pub type Vendor = &'static dyn Make;
 

@@ -5,13 +5,15 @@ mod list;
 
 use anyhow::{Result, bail, ensure};
 
-pub use features::{check_mig_right, memory_limits, parse_imex_channels};
-pub use list::is_asked_for;
-
 use super::NVIDIA;
 use crate::cdi;
-use crate::request::{Capabilities, Claim, Container, DeviceList, Environment, List, OnUnmet};
-use crate::request::{Policy, Reading, Request, Selection, requirement};
+use crate::request::{
+    Capabilities, Claim, Container, DeviceList, Environment, List, OnUnmet, Policy, Reading,
+    Request, Selection, requirement,
+};
+
+pub use features::{check_mig_right, memory_limits, parse_imex_channels};
+pub use list::is_asked_for;
 
 const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
 const MANIFEST_VARIABLES: [&str; 3] =

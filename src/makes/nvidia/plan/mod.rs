@@ -11,12 +11,6 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
-pub use devices::steps as device_steps;
-pub use devices::{mig_access_files, needs, needs_of_gpus, proc_view, profile};
-pub use image::{Compat, Glibc, Image};
-pub use libraries::steps as library_steps;
-pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
-
 use super::module::PROC;
 use super::table;
 use crate::driver::nodes::Nodes;
@@ -24,6 +18,12 @@ use crate::driver::{DriverFile, Kind, Library};
 use crate::linux::elf::Abi;
 use crate::plan::{Access, Action, Inputs, SERVED, Step};
 use crate::request::{Capabilities, Feature};
+
+pub use devices::steps as device_steps;
+pub use devices::{mig_access_files, needs, needs_of_gpus, proc_view, profile};
+pub use image::{Compat, Glibc, Image};
+pub use libraries::steps as library_steps;
+pub use loader::{CONF_FILE, PARTIAL_SCAN, musl_path_file};
 
 /// All steps for a container that is yet to get the driver. `of_nodes` come first, and `extra`,
 /// which a CDI spec asks for, after the driver's files.

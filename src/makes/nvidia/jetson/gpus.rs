@@ -9,12 +9,12 @@ use crate::config::Config;
 use crate::driver::Library;
 use crate::gpu::{Gpu, Minor, NodeList};
 use crate::linux::sys::child;
-use crate::vendor::nvidia::NVIDIA;
-use crate::vendor::nvidia::cuda::Cuda;
-use crate::vendor::nvidia::discovery::Deadline;
-use crate::vendor::nvidia::libraries::{CUDA, path_of};
-use crate::vendor::nvidia::nodes::{self, Need};
-use crate::vendor::nvidia::nvml::{self, Report};
+use crate::makes::nvidia::NVIDIA;
+use crate::makes::nvidia::cuda::Cuda;
+use crate::makes::nvidia::discovery::Deadline;
+use crate::makes::nvidia::libraries::{CUDA, path_of};
+use crate::makes::nvidia::nodes::{self, Need};
+use crate::makes::nvidia::nvml::{self, Report};
 
 /// The node by which the chip's GPU is opened: on Orin, on earlier chips, and on Thor.
 const MAIN_NODES: [&str; 3] = ["/dev/nvgpu/igpu0/ctrl", "/dev/nvhost-ctrl-gpu", "/dev/nvidia0"];

@@ -13,8 +13,8 @@ use crate::gpu::{BusId, Minor};
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
 use crate::linux::pci::PCI_DEVICES;
+use crate::makes::nvidia::module;
 use crate::text;
-use crate::vendor::nvidia::module;
 
 pub struct Finder<'a> {
     config: &'a Config,

@@ -6,8 +6,8 @@ use super::{Access, Action, Image, Inputs, Step, in_proc, wants};
 use crate::driver::Host;
 use crate::driver::nodes::Nodes;
 use crate::gpu::{Device, Gpu};
+use crate::makes::nvidia::nodes::{CAPS_DIR, Need};
 use crate::request::{Capabilities, Feature, Request};
-use crate::vendor::nvidia::nodes::{CAPS_DIR, Need};
 
 const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
 

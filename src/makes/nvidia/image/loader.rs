@@ -14,8 +14,8 @@ use super::scan::Scanner;
 use crate::linux::ld_cache::{self, Cache, Entry};
 use crate::linux::ld_conf;
 use crate::linux::tree::{Node, identity, split};
-use crate::vendor::nvidia::libraries;
-use crate::vendor::nvidia::plan::{CONF_FILE, Glibc, PARTIAL_SCAN};
+use crate::makes::nvidia::libraries;
+use crate::makes::nvidia::plan::{CONF_FILE, Glibc, PARTIAL_SCAN};
 
 pub fn read<'a>(
     scanner: &Scanner,

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use super::csv::{self, Entry, Type};
 use crate::driver::{DriverFile, Kind, Library};
 use crate::linux::elf::Abi;
-use crate::vendor::nvidia::libraries;
-use crate::vendor::nvidia::search::Search;
+use crate::makes::nvidia::libraries;
+use crate::makes::nvidia::search::Search;
 
 /// A real one has 20 KiB.
 const MAX_SIZE: usize = 1 << 20;

@@ -2,9 +2,9 @@ use super::*;
 use crate::config::Config;
 use crate::driver::Host;
 use crate::gpu::{Gpu, Minor};
+use crate::makes::nvidia::NVIDIA;
+use crate::makes::nvidia::nodes::Need;
 use crate::request::{Container, Environment, Policy, Reading, Request};
-use crate::vendor::nvidia::NVIDIA;
-use crate::vendor::nvidia::nodes::Need;
 use crate::version::Version;
 
 fn request(capabilities: &str) -> Request {

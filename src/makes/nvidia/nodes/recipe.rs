@@ -10,8 +10,8 @@ use rustix::fs::{CWD, FileType, Mode};
 use super::CAPS_DIR;
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
+use crate::makes::nvidia::module::PROC;
 use crate::text;
-use crate::vendor::nvidia::module::PROC;
 
 /// What each major is called in `/proc/devices`. Older drivers have another name for the first.
 pub const NVIDIA: &[&str] = &["nvidia", "nvidia-frontend"];
