@@ -4,13 +4,14 @@
 
 use std::collections::BTreeMap;
 
+use crate::gpu::Vendor;
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::elf::Object;
 use crate::linux::ld_cache::{Cache, Entry};
 use crate::linux::ld_conf;
-use crate::makes::nvidia::NVIDIA;
+use crate::makes;
 use crate::request::requirement::{Facts, GpuFacts, Requirement};
-use crate::request::{Container, DeviceList, Environment, Policy, Reading, Request};
+use crate::request::{Container, DeviceList, Environment, Policy, Reading};
 use crate::version::Version;
 
 /// Whatever is read survives an insertion and being written back.
@@ -47,7 +48,7 @@ pub fn elf(input: &[u8]) {
 pub fn selectors(input: &[u8]) {
     let read = |text: &str| {
         let container = Container { env: Environment::new(text.lines()), ..Container::default() };
-        Request::read(NVIDIA, &container, Reading::Plain, &Policy::default())
+        makes::read(Vendor::Nvidia, &container, Reading::Plain, &Policy::default())
             .ok()
             .flatten()
             .map(|request| request.selection.devices)

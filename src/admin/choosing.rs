@@ -8,6 +8,7 @@ use crate::history::History;
 use crate::lease::Owner;
 use crate::lease::job::{self, Job};
 use crate::linux::user;
+use crate::makes;
 use crate::text::Quoted;
 
 /// Those that a person means by this name or id. If some of them are the caller's own, only those
@@ -30,7 +31,7 @@ pub fn find<'a>(jobs: &[Job<'a>], name: &str) -> Result<Vec<Job<'a>>> {
 pub fn named<'a>(jobs: &[Job<'a>], name: &str, config: &Config) -> Result<Vec<Job<'a>>> {
     let found = find(jobs, name)?;
     if found.is_empty() {
-        ensure_is_no_gpu(jobs, name, &Host::last_known(config))?;
+        ensure_is_no_gpu(jobs, name, &makes::last_known(config))?;
         bail!("no job has the name or id {} (see `rungpuctl status`)", Quoted(name));
     }
     Ok(found)

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::lease::job;
 use crate::lease::ledger::Ledger;
 use crate::lease::ledger::restrictions::{self, Stored, StoredBooking, StoredRestriction};
@@ -13,10 +13,10 @@ use crate::lease::limits::Limiter;
 use crate::lease::rules::{Booking, Restriction, Restrictions};
 use crate::linux::{clock, user};
 use crate::request::{DeviceList, Hold};
-use crate::select;
 use crate::start::owner;
 use crate::text::Quoted;
 use crate::typed::Owners;
+use crate::{makes, select};
 
 /// A GPU that an admin has named.
 #[derive(Clone)]
@@ -239,10 +239,10 @@ impl Overlap {
 /// A GPU that needs repair may be lost, or be among those that were `restricted` and have since
 /// been taken out of the machine.
 fn find(list: &DeviceList, restricted: &[String], config: &Config) -> Result<Vec<Gpu>> {
-    let host = match Host::load(config, Refresh::IfMigIsOn) {
+    let host = match makes::discover_all(config, Refresh::IfMigIsOn) {
         Ok(host) => host,
         Err(error) => {
-            let known = Host::last_known(config);
+            let known = makes::last_known(config);
             if known.gpus.is_empty() && restricted.is_empty() {
                 return Err(error);
             }

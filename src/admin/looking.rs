@@ -11,15 +11,16 @@ use super::ending::Manner;
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::lease::job::{self, Job};
-use crate::lease::ledger::extensions::Extension;
+use crate::lease::ledger::extensions::{self, Extension};
 use crate::lease::ledger::watch::{Warning, Watch};
-use crate::lease::ledger::{Entry, Ledger, extensions, restrictions};
+use crate::lease::ledger::{Entry, Ledger, restrictions};
 use crate::lease::limits::{Limit, Limiter, Outcome};
 use crate::lease::rules::Restrictions;
 use crate::lease::rules::deadline::Action;
 use crate::linux::user::Lookup;
+use crate::makes;
 use crate::oci::bundle::Bundle;
 use crate::oci::engine::restarts;
 use crate::text::Span;
@@ -126,7 +127,7 @@ fn holders(ledger: &Ledger) -> Result<Vec<Entry>> {
 }
 
 fn sample(jobs: &[Job], config: &Config) -> Activity {
-    match Host::load(config, Refresh::Always) {
+    match makes::discover_all(config, Refresh::Always) {
         Ok(host) => Activity::read().with_sample(jobs, &host),
         Err(error) => {
             log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}");

@@ -4,13 +4,13 @@ use anyhow::{Context, Result};
 
 use crate::cdi::{self, Shape};
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
+use crate::gpu::Vendor;
 use crate::lease::ledger::Ledger;
 use crate::linux::{file, user};
-use crate::makes::{self, Vendor};
 use crate::plan::Inputs;
 use crate::request::{DeviceList, Request};
-use crate::{history, select};
+use crate::{history, makes, select};
 
 pub fn warm(config: &Config) -> Result<()> {
     for vendor in makes::served(config) {
@@ -27,12 +27,12 @@ pub fn warm(config: &Config) -> Result<()> {
 
 /// Fills the cache, and makes every node with its link.
 pub fn prepare_devices(vendor: Vendor, config: &Config) -> Result<()> {
-    let host = Host::of(vendor, config, Refresh::Always)?;
+    let host = makes::discover(vendor, config, Refresh::Always)?;
     host.warn_of_missing();
     let request = Request::for_host(vendor, config.policy.allow_capabilities);
     let devices = select::named(&DeviceList::All, request.selection.origin, &host)?;
     let inputs = Inputs { request: &request, host: &host, config, devices: &devices };
-    vendor.nodes(&inputs, false)?.link_for_systemd();
+    makes::of(vendor).nodes(&inputs, false)?.link_for_systemd();
     Ok(())
 }
 
@@ -41,7 +41,10 @@ fn refresh_cdi_specs(config: &Config) -> Result<()> {
     let kept = cdi::kept_by_us(dirs);
     for vendor in makes::served(config) {
         let own = kept.iter().filter(|(_, its)| *its == vendor).map(|(path, _)| path.clone());
-        let paths = Vec::from_iter(own.chain(vendor.expected_spec(&config.policy)?));
+        let mut paths = Vec::from_iter(own);
+        if vendor == Vendor::Nvidia {
+            paths.extend(cdi::nvidia::in_toolkits_place(dirs)?);
+        }
         if paths.is_empty() {
             continue;
         }

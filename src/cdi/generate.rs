@@ -2,16 +2,16 @@
 
 use anyhow::Result;
 
+use super::nvidia;
 use super::spec::{self, DeviceNode, Edits, Hook, Spec, VERSION};
 use crate::config::Config;
-use crate::driver::{Host, Refresh, nodes};
-use crate::gpu::Device;
+use crate::driver::{Refresh, nodes};
+use crate::gpu::{Device, Vendor};
 use crate::installation::{CDI_FLAG, HOOK_NAME, sibling};
 use crate::linux::file::STANDARD_PATH;
-use crate::makes::{self, Vendor};
 use crate::plan::Inputs;
 use crate::request::{Capabilities, DeviceList, Feature, Request};
-use crate::select;
+use crate::{makes, select};
 
 /// Marks the hook of a spec that `warm` must not write again in our usual shape.
 const CUSTOM: &str = "RUNGPU_SPEC=custom";
@@ -71,14 +71,15 @@ impl Naming {
 /// A spec for this host's GPUs, as the driver shows them now.
 pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
     let vendor = shape.vendor;
-    let host = Host::of(vendor, config, Refresh::Always)?;
+    let host = makes::discover(vendor, config, Refresh::Always)?;
     host.warn_of_missing();
     // The 32-bit libraries would need a directory of their own, and the image is unknown.
     let capabilities = config.policy.allow_capabilities.difference(Capabilities::COMPAT32);
     let request =
         Request { features: shape.features.clone(), ..Request::for_host(vendor, capabilities) };
     let inputs = Inputs { request: &request, host: &host, config, devices: &[] };
-    let nodes_for = |devices: &[Device]| vendor.nodes(&Inputs { devices, ..inputs }, false);
+    let nodes_for =
+        |devices: &[Device]| makes::of(vendor).nodes(&Inputs { devices, ..inputs }, false);
 
     let all = select::named(&shape.devices, request.selection.origin, &host)?;
     // Without a GPU some nodes are optional. This fails if one of those cannot be made.
@@ -105,7 +106,9 @@ pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
         ..Edits::default()
     };
     if shape.is_self_contained {
-        container_edits.mounts = vendor.static_mounts(&inputs);
+        if vendor == Vendor::Nvidia {
+            container_edits.mounts = nvidia::driver_mounts(&inputs);
+        }
     } else {
         container_edits.hooks.push(our_hook(shape)?);
     }
@@ -114,7 +117,7 @@ pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
 
 /// The vendor of the spec's kind, if we know that.
 pub fn vendor_of(spec: &Spec) -> Option<Vendor> {
-    makes::ALL.into_iter().find(|vendor| vendor.names().cdi_kind == spec.kind)
+    Vendor::ALL.into_iter().find(|vendor| vendor.names().cdi_kind == spec.kind)
 }
 
 /// Whether it is as `rungpuctl cdi` writes it, so that nothing is lost by writing it again.

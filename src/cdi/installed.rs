@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 
 use super::generate::{is_usual, vendor_of};
 use super::spec::{Edits, MAX_SIZE, Spec, parse};
+use crate::gpu::Vendor;
 use crate::linux::file;
-use crate::makes::Vendor;
 use crate::text::{self, Quoted};
 
 const HOOK_STAGES: [&str; 6] =

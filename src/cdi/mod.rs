@@ -2,6 +2,7 @@
 
 mod generate;
 mod installed;
+pub mod nvidia;
 mod spec;
 mod transform;
 

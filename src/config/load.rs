@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
-use super::{Config, from_keys, nvidia, overrides, parse, parse_keys};
+use super::{Config, Vendors, from_keys, nvidia, overrides, parse, parse_keys};
+use crate::gpu::Vendor;
 use crate::linux::{file, user};
-use crate::makes::Vendors;
 use crate::request::Policy;
 use crate::{logging, text};
 
@@ -163,7 +163,7 @@ impl Loaded {
 
     /// For `nvidia-container-runtime.cdi`. Our hook has another name, and would not know the mode.
     pub fn expect_cdi_mode(&mut self) {
-        let is_other = |kind: &toml::Value| kind.as_str() != Some(nvidia::CDI_KIND);
+        let is_other = |kind: &toml::Value| kind.as_str() != Some(Vendor::Nvidia.names().cdi_kind);
         if let Some(path) = self.nvidia_path.clone()
             && self.nvidia.default_kind.as_ref().is_some_and(is_other)
         {

@@ -8,6 +8,7 @@ mod quota;
 mod scheduler;
 mod search;
 mod spelling;
+mod vendors;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -16,7 +17,6 @@ use anyhow::{Result, anyhow, ensure};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::makes::Vendors;
 use crate::request::Policy;
 use crate::text::{self, Quoted};
 use crate::typed::span;
@@ -29,6 +29,7 @@ pub use quota::{Limits, WHOLE, in_gpus};
 pub use scheduler::Scheduler;
 pub use search::SearchPaths;
 pub use spelling::Unclear;
+pub use vendors::Vendors;
 
 const VERSION: u32 = 1;
 

@@ -6,12 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use toml::{Table, Value};
 
+use crate::gpu::Vendor;
 use crate::linux::user;
 use crate::request::Reading;
 use crate::text;
 
 pub const VARIABLE: &str = "NVIDIA_CTK_CONFIG_FILE_PATH";
-pub const CDI_KIND: &str = "nvidia.com/gpu";
 /// The hook of NVIDIA's that gives CUDA forward compatibility.
 pub const COMPAT_HOOK: &str = "enable-cuda-compat";
 pub(super) const SYSTEM_PATH: &str = "/etc/nvidia-container-runtime/config.toml";
@@ -68,7 +68,8 @@ pub fn translate(theirs: Table) -> Result<Translation> {
     let mut translation = Translation::default();
     translation.table("", theirs)?;
     if translation.is_cdi_mode {
-        let kind = translation.default_kind.take().unwrap_or(CDI_KIND.into());
+        let kind =
+            translation.default_kind.take().unwrap_or(Vendor::Nvidia.names().cdi_kind.into());
         translation.set_policy("cdi-default-kind", kind);
     }
     Ok(translation)

@@ -7,10 +7,9 @@ use anyhow::{Context, Result};
 use rustix::fs::CWD;
 
 use super::mark::LINK_DIRS;
-use crate::gpu::Minor;
+use crate::gpu::{Minor, Vendor};
 use crate::linux::tree::{Node, Tree, split};
 use crate::linux::{file, mountinfo, processes};
-use crate::makes::Vendor;
 use crate::request::{Container, Environment};
 use crate::text;
 

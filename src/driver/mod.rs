@@ -7,13 +7,10 @@ pub mod nodes;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Config;
-use crate::gpu::{Device, Gpu, Minor, MissingGpu};
+use crate::gpu::{Device, Gpu, Minor, MissingGpu, Vendor};
 use crate::logging::TO_USER;
-use crate::makes::{self, Vendor};
 use crate::version::Version;
 
 pub use file::{DriverFile, Kind};
@@ -21,10 +18,9 @@ pub use library::Library;
 
 /// A start has one vendor's part of the host. An admin's commands have all parts together, and then
 /// what is said here of the driver is said of the first.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Host {
     /// The one whose GPUs a bare index means.
-    #[serde(skip)]
     pub vendor: Vendor,
     /// The version of the loaded kernel module, and so of every library here. Without such a
     /// module it is NVML's, or else that of a Jetson's system.
@@ -66,69 +62,23 @@ pub enum Refresh {
 }
 
 impl Host {
-    /// The GPUs and the driver of one vendor.
-    pub fn of(vendor: Vendor, config: &Config, refresh: Refresh) -> Result<Self> {
-        Ok(vendor.discover(config, refresh)?.named_as_in(config))
-    }
-
-    /// Those of every vendor that is served. It fails only if no driver answers.
-    pub fn load(config: &Config, refresh: Refresh) -> Result<Self> {
-        let (parts, failures) = Self::those_that_answer(config, refresh)?;
-        Ok(Self { failures, ..Self::joined(parts, config) })
-    }
-
-    /// The same, each by itself, with a warning for each driver that does not answer.
-    pub fn parts(config: &Config, refresh: Refresh) -> Result<Vec<Self>> {
-        let (parts, failures) = Self::those_that_answer(config, refresh)?;
-        failures.iter().for_each(|failure| log::warn!("{failure:#}"));
-        Ok(parts)
-    }
-
-    fn those_that_answer(
-        config: &Config,
-        refresh: Refresh,
-    ) -> Result<(Vec<Self>, Vec<anyhow::Error>)> {
-        let mut parts = Vec::new();
-        let mut failures = Vec::new();
-        for vendor in makes::served(config) {
-            match Self::of(vendor, config, refresh) {
-                Ok(part) => parts.push(part),
-                Err(error) => failures.push(error),
-            }
+    /// One without GPUs or files.
+    pub fn new(vendor: Vendor, driver: Version) -> Self {
+        Self {
+            vendor,
+            driver,
+            cuda: None,
+            root: PathBuf::new(),
+            shares_nodes: false,
+            lacks_compat: false,
+            can_cap_memory: false,
+            gpus: Vec::new(),
+            missing: Vec::new(),
+            libraries: Vec::new(),
+            files: Vec::new(),
+            extra_files: Vec::new(),
+            failures: Vec::new(),
         }
-        if parts.is_empty() && !failures.is_empty() {
-            return Err(failures.remove(0));
-        }
-        Ok((parts, failures))
-    }
-
-    /// What the drivers last said in this boot, however stale. It is only for showing.
-    pub fn last_known(config: &Config) -> Self {
-        let known = makes::served(config).into_iter().filter_map(|vendor| vendor.last_known());
-        let mut host = Self::joined(known.map(|part| part.named_as_in(config)).collect(), config);
-        host.gpus.iter_mut().for_each(|gpu| gpu.usage = Default::default());
-        host
-    }
-
-    fn named_as_in(mut self, config: &Config) -> Self {
-        let is_secondary = config.vendors.is_secondary(self.vendor);
-        self.gpus.iter_mut().for_each(|gpu| gpu.is_secondary = is_secondary);
-        self.missing.iter_mut().for_each(|gpu| gpu.is_secondary = is_secondary);
-        self
-    }
-
-    pub fn joined(parts: Vec<Self>, config: &Config) -> Self {
-        let mut parts = parts.into_iter();
-        let mut whole = Self { vendor: makes::first(config), ..parts.next().unwrap_or_default() };
-        for part in parts {
-            whole.cuda = whole.cuda.or(part.cuda);
-            whole.shares_nodes |= part.shares_nodes;
-            whole.gpus.extend(part.gpus);
-            whole.missing.extend(part.missing);
-            whole.libraries.extend(part.libraries);
-            whole.files.extend(part.files);
-        }
-        whole
     }
 
     /// For whoever asks for all GPUs, and gets fewer than the host has.

@@ -1,15 +1,11 @@
 //! Device nodes of the host, as a container is to get them.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
-use crate::text;
 
 #[derive(Debug, PartialEq)]
 pub struct DeviceNode {
@@ -78,31 +74,5 @@ impl Nodes {
                 log::debug!("cannot create {}: {error}", link.display());
             }
         }
-    }
-}
-
-/// The majors of character devices, with their drivers' names.
-pub struct Majors(Vec<(u32, String)>);
-
-impl Majors {
-    pub fn read() -> Result<Self> {
-        let text = match fs::read_to_string("/proc/devices") {
-            // gVisor has no such file. Its nodes are then taken as they are.
-            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
-            text => text.context("cannot read /proc/devices")?,
-        };
-        let lines = text.lines().take_while(|line| !line.starts_with("Block"));
-        let pairs = lines.filter_map(|line| line.trim().split_once(' '));
-        let pairs = pairs.filter_map(|(major, name)| Some((text::number(major)?, name.to_owned())));
-        Ok(Self(pairs.collect()))
-    }
-
-    /// That of the driver which has one of these names.
-    pub fn of(&self, names: &[&str]) -> Option<u32> {
-        self.0.iter().find(|(_, name)| names.contains(&name.as_str())).map(|(major, _)| *major)
-    }
-
-    pub fn is_taken(&self, major: u32) -> bool {
-        self.0.iter().any(|(taken, _)| *taken == major)
     }
 }

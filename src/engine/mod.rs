@@ -22,8 +22,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::gpu::Vendor;
 use crate::linux::user;
-use crate::makes;
 use crate::oci::runtime;
 use containerd::k3s;
 use saved::Change;
@@ -237,7 +237,7 @@ impl Engine {
 
 fn names_shim(program: &str) -> bool {
     let name = file_name(program);
-    name == "rungpu" || makes::ALL.iter().any(|vendor| vendor.names().runtime == name)
+    name == "rungpu" || Vendor::ALL.iter().any(|vendor| vendor.names().runtime == name)
 }
 
 fn has_unit(name: &str) -> bool {
@@ -247,7 +247,7 @@ fn has_unit(name: &str) -> bool {
 /// Refuses to change a runtime that has our name but nothing to do with GPUs.
 fn ensure_is_ours(file: &Path, name: &str, program: Option<&str>) -> Result<()> {
     let is_for_gpus = |name: &str| {
-        name.starts_with("rungpu") || makes::ALL.iter().any(|it| name.starts_with(it.name()))
+        name.starts_with("rungpu") || Vendor::ALL.iter().any(|it| name.starts_with(it.name()))
     };
     ensure!(
         program.is_some_and(|program| is_for_gpus(file_name(program)) || is_for_gpus(name)),

@@ -1,8 +1,10 @@
 //! GPUs, their MIG devices and their links, as plain data.
 
 mod bus_id;
+mod vendor;
 
 pub use bus_id::BusId;
+pub use vendor::Vendor;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,7 +12,6 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::makes::Vendor;
 use crate::text;
 use crate::version::Version;
 
@@ -25,9 +26,8 @@ pub struct Minor(pub u32);
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Brand(pub u32);
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Gpu {
-    #[serde(skip)]
     pub vendor: Vendor,
     /// The number that its vendor's tools show when they see every GPU of the host.
     pub index: u32,
@@ -39,7 +39,7 @@ pub struct Gpu {
     pub nodes: Option<NodeList>,
     pub uuid: String,
     /// What its vendor's library takes from a program on the host, if that is not its UUID.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<String>,
     /// A GPU that is part of the processor's chip has none. The partitions of a card have the same.
     pub bus_id: Option<BusId>,
@@ -48,7 +48,7 @@ pub struct Gpu {
     /// The compute capability.
     pub arch: Option<Version>,
     /// The name of its architecture, if that is not a version.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<String>,
     /// In bytes. For a GPU that shares the machine's memory, it is all of that.
     pub memory: Option<u64>,
@@ -57,7 +57,7 @@ pub struct Gpu {
     /// How it is connected to each other GPU.
     pub links: Vec<(Minor, Link)>,
     /// GPUs with the same value are all linked to each other, whatever `links` says.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub fabric: Option<u64>,
     /// Whether the driver keeps it initialised while nothing uses it.
     pub is_persistent: bool,
@@ -82,7 +82,6 @@ pub struct Usage {
     pub percent: Option<u32>,
     /// The stamp of the latest work that the driver remembers. If it is another than at an earlier
     /// look, there was work in between. The clock is the driver's, so it says no more than that.
-    #[serde(default)]
     pub last_work: Option<u64>,
     /// In bytes.
     pub memory: Option<u64>,
@@ -113,7 +112,6 @@ pub struct Link {
 /// A GPU that the host has, but that the driver does not describe to us.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct MissingGpu {
-    #[serde(skip)]
     pub vendor: Vendor,
     pub index: u32,
     #[serde(skip)]
@@ -187,6 +185,30 @@ impl Brand {
 impl Gpu {
     /// That of a GPU which the host has, but of which its driver says nothing.
     pub const UNKNOWN_UUID: &str = "GPU-00000000-0000-0000-0000-000000000000";
+
+    /// One of which nothing more is known yet.
+    pub fn new(vendor: Vendor) -> Self {
+        Self {
+            vendor,
+            index: 0,
+            is_secondary: false,
+            minor: Minor(0),
+            nodes: None,
+            uuid: String::new(),
+            alias: None,
+            bus_id: None,
+            model: String::new(),
+            brand: Brand(0),
+            arch: None,
+            target: None,
+            memory: None,
+            migs: None,
+            links: Vec::new(),
+            fabric: None,
+            is_persistent: false,
+            usage: Usage::default(),
+        }
+    }
 
     pub fn node(&self) -> String {
         self.nodes.as_ref().map_or_else(|| self.vendor.node(self.minor), |nodes| nodes.main.clone())
@@ -345,7 +367,7 @@ impl Gpu {
             arch: Some(Version::new(8, 0)),
             memory: Some(80 << 30),
             is_persistent: true,
-            ..Self::default()
+            ..Self::new(Vendor::Nvidia)
         }
     }
 }

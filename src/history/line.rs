@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::Vendor;
 use crate::lease::ledger::ended::Ending;
-use crate::makes::{self, Vendor};
 use crate::request::Token;
 
 /// The format of [`Line`]. A new field has a default; any other change needs a new version.
@@ -20,7 +20,7 @@ pub struct Line {
     pub holder: String,
     /// The container's id.
     pub id: Option<String>,
-    #[serde(default, skip_serializing_if = "makes::is_default")]
+    #[serde(default = "Vendor::of_unnamed")]
     pub vendor: Vendor,
     /// Their UUIDs.
     pub gpus: Vec<String>,

@@ -7,6 +7,7 @@ pub mod cgroup;
 pub mod cgroupfs;
 pub mod clock;
 pub mod device_filter;
+pub mod devices;
 pub mod elf;
 pub mod file;
 pub mod ld_cache;

@@ -1,63 +1,17 @@
-//! Which vendors a host serves, and which of them a request is for.
+//! Which vendor's GPUs a container or a command asks for, and what it asks of that vendor.
 
-use std::sync::OnceLock;
+use anyhow::{Result, bail};
 
-use anyhow::{Result, bail, ensure};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
-
-use super::{ALL, Vendor, by_name};
+use super::discovery;
+use super::served::{first, served, served_titles};
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
+use crate::gpu::Vendor;
 use crate::logging::TO_USER;
-use crate::request::{Claim, Container, DeviceList, LeaseKey, Reading, Selection, Selector};
+use crate::request::{
+    Claim, Container, DeviceList, LeaseKey, Policy, Reading, Request, Selection, Selector,
+};
 use crate::select;
-
-/// The key `vendors` of the config.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum Vendors {
-    /// The first that the host has. So the graphics in a processor never stand beside a card.
-    #[default]
-    Auto,
-    /// At least one.
-    These(Vec<Vendor>),
-}
-
-impl Vendors {
-    /// Whether its GPUs need its name before their indexes.
-    pub fn is_secondary(&self, vendor: Vendor) -> bool {
-        matches!(self, Self::These(vendors) if vendors.iter().skip(1).any(|it| *it == vendor))
-    }
-}
-
-pub fn served(config: &Config) -> Vec<Vendor> {
-    static FOUND: OnceLock<Vendor> = OnceLock::new();
-    let find = || ALL.into_iter().find(|vendor| vendor.is_present(config)).unwrap_or_default();
-    match &config.vendors {
-        Vendors::Auto => vec![*FOUND.get_or_init(find)],
-        Vendors::These(vendors) => vendors.clone(),
-    }
-}
-
-/// The one that a bare count or index means.
-pub fn first(config: &Config) -> Vendor {
-    served(config).first().copied().unwrap_or_default()
-}
-
-pub fn ensure_served(vendor: Vendor, config: &Config) -> Result<()> {
-    ensure!(
-        served(config).contains(&vendor),
-        "this host serves no {} GPU, but only {} (vendors in rungpu's config)",
-        vendor.names().title,
-        served_titles(config)
-    );
-    Ok(())
-}
-
-fn served_titles(config: &Config) -> String {
-    let titles = served(config).into_iter().map(|vendor| format!("{}'s", vendor.names().title));
-    Vec::from_iter(titles).join(" and ")
-}
 
 /// The vendors whose GPUs a container may be asking for. For one that asks for none, this looks at
 /// nothing on the host.
@@ -69,7 +23,8 @@ pub fn for_container(container: &Container, reading: Reading, config: &Config) -
         return vec![of_run];
     }
     let policy = &config.policy;
-    let named = ALL.into_iter().filter(|vendor| vendor.is_asked_for(container, policy));
+    let named =
+        Vendor::ALL.into_iter().filter(|&vendor| super::of(vendor).is_asked_for(container, policy));
     let (mut chosen, mut unserved): (Vec<Vendor>, Vec<Vendor>) =
         named.partition(|vendor| served(config).contains(vendor));
     if chosen.is_empty() {
@@ -136,37 +91,32 @@ fn of_selector(selector: &Selector, config: &Config) -> Result<Vendor> {
         Selector::Index(_) => Ok(first(config)),
         _ if served(config).len() == 1 => Ok(first(config)),
         _ => {
-            let host = Host::load(config, Refresh::Never)?;
+            let host = discovery::discover_all(config, Refresh::Never)?;
             Ok(select::vendor_of(selector, &host).unwrap_or(host.vendor))
         }
     }
 }
 
-/// `"auto"`, or names in a list or in one string.
-impl<'de> Deserialize<'de> for Vendors {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let invalid =
-            || D::Error::custom("vendors is \"auto\", or a list such as [\"nvidia\", \"amd\"]");
-        let value = toml::Value::deserialize(from)?;
-        let names = match &value {
-            toml::Value::String(text) => crate::text::items(text),
-            toml::Value::Array(items) => {
-                items.iter().map(toml::Value::as_str).collect::<Option<_>>().ok_or_else(invalid)?
-            }
-            _ => return Err(invalid()),
-        };
-        match names[..] {
-            [] => return Err(invalid()),
-            [name] if name.eq_ignore_ascii_case("auto") => return Ok(Self::Auto),
-            _ => {}
-        }
-        let mut vendors = Vec::new();
-        for name in names {
-            let vendor = by_name(name).map_err(D::Error::custom)?;
-            if !vendors.contains(&vendor) {
-                vendors.push(vendor);
-            }
-        }
-        Ok(Self::These(vendors))
+/// All that a container asks of a vendor. `None` if that is nothing.
+pub fn read(
+    vendor: Vendor,
+    container: &Container,
+    reading: Reading,
+    policy: &Policy,
+) -> Result<Option<Request>> {
+    if container.is_sandbox() {
+        return Ok(None);
     }
+    let make = super::of(vendor);
+    if reading != Reading::Cdi {
+        return make.read(container, reading, policy);
+    }
+    let selection = Selection {
+        devices: DeviceList::NONE,
+        origin: "the CDI spec",
+        claim: Claim::read(&container.env)?,
+    };
+    let request = make.request_for(container, selection, reading, policy)?;
+    // The spec has the channels among its nodes.
+    Ok(Some(Request { nodes: container.nodes.clone(), imex_channels: Vec::new(), ..request }))
 }

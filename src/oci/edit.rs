@@ -255,6 +255,8 @@ fn rule(DeviceNumber { major, minor }: DeviceNumber) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gpu::Vendor;
+    use crate::request::Reading;
     use proptest::prelude::*;
 
     fn bundle(tree: &Value) -> Bundle {
@@ -316,7 +318,7 @@ mod tests {
             let nodes = Nodes { nodes: ours.into_iter().map(node).collect(), ..Nodes::default() };
             let plan = Plan { nodes, ..Plan::default() };
             let hook = Hook { path: "/hook".into(), env: vec!["A=b".into()] };
-            let grant = Grant::new(Vec::new(), None, PathBuf::new(), Default::default());
+            let grant = Grant::new(Vendor::Nvidia, Reading::Plain, PathBuf::new(), Default::default());
             bundle.grant(&bundle.container("").unwrap(), &plan, grant, hook).unwrap();
             prop_assert!(bundle.revoke().unwrap());
             prop_assert_eq!(bundle.text, tree.to_string());

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::gpu::Vendor;
 use crate::logging;
-use crate::makes::{self, Vendor};
 use crate::request::Reading;
 
 /// The format of [`Grant`]. A new field has a default; any other change needs a new version.
@@ -18,11 +18,10 @@ pub(super) const DAMAGED: &str = "the record in rungpu's hook entry is damaged; 
                                   entry and the GPU devices from config.json";
 
 /// What the shim has decided, for its hook.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Grant {
     version: u32,
-    #[serde(skip_serializing_if = "makes::is_default")]
+    #[serde(default = "Vendor::of_unnamed")]
     pub vendor: Vendor,
     /// The UUIDs of the GPUs and MIG devices.
     pub devices: Vec<String>,
@@ -34,10 +33,10 @@ pub struct Grant {
     pub spec: PathBuf,
     pub log: logging::Options,
     /// Whether the container comes from a checkpoint, which has our mounts in it.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub is_restore: bool,
     /// The lines that the hook is to write to the container's terminal.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default)]
     pub notices: Vec<String>,
     pub(super) added: Added,
 }
@@ -57,13 +56,19 @@ pub(super) struct Added {
 }
 
 impl Grant {
-    pub fn new(
-        devices: Vec<String>,
-        lease: Option<String>,
-        spec: PathBuf,
-        log: logging::Options,
-    ) -> Self {
-        Self { version: VERSION, devices, lease, spec, log, ..Self::default() }
+    pub fn new(vendor: Vendor, reading: Reading, spec: PathBuf, log: logging::Options) -> Self {
+        Self {
+            version: VERSION,
+            vendor,
+            devices: Vec::new(),
+            lease: None,
+            reading,
+            spec,
+            log,
+            is_restore: false,
+            notices: Vec::new(),
+            added: Added::default(),
+        }
     }
 
     /// Tells the container its GPUs, which it did not choose itself.

@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 
 use super::devices::DeviceList;
 use super::environment::Environment;
-use crate::gpu::Minor;
+use crate::gpu::{Minor, Vendor};
 use crate::linux::device_filter::Rule;
-use crate::makes::Vendor;
 use crate::text;
 
 /// Where the Kubernetes device plugin mounts `/dev/null` once for each device.

@@ -6,8 +6,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::container::DEVICE_MOUNTS;
 use super::environment::unquote;
-use crate::gpu::BusId;
-use crate::makes::{self, Vendor};
+use crate::gpu::{BusId, Vendor};
 use crate::text::{self, Quoted};
 
 const MAX_ITEMS: usize = 1024;
@@ -165,7 +164,7 @@ impl Selector {
         } else if item.contains('.') {
             BusId::parse(item).map(Self::Bus)
         } else if let Some((name, index)) = item.split_once(':')
-            && let Ok(vendor) = makes::by_name(name)
+            && let Ok(vendor) = name.parse::<Vendor>()
         {
             match index {
                 "all" => Some(Self::AllOf(vendor)),

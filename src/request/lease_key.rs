@@ -17,7 +17,7 @@ use super::claim::{COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME, 
 use super::devices::DeviceList;
 use super::environment::Environment;
 use super::selection::Selection;
-use crate::makes::{self, Vendor};
+use crate::gpu::Vendor;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct LeaseKey {
@@ -65,7 +65,7 @@ impl LeaseKey {
     /// The vendor of the run's GPUs. A key of the first release does not say.
     fn vendor(&self) -> Option<Vendor> {
         let env = Environment::new(&self.request);
-        makes::ALL.into_iter().find(|vendor| env.list(vendor.names().variable).is_some())
+        Vendor::ALL.into_iter().find(|vendor| env.list(vendor.names().variable).is_some())
     }
 
     /// The same for the key among a container's variables, if it has a sound one.

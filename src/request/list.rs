@@ -4,7 +4,7 @@ use super::claim::{COUNT, Claim};
 use super::container::Container;
 use super::devices::DeviceList;
 use super::policy::Policy;
-use crate::makes::Vendor;
+use crate::gpu::Vendor;
 
 pub struct List<'a> {
     /// Where it was found, for messages.

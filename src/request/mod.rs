@@ -16,10 +16,9 @@ mod tests;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::makes::Vendor;
+use crate::gpu::Vendor;
 use requirement::Requirement;
 
 pub use capabilities::Capabilities;
@@ -84,29 +83,6 @@ pub struct Request {
 }
 
 impl Request {
-    /// All that a container asks of a vendor. `None` if that is nothing.
-    pub fn read(
-        vendor: Vendor,
-        container: &Container,
-        reading: Reading,
-        policy: &Policy,
-    ) -> Result<Option<Self>> {
-        if container.is_sandbox() {
-            return Ok(None);
-        }
-        if reading != Reading::Cdi {
-            return vendor.read(container, reading, policy);
-        }
-        let selection = Selection {
-            devices: DeviceList::NONE,
-            origin: "the CDI spec",
-            claim: Claim::read(&container.env)?,
-        };
-        let request = vendor.request_for(container, selection, reading, policy)?;
-        // The spec has the channels among its nodes.
-        Ok(Some(Self { nodes: container.nodes.clone(), imex_channels: Vec::new(), ..request }))
-    }
-
     /// These GPUs, and no part of the driver.
     pub fn new(vendor: Vendor, selection: Selection) -> Self {
         Self {

@@ -8,7 +8,7 @@ use std::fmt;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Environment;
-use crate::makes;
+use crate::gpu::Vendor;
 use crate::text::Quoted;
 use crate::typed::Size;
 use crate::version::Version;
@@ -300,7 +300,7 @@ fn pieces(text: &str) -> Vec<String> {
 }
 
 fn is_target(text: &str) -> bool {
-    let mut prefixes = makes::ALL.into_iter().filter_map(|vendor| vendor.names().arch_prefix);
+    let mut prefixes = Vendor::ALL.into_iter().filter_map(|vendor| vendor.names().arch_prefix);
     prefixes.any(|prefix| text.to_ascii_lowercase().starts_with(prefix))
 }
 

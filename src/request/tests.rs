@@ -1,14 +1,15 @@
+use anyhow::Result;
 use proptest::prelude::*;
 
 use super::requirement::{Facts, GpuFacts};
 use super::*;
-use crate::makes::nvidia::NVIDIA;
+use crate::makes;
 use crate::version::Version;
 
 fn read_with(env: &[&str], policy: &Policy) -> Result<Option<Request>> {
     let container =
         Container { env: Environment::new(env.iter().copied()), ..Container::default() };
-    Request::read(NVIDIA, &container, Reading::Plain, policy)
+    makes::read(Vendor::Nvidia, &container, Reading::Plain, policy)
 }
 
 fn read(env: &[&str]) -> Result<Option<Request>> {

@@ -9,8 +9,7 @@ pub use requirements::{check, holds_by};
 use anyhow::{Context, Result, bail};
 
 use crate::driver::Host;
-use crate::gpu::{Device, Gpu, MissingGpu};
-use crate::makes::Vendor;
+use crate::gpu::{Device, Gpu, MissingGpu, Vendor};
 use crate::request::{DeviceList, Selector};
 
 /// The devices that `list` names, in the host's order. `origin` is where it came from.

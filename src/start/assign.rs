@@ -22,7 +22,7 @@ use crate::linux::{file, user};
 use crate::logging::TO_USER;
 use crate::request::{Container, DeviceList, Hold, OnUnmet, Token};
 use crate::text::Span;
-use crate::{history, select};
+use crate::{history, makes, select};
 
 /// The UUIDs of the devices, and their lease.
 type Outcome = (Vec<String>, Option<Lease>);
@@ -112,7 +112,7 @@ impl Resolved {
         loop {
             Loaded::read().refresh(&mut config);
             let freshness = resolve::freshness(&self.selection, &self.requested.request);
-            let host = match Host::of(self.host.vendor, &config, freshness) {
+            let host = match makes::discover(self.host.vendor, &config, freshness) {
                 Ok(host) => newer_host.insert(host),
                 Err(fault) => {
                     ticket.wait_out(fault, &self.policy(&config, &owner))?;
@@ -339,7 +339,7 @@ fn leave_out_what_it_has(
 
 /// The GPUs that a count is to avoid. Not knowing is no reason to refuse a start.
 fn busy<'a>(view: View<'a>) -> Vec<Device<'a>> {
-    let now = match Host::of(view.host.vendor, view.config, Refresh::Always) {
+    let now = match makes::discover(view.host.vendor, view.config, Refresh::Always) {
         Ok(now) => now,
         Err(error) => {
             log::warn!("cannot tell which GPUs are busy: {error:#}");

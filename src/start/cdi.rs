@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::cdi::{self, Edits};
 use crate::driver::Host;
 use crate::driver::nodes::DeviceNode;
+use crate::gpu::Vendor;
 use crate::installation::{CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
-use crate::makes::Vendor;
+use crate::makes;
 use crate::plan::{Access, Action, Step};
 use crate::request::Container;
 
@@ -31,9 +32,9 @@ pub fn keep_extras(edits: &mut Edits, container: &Container, host: &Host) -> Res
     edits.env.retain(|entry| !entry.starts_with(&list) && !entry.starts_with("RUNGPU_"));
     let is_drivers = |mount: &cdi::Mount| {
         let name = mount.host_path.file_name().unwrap_or_default();
-        let is_socket = host.vendor.is_socket(&mount.host_path);
+
         let is_file = host.files.iter().any(|file| file.path.file_name() == Some(name));
-        is_socket || is_file || host.vendor.is_library(name.as_encoded_bytes())
+        is_file || makes::of(host.vendor).brings(&mount.host_path)
     };
     // A spec that wants a file of the driver at a path of its own choosing gets it there too.
     let is_needless = |mount @ cdi::Mount { host_path, container_path, .. }: &cdi::Mount| {
@@ -85,8 +86,7 @@ pub fn steps(edits: &Edits, vendor: Vendor) -> Result<Vec<Step>> {
     let arguments = edits.hooks.iter().filter(|hook| is_nvidias(hook)).flat_map(|hook| &hook.args);
     let links = arguments.filter_map(|arg| arg.trim_start_matches("--link=").split_once("::"));
     for (target, link) in links {
-        let name = Path::new(target).file_name().unwrap_or_default();
-        if !link.starts_with("/dev/") && !vendor.is_library(name.as_encoded_bytes()) {
+        if !link.starts_with("/dev/") && !makes::of(vendor).brings(Path::new(target)) {
             steps.push(Step::new(link, Action::LinkIfMissing(PathBuf::from(target))).optional());
         }
     }

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize};
 use super::Resolved;
 use super::served::Served;
 use crate::config::Loaded;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::gpu::Minor;
 use crate::linux::{file, user};
 use crate::request::{DeviceList, Selection};
-use crate::select;
 use crate::version::Version;
+use crate::{makes, select};
 
 /// The format of [`Note`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -38,7 +38,7 @@ pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
     let served = Served::find(|record| record.id.as_deref() == Some(id))
         .context("cannot tell which GPUs the container has, so it could not be restored")?;
     let Some(served) = served else { return Ok(false) };
-    let host = Host::of(served.record().terms().vendor, loaded.strict()?, Refresh::Never)?;
+    let host = makes::discover(served.record().terms().vendor, loaded.strict()?, Refresh::Never)?;
     let devices = select::by_uuids(&served.devices(), &host)?;
     let devices = devices.iter().map(|device| (device.uuid().into(), device.gpu.minor.0)).collect();
     let note = Note { version: VERSION, driver: host.driver.clone(), devices };

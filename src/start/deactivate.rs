@@ -16,6 +16,7 @@ use crate::gpu::Device;
 use crate::lease::ledger::ended::End;
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::processes;
+use crate::makes;
 use crate::plan::Plan;
 
 /// How long the kernel may take to end a process that it has been told to kill.
@@ -76,8 +77,11 @@ fn plan_without(
     let host = &resolved.host;
     // A GPU that is lost is not among the host's devices, but its lease knows its node.
     let minors = Vec::from_iter(served.leases.iter().flat_map(|lease| lease.minors_of(gone)));
-    let withdrawn =
-        host.vendor.own_nodes(&host.present(gone), &minors, &resolved.requested.config)?;
+    let withdrawn = makes::of(host.vendor).own_nodes(
+        &host.present(gone),
+        &minors,
+        &resolved.requested.config,
+    )?;
     resolved.device_plan(kept, withdrawn, target)
 }
 

@@ -21,13 +21,10 @@ pub struct Failure {
     /// In seconds since 1970.
     pub time: u64,
     pub container: String,
-    #[serde(default)]
     pub name: Option<String>,
-    #[serde(default)]
     pub owner: Option<String>,
     pub message: String,
     /// Our own command line, which for the shim is the runtime's.
-    #[serde(default)]
     pub command: Vec<String>,
 }
 

@@ -1,5 +1,6 @@
 //! Having the driver keep a container to its share, or to NVIDIA's own limit.
 
+use crate::makes::nvidia;
 use anyhow::Result;
 
 use crate::config::Config;
@@ -49,12 +50,12 @@ impl<'a> Cap<'a> {
 
     pub fn apply(&self, target: &Target) -> Result<()> {
         let is_set = match target.unified_cgroup() {
-            Some(cgroup) => self.host.vendor.cap_memory(
+            Some(cgroup) => nvidia::cap_memory(
                 self.host,
                 &self.uuids,
                 cgroup,
                 self.limits,
-                self.config,
+                self.config.nvml_timeout,
             )?,
             None => false,
         };

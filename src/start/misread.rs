@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 
 use super::Resolved;
 use crate::logging::TO_USER;
+use crate::makes;
 use crate::oci::engine::{self, restarts};
 use crate::request::{COUNT, Container};
 use crate::text::{self, plural};
@@ -41,7 +42,7 @@ impl Resolved {
         let of_run = self.run.as_ref().map(|run| run.devices().len());
         let count = self.selection.claim.count.or(of_run).or(self.selection.claim.number())?;
         // These are the variables by which the make's libraries choose among the GPUs that they see.
-        self.host.vendor.variables(&[]).into_iter().find_map(|(variable, _)| {
+        makes::of(self.host.vendor).variables(&[]).into_iter().find_map(|(variable, _)| {
             let value = container.env.filled(variable)?;
             let first: usize = text::number(text::items(value).first()?)?;
             (first >= count).then(|| {

@@ -12,14 +12,15 @@ use super::activate::{Delivery, activate};
 use super::memory::{self, Cap};
 use crate::config::{Config, Loaded};
 use crate::container::{Rootfs, Target};
-use crate::driver::{Host, Library, Refresh};
-use crate::makes::nvidia::{NVIDIA, image, listing, module, plan, request};
+use crate::driver::{Library, Refresh};
+use crate::gpu::Vendor;
+use crate::makes::nvidia::{image, listing, module, plan, request};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::oci::state::State;
 use crate::plan::{Plan, Step};
 use crate::request::{Capabilities, Container, Mount};
-use crate::select;
 use crate::version::Version;
+use crate::{makes, select};
 
 pub enum Task {
     /// Each pair is a link's target, and its path.
@@ -42,7 +43,7 @@ pub fn carry_out(task: Task, state: &State) -> Result<()> {
         Task::UpdateLdCache(dirs) => update_ld_cache(&container, &target.rootfs, &dirs)?,
         Task::DisableNodeCreation => cover_proc(&container, &target.rootfs)?,
         Task::WriteApplicationProfile => {
-            plan::profile(container.gpu_minors(NVIDIA).map(|minor| minor.0))
+            plan::profile(container.gpu_minors(Vendor::Nvidia).map(|minor| minor.0))
         }
     };
     activate(Delivery { plan: Plan { steps, ..Plan::default() }, ..Delivery::default() }, &target)
@@ -55,7 +56,7 @@ pub fn limit_memory(state: &State, uuids: &[String], driver_root: Option<&Path>)
     let target = Target::process(state.pid, &container)?;
     let loaded = Loaded::read().with_driver_root(driver_root);
     let config = loaded.strict()?;
-    let host = Host::of(NVIDIA, config, Refresh::Never)?;
+    let host = makes::discover(Vendor::Nvidia, config, Refresh::Never)?;
     let devices = select::by_uuids(uuids, &host)?;
     memory::warn_if_ignored(Some(limits), &host, &devices);
     let cap = Cap::new(&host, config, &devices, Some(limits), None);

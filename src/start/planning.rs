@@ -9,7 +9,7 @@ use crate::container::{Rootfs, Target};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::gpu::Device;
 use crate::plan::{Action, Inputs, Plan, Step};
-use crate::select;
+use crate::{makes, select};
 
 impl Resolved {
     /// The nodes that a container with these devices gets and loses, and as yet no steps.
@@ -37,7 +37,7 @@ impl Resolved {
         let vendor = self.host.vendor;
         let mut plan = self.node_plan(devices)?;
         let extra = cdi::steps(&self.extras, vendor)?;
-        plan.steps = vendor.steps(&self.inputs(devices), &plan, extra, root)?;
+        plan.steps = makes::of(vendor).steps(&self.inputs(devices), &plan, extra, root)?;
         Ok(plan)
     }
 
@@ -51,8 +51,11 @@ impl Resolved {
         let nodes = self.nodes(devices)?;
         // Two MIG devices of one GPU have its node in common.
         withdrawn.retain(|node| nodes.nodes.iter().all(|kept| kept.number != node.number));
-        let further =
-            self.host.vendor.device_steps(&self.inputs(devices), &nodes, &target.rootfs)?;
+        let further = makes::of(self.host.vendor).device_steps(
+            &self.inputs(devices),
+            &nodes,
+            &target.rootfs,
+        )?;
         let mut plan = Plan { nodes, withdrawn, ..Plan::default() };
         plan.steps = plan.node_steps();
         let mounted_before = target.our_mounts();
@@ -66,8 +69,8 @@ impl Resolved {
     }
 
     fn nodes(&self, devices: &[Device]) -> Result<Nodes> {
-        let mut nodes =
-            self.host.vendor.nodes(&self.inputs(devices), self.requested.caller.is_preview())?;
+        let mut nodes = makes::of(self.host.vendor)
+            .nodes(&self.inputs(devices), self.requested.caller.is_preview())?;
         nodes.nodes.retain(|node| !self.is_withheld(&node.path));
         Ok(nodes)
     }
@@ -79,7 +82,11 @@ impl Resolved {
             return Ok(Vec::new());
         }
         let lost = Vec::from_iter(host.missing.iter().filter_map(|gpu| gpu.minor));
-        host.vendor.own_nodes(&Vec::from_iter(host.devices()), &lost, &self.requested.config)
+        makes::of(host.vendor).own_nodes(
+            &Vec::from_iter(host.devices()),
+            &lost,
+            &self.requested.config,
+        )
     }
 
     /// Adds the further nodes that the CDI spec lists. If the engine has given the container GPUs

@@ -5,12 +5,12 @@ use anyhow::{Result, bail};
 use super::allocator::AllocatedBy;
 use super::caller::{Caller, Leasing};
 use super::{Requested, Subject, advice};
-use crate::cdi;
 use crate::config::{Config, Loaded, overrides};
+use crate::gpu::Vendor;
 use crate::installation::{CDI_FLAG, CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
-use crate::makes::{self, Vendor};
 use crate::request::{CDI_PREFIX, COUNT, Claim, Container, Reading, Request, misspellings};
+use crate::{cdi, makes};
 
 /// `None` if the container wants nothing of us. Only otherwise does the config have to be sound.
 pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Option<Requested>> {
@@ -75,7 +75,7 @@ fn applied_cdi(container: &Container, may_narrow: bool, config: &Config) -> Appl
             && makes::served(config).contains(&vendor)
     };
     let may_choose = may_narrow || Claim::is_made(&container.env);
-    let has_choice = may_choose && makes::ALL.into_iter().any(is_given);
+    let has_choice = may_choose && Vendor::ALL.into_iter().any(is_given);
     let nvidias = Vec::from_iter(container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)));
     if has_choice || nvidias.iter().any(|hook| !hook.path.exists()) {
         return AppliedCdi::ForUs;
@@ -104,7 +104,7 @@ fn request(
 ) -> Result<Option<Request>> {
     let mut requests = Vec::new();
     for &vendor in vendors {
-        requests.extend(Request::read(vendor, container, reading, &config.policy)?);
+        requests.extend(makes::read(vendor, container, reading, &config.policy)?);
     }
     if let [one, other, ..] = &requests[..] {
         let [one, other] = [one, other].map(|request| request.vendor.names());

@@ -1,5 +1,6 @@
 //! From a request to what it comes to on this host.
 
+use crate::makes::nvidia;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -40,7 +41,7 @@ impl Requested {
         let asked = anew.as_ref().unwrap_or(&self.request.selection);
         let refresh =
             if is_decided { Refresh::JustChecked } else { freshness(asked, &self.request) };
-        let host = Host::of(self.request.vendor, &self.config, refresh)?;
+        let host = makes::discover(self.request.vendor, &self.config, refresh)?;
         let mut selection = anew.unwrap_or_else(|| own_selection(&self.request, &host));
         let mut has_default_count = false;
         let mut extras = self.cdi.clone();
@@ -210,7 +211,7 @@ pub fn is_all_by_cdi(selection: &Selection, request: &Request, host: &Host) -> b
 /// The GPUs that have their node among these, or those of their MIG devices that have theirs.
 pub fn behind(nodes: &[PathBuf], host: &Host) -> Vec<Selector> {
     let is_listed = |mig: &Device| {
-        host.vendor.nodes_of_slice(mig).is_ok_and(|own| own.iter().all(|node| nodes.contains(node)))
+        nvidia::mig_nodes(mig).is_ok_and(|own| own.iter().all(|node| nodes.contains(node)))
     };
     let selectors = |gpu: &Gpu| {
         let migs = gpu.slices().filter(is_listed).filter_map(|device| device.mig);

@@ -79,10 +79,11 @@ fn ensure_not_gvisor(runtime: &Path) -> Result<()> {
 
 fn grant_for(assignment: Assignment, call: &Call, bundle: &Bundle) -> Grant {
     let Assignment { resolved, uuids, lease } = assignment;
-    let token = lease.map(|lease| lease.token().to_string());
-    let mut grant = Grant::new(uuids, token, bundle.spec_path.clone(), call.log.clone());
-    grant.vendor = resolved.host.vendor;
-    grant.reading = resolved.requested.request.reading;
+    let reading = resolved.requested.request.reading;
+    let mut grant =
+        Grant::new(resolved.host.vendor, reading, bundle.spec_path.clone(), call.log.clone());
+    grant.devices = uuids;
+    grant.lease = lease.map(|lease| lease.token().to_string());
     grant.is_restore = call.action == Action::Restore;
     grant.add(&resolved.extras, cdi::foreign_hooks(&resolved.extras));
     if resolved.selection.claim.assigns() && !grant.devices.is_empty() {

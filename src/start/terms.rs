@@ -17,7 +17,6 @@ use crate::request::{Capabilities, Container, DeviceList, LEASE, hash_secret, ti
 impl Resolved {
     /// The holder of a lease for as long as `life` lasts, and its owner.
     pub(super) fn holder(&self, life: Life) -> Result<(Holder, Owner)> {
-        let vendor = self.host.vendor;
         let time = self.selection.claim.time.map(|time| time.as_secs());
         let slurm_job = self.slurm_job()?;
         let phase = match &self.requested.caller.leasing {
@@ -28,11 +27,10 @@ impl Resolved {
         match &self.requested.subject {
             Subject::Command { name, secret } => {
                 let terms = Terms {
-                    vendor,
                     time,
                     slurm_job,
                     secret: secret.map(hash_secret),
-                    ..Terms::default()
+                    ..Terms::new(self.host.vendor)
                 };
                 Ok((
                     Holder { label: name.clone(), id: None, life, terms, phase },
@@ -42,7 +40,7 @@ impl Resolved {
             Subject::Container(container) => {
                 let identity = engine::identity(container);
                 let owner = self.owner(Some(&identity))?;
-                let mut terms = Terms { vendor, time, slurm_job, ..self.terms_of(container) };
+                let mut terms = Terms { time, slurm_job, ..self.terms_of(container) };
                 if owner.basis == Basis::Unknown {
                     terms.hint = owner::hint(container, &identity);
                 }
@@ -53,7 +51,7 @@ impl Resolved {
     }
 
     fn terms_of(&self, container: &Container) -> Terms {
-        let mut terms = Terms::default();
+        let mut terms = Terms::new(self.host.vendor);
         let can_be_stored = container.spec.is_absolute() && container.spec.to_str().is_some();
         if can_be_stored {
             terms.origin = Some(Origin {

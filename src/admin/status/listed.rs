@@ -1,5 +1,6 @@
 //! A lease or a waiter, with what is shown of it.
 
+use crate::makes::nvidia::libraries;
 use std::time::Duration;
 
 use super::Facts;
@@ -148,7 +149,7 @@ impl<'a> Listed<'a> {
         let Some(pid) = record.life.pid() else { return Vec::new() };
         let is_drivers = |mount: &mountinfo::Mount| {
             let name = mount.root.file_name().unwrap_or_default();
-            record.terms().vendor.is_library(name.as_encoded_bytes())
+            libraries::looks_like_one(name.as_encoded_bytes())
                 || host.files.iter().any(|file| file.path.file_name() == Some(name))
         };
         let mounts = mountinfo::of(pid).into_iter().filter(is_drivers);

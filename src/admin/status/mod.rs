@@ -18,7 +18,9 @@ use crate::lease::limits::Limiter;
 use crate::lease::line_up::line_up;
 use crate::lease::rules::{Restrictions, Usage};
 use crate::linux::user;
+use crate::makes;
 use crate::start::failures::{self, Failure};
+
 pub use listed::Listed;
 pub use row::Row;
 
@@ -83,9 +85,9 @@ impl Facts {
             Reader::Person => Refresh::Always,
             Reader::Collector => Refresh::UnlessItStartsGpus,
         };
-        let mut host = Host::load(&config, refresh).unwrap_or_else(|error| {
+        let mut host = makes::discover_all(&config, refresh).unwrap_or_else(|error| {
             note("driver", error);
-            Host::last_known(&config)
+            makes::last_known(&config)
         });
         for failure in std::mem::take(&mut host.failures) {
             note("driver", failure);

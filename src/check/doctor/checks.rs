@@ -6,7 +6,7 @@ use super::findings::Check;
 use crate::config::{Config, Loaded};
 use crate::driver::Host;
 use crate::engine::Engine;
-use crate::gpu::Device;
+use crate::gpu::{Device, Vendor};
 use crate::linux::cgroupfs::Cgroupfs;
 use crate::oci::runtime;
 use crate::{cdi, makes, text};
@@ -125,7 +125,7 @@ pub fn cdi_specs(mut check: Check, config: &Config, hosts: &[Host]) {
     check.ok(format!("{count} specs of {}", kinds.join(" and ")));
 }
 
-fn vendor_flag(vendor: makes::Vendor, config: &Config) -> String {
+fn vendor_flag(vendor: Vendor, config: &Config) -> String {
     if config.vendors.is_secondary(vendor) {
         format!(" --vendor {}", vendor.name())
     } else {

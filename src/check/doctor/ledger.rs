@@ -7,9 +7,9 @@ use rustix::fs::StatVfsMountFlags;
 use super::findings::Check;
 use crate::config::Config;
 use crate::container::running::{self, Running};
+use crate::gpu::Vendor;
 use crate::lease::ledger::{DIR, Entry, GROUP, Ledger, State, restrictions};
 use crate::linux::{processes, user};
-use crate::makes::Vendor;
 use crate::oci::runtime;
 use crate::text;
 

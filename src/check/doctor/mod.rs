@@ -1,8 +1,10 @@
 //! `rungpuctl doctor`: what keeps containers from their GPUs here, and how to mend it.
 
+mod amd;
 mod checks;
 mod findings;
 mod ledger;
+mod nvidia;
 mod podman;
 mod scheduler;
 mod selinux;
@@ -12,6 +14,7 @@ use clap::ValueEnum;
 use crate::config::{Loaded, Unclear};
 use crate::driver::Host;
 use crate::engine::Engine;
+use crate::gpu::Vendor;
 use crate::makes;
 
 pub use findings::{Check, Findings};
@@ -25,7 +28,13 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     checks::runtime(found.of("runtime"), config);
     checks::cgroups(found.of("cgroups"));
     let served = makes::served(config);
-    let hosts = Vec::from_iter(served.iter().filter_map(|it| it.examine(&mut found, config)));
+    let mut hosts = Vec::new();
+    for vendor in &served {
+        hosts.extend(match vendor {
+            Vendor::Nvidia => nvidia::examine(&mut found, config),
+            Vendor::Amd => amd::examine(&mut found, config),
+        });
+    }
     selinux::check(found.of("selinux"), &served);
     for &engine in Engine::value_variants().iter().filter(|engine| engine.is_installed()) {
         checks::engine(found.of(engine.name()), engine, config);

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::findings::Check;
 use crate::check::selinux::{self, ContainerLabels};
+use crate::gpu::Vendor;
 use crate::linux::file;
-use crate::makes::Vendor;
 
 const ANY_DEVICE: &str = "container_use_devices";
 const GPUS_ONLY: &str = "container_use_xserver_devices";

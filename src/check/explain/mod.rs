@@ -1,5 +1,6 @@
 //! `rungpuctl explain`: what a container would get, and why. It changes nothing.
 
+mod libcuda;
 mod report;
 
 use std::path::Path;
@@ -8,13 +9,13 @@ use anyhow::Result;
 
 use crate::config::Loaded;
 use crate::container::Rootfs;
+use crate::gpu::Vendor;
 use crate::linux::life::Life;
 use crate::oci::bundle::{Bundle, SPEC_NAME};
 use crate::plan::{Action, Step};
 use crate::request::{COUNT, Container};
 use crate::select;
 use crate::start::{self, Assignment, Caller, Resolved};
-pub use report::Libcuda;
 use report::{Gpu, Report, Requirement};
 
 /// For the bundle, or for an empty image, with these further variables. `None` if such a container
@@ -58,7 +59,10 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
         hold: resolved.hold()?.name(),
         capabilities: request.capabilities.to_string(),
         requirements: requirements.collect(),
-        libcuda: request.vendor.libcuda(&resolved.inputs(&devices), rootfs)?,
+        libcuda: match request.vendor {
+            Vendor::Nvidia => Some(libcuda::loaded(&resolved.inputs(&devices), rootfs)?),
+            Vendor::Amd => None,
+        },
         steps: steps.map(|step| report::Step::of(step, request, host)).collect(),
     })
 }

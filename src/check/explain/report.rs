@@ -1,13 +1,13 @@
 //! What `explain` prints. The names of these fields are its JSON keys, and a promise to scripts.
 
+use crate::makes::nvidia::table;
 use std::fmt;
 use std::path::Path;
 
 use serde::Serialize;
 
 use crate::driver::Host;
-use crate::gpu::Device;
-use crate::makes::Vendor;
+use crate::gpu::{Device, Vendor};
 use crate::plan::{self, Access, Action};
 use crate::request::{Capabilities, Request};
 use crate::table::Table;
@@ -82,7 +82,7 @@ impl Step {
 
 /// Why a container gets this file of the driver.
 fn reason(source: &Path, request: &Request, host: &Host) -> Option<String> {
-    let given_to = host.vendor.given_with(host, source)?;
+    let given_to = table::given_with(host, source)?;
     Some(match given_to.intersection(request.capabilities) {
         _ if given_to == Capabilities::all() => "always".into(),
         some if some.is_empty() => "another library needs it".into(),

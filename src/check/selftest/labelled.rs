@@ -10,7 +10,7 @@ use super::probe::{Check, Findings};
 use super::running::{self, PROGRAM, Through};
 use crate::check::selinux::{self, ContainerLabels};
 use crate::config::Loaded;
-use crate::makes::Vendor;
+use crate::gpu::Vendor;
 use crate::oci::bundle::SPEC_NAME;
 
 /// Where the probe leaves its findings, since not every policy lets it write to our pipe.

@@ -1,6 +1,9 @@
 //! `rungpuctl selftest`: proves, step by step, that containers can compute on this host's GPUs.
 
+mod amd;
+mod kernel;
 mod labelled;
+mod nvidia;
 pub mod probe;
 mod running;
 mod steps;
@@ -12,15 +15,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::selinux::ContainerLabels;
 use crate::config::Loaded;
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor};
+use crate::gpu::{Device, Minor, Vendor};
 use crate::lease::ledger::Ledger;
 use crate::linux::life::Life;
 use crate::linux::user;
-use crate::makes::{self, Vendor};
 use crate::oci::runtime;
 use crate::request::{COUNT, Claim, DeviceList, Selection, Selector, Wait};
-use crate::select;
 use crate::start::{Assignment, Caller, Requested};
+use crate::{makes, select};
 use probe::Check;
 use running::Through;
 
@@ -51,7 +53,11 @@ pub fn run(loaded: &Loaded, show: &dyn Fn(&Step)) -> Vec<Step> {
         }
         let host = &steps.take("discovery", discover(vendor, loaded));
         let containers = Err(Skip("no container has been tried".into()));
-        vendor.selftest(&mut Trial { steps: &mut steps, host, loaded, vendor, containers });
+        let trial = &mut Trial { steps: &mut steps, host, loaded, vendor, containers };
+        match vendor {
+            Vendor::Nvidia => nvidia::run(trial),
+            Vendor::Amd => amd::run(trial),
+        }
     }
     steps.taken
 }
@@ -101,7 +107,7 @@ impl<'a> Trial<'a, '_> {
 }
 
 fn discover(vendor: Vendor, loaded: &Loaded) -> Result<(Host, String)> {
-    let host = Host::of(vendor, loaded.strict()?, Refresh::Always)?;
+    let host = makes::discover(vendor, loaded.strict()?, Refresh::Always)?;
     let why = || host.missing.first().map_or("the driver finds no GPU".into(), ToString::to_string);
     let model = &host.gpus.first().with_context(why)?.model;
     let (driver, count) = (&host.driver, host.gpus.len());

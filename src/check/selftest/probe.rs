@@ -13,9 +13,10 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use super::kernel;
+use crate::gpu::{self, Vendor};
 use crate::linux::sys::child;
 use crate::makes::nvidia::cuda::Cuda;
-use crate::{gpu, makes};
 
 pub const COMMAND: &str = "selftest-probe";
 /// For making a context, and for compiling and running the kernel.
@@ -95,7 +96,7 @@ fn find(check: Check, args: &Args, driver_start: Duration) -> Result<Vec<String>
         Check::Kernel => {
             // Its process has to start the driver again.
             let limit = KERNEL_LIMIT + driver_start * 2;
-            isolated(limit, "the kernel", || Ok(vec![Cuda::load()?.prove()?.to_string()]))
+            isolated(limit, "the kernel", || Ok(vec![kernel::prove(&Cuda::load()?)?.to_string()]))
         }
     }
 }
@@ -132,7 +133,7 @@ pub fn listed_by_smi(smi: &mut Command, limit: Duration) -> Result<Vec<String>> 
 /// An error other than a denial comes from the driver, which the call has therefore reached.
 fn open_own_nodes() -> Result<()> {
     let mut paths = Vec::new();
-    for pattern in makes::ALL.iter().flat_map(|vendor| vendor.names().node_patterns) {
+    for pattern in Vendor::ALL.iter().flat_map(|vendor| vendor.names().node_patterns) {
         paths.extend(glob::glob(&format!("/dev/{pattern}"))?.flatten());
     }
     for path in paths {

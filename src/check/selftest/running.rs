@@ -14,11 +14,12 @@ use tempfile::TempDir;
 
 use super::probe::{self, Check, Failure, Findings};
 use crate::config::Loaded;
-use crate::driver::{Host, Library, Refresh};
+use crate::driver::{Library, Refresh};
+use crate::gpu::Vendor;
 use crate::installation::{HOOK_NAME, sibling};
 use crate::linux::elf::{self, Abi};
 use crate::linux::file::STANDARD_PATH;
-use crate::makes::Vendor;
+use crate::makes;
 use crate::oci::bundle::SPEC_NAME;
 use crate::oci::edit::Hook;
 use crate::oci::runtime;
@@ -142,7 +143,7 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
     let for_driver = if through == Through::Runtime {
         BTreeMap::new()
     } else {
-        Host::of(vendor, loaded.strict()?, Refresh::JustChecked)?.system_libraries()
+        makes::discover(vendor, loaded.strict()?, Refresh::JustChecked)?.system_libraries()
     };
     mounts.extend(own_files(for_driver)?.into_iter().map(|(source, destination)| {
         json!({"destination": destination, "source": source, "options": ["bind", "ro"]})

@@ -8,8 +8,9 @@ use anyhow::{Context, Result};
 
 use crate::cli::print;
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::linux::sys::signals;
+use crate::makes;
 use crate::request::requirement::Requirement;
 use crate::request::{Claim, DeviceList, Selection, parse_count};
 use crate::start::attach::Running;
@@ -108,7 +109,7 @@ fn report(running: &Running, verb: &str, uuids: &[String], config: &Config) -> R
     if uuids.is_empty() {
         return print(&format!("The GPUs of {name} are as they were.\n"));
     }
-    let host = Host::load(config, Refresh::JustChecked)?;
+    let host = makes::discover_all(config, Refresh::JustChecked)?;
     let show = |uuid: &String| match host.device(uuid) {
         Some(device) => format!("GPU {device} ({uuid})"),
         None => uuid.clone(),

@@ -1,13 +1,15 @@
 //! `rungpuctl cdi`.
 
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use anyhow::Result;
 
 use crate::cdi::{self, Shape, Spec};
 use crate::cli::save_or_print;
 use crate::config::Config;
-use crate::makes::{self, Vendor};
+use crate::gpu::Vendor;
+use crate::makes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +21,7 @@ pub struct Args {
     #[arg(long = "static")]
     self_contained: bool,
     /// Whose GPUs it is for, on a host that serves several makes: nvidia or amd
-    #[arg(long, value_name = "NAME", value_parser = makes::by_name)]
+    #[arg(long, value_name = "NAME", value_parser = Vendor::from_str)]
     vendor: Option<Vendor>,
 }
 

@@ -9,6 +9,8 @@ use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::gpu::MissingGpu;
 use crate::linux::elf::Abi;
+use crate::makes;
+use crate::makes::nvidia::table;
 use crate::request::Capabilities;
 use crate::table::{Table, memory};
 use crate::version::Version;
@@ -24,11 +26,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
-    let parts = Host::parts(config, Refresh::Always)?;
+    let parts = makes::discover_each(config, Refresh::Always)?;
     if args.json {
         let driver = |part: &Host| json!({"vendor": part.vendor, "version": part.driver});
         let drivers = parts.iter().map(driver).collect();
-        return super::print_json(&as_json(&Host::joined(parts, config), drivers));
+        return super::print_json(&as_json(&makes::joined(parts, config), drivers));
     }
     super::print(&Vec::from_iter(parts.iter().map(|part| render(part, args.files))).join("\n"))
 }
@@ -64,7 +66,7 @@ fn gpus(host: &Host) -> String {
 }
 
 fn files(host: &Host) -> String {
-    let shown = |path: &Path| match host.vendor.given_with(host, path) {
+    let shown = |path: &Path| match table::given_with(host, path) {
         Some(with) if with != Capabilities::all() => with.to_string(),
         _ => "any".into(),
     };

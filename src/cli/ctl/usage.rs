@@ -7,9 +7,10 @@ use super::history::{Args, covered, hours, span};
 use crate::check::selftest;
 use crate::cli::{print, print_json, print_with};
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::history::{History, Usage};
 use crate::linux::clock::unix_time;
+use crate::makes;
 use crate::table::{Csv, Table};
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {
@@ -65,7 +66,8 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
 
 /// How many the host has today. The history counts each MIG device as one.
 fn gpus(config: &Config) -> u64 {
-    let host = Host::load(config, Refresh::Never).unwrap_or_else(|_| Host::last_known(config));
+    let host =
+        makes::discover_all(config, Refresh::Never).unwrap_or_else(|_| makes::last_known(config));
     let present: usize = host.gpus.iter().map(|gpu| gpu.slices().count().max(1)).sum();
     (present + host.missing.len()) as u64
 }

@@ -13,8 +13,9 @@ use super::{cdi_hook, ctk_cdi, ctk_config, ctk_runtime};
 use crate::admin::warm;
 use crate::cli::print;
 use crate::config::Loaded;
+use crate::gpu::Vendor;
+use crate::makes::nvidia::module;
 use crate::makes::nvidia::nodes::{self, Need};
-use crate::makes::nvidia::{NVIDIA, module};
 
 /// NVIDIA's container toolkit command, as rungpu provides it.
 #[derive(Parser)]
@@ -130,7 +131,7 @@ fn system(command: System, loaded: Loaded) -> Result<()> {
     }
     if matches!(command, System::CreateDevCharSymlinks { .. }) {
         config.load_modules |= common.load_kernel_modules;
-        return warm::prepare_devices(NVIDIA, &config);
+        return warm::prepare_devices(Vendor::Nvidia, &config);
     }
     config.load_modules = common.load_kernel_modules;
     // This loads the module.

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::places::Places;
 use crate::cdi::{self, Naming, Shape, Side, Spec};
 use crate::cli::{ctl, print, save_or_print};
 use crate::config::nvidia::COMPAT_HOOK;
 use crate::config::{Config, Loaded, Platform, overrides};
+use crate::gpu::Vendor;
 use crate::installation::{HOOK_NAME, sibling};
 use crate::linux::file;
 use crate::makes::nvidia::module::PROC;
-use crate::makes::nvidia::places::Places;
-use crate::makes::nvidia::{NVIDIA, specs};
 use crate::request::{DeviceList, Feature};
 use crate::text;
 
@@ -207,7 +207,7 @@ fn generate(args: Generate, config: &Config) -> Result<()> {
     let config = &args.config(config.clone())?;
     let ids = Vec::from_iter(args.device_id.iter().map(|id| id.trim()));
     let mut shape = Shape {
-        vendor: NVIDIA,
+        vendor: Vendor::Nvidia,
         kind: format!("{}/{}", args.vendor, args.class),
         namings: args.device_name_strategy,
         devices: DeviceList::parse("--device-id", &ids)?,
@@ -216,7 +216,7 @@ fn generate(args: Generate, config: &Config) -> Result<()> {
         overrides: overrides::to_arguments(Loaded::read_system().lenient(), config),
         is_self_contained: false,
     };
-    let only = |groups| specs::generate_for_nodes(&shape.kind, groups, config);
+    let only = |groups| cdi::nvidia::generate_for_nodes(&shape.kind, groups, config);
     let spec = match args.mode {
         Mode::Auto | Mode::Nvml | Mode::Wsl | Mode::Csv => cdi::generate(config, &shape)?,
         Mode::Management => {

@@ -6,6 +6,7 @@ pub mod ctk;
 mod ctk_cdi;
 mod ctk_config;
 mod ctk_runtime;
+mod places;
 
 use std::convert::Infallible;
 use std::env;

@@ -10,13 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::name::Phase;
 use crate::config::WHOLE;
-use crate::gpu::Device;
+use crate::gpu::{Device, Vendor};
 use crate::lease::owner::Owner;
 use crate::lease::rules::{Unit, Want};
 use crate::linux::clock::{date_of, since_boot, unix_time};
 use crate::linux::life::Life;
 use crate::linux::tree::Node;
-use crate::makes::{self, Vendor};
 use crate::request::{Reading, Token};
 use crate::text::cut;
 
@@ -64,10 +63,9 @@ pub struct Record {
 }
 
 /// What a shared server needs to know of a lease.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(default = "Terms::unstated")]
 pub struct Terms {
-    #[serde(skip_serializing_if = "makes::is_default")]
     pub vendor: Vendor,
     /// It counts only in a file of root's. See [`Owner::of_file`].
     pub owner: Option<Owner>,
@@ -137,6 +135,40 @@ pub struct Origin {
     pub reading: Reading,
 }
 
+impl Terms {
+    pub fn new(vendor: Vendor) -> Self {
+        Self {
+            vendor,
+            owner: None,
+            hint: None,
+            share: None,
+            weight: None,
+            max_gpus: None,
+            time: None,
+            max_time: None,
+            waited: 0,
+            secret: None,
+            joins: None,
+            origin: None,
+            began: None,
+            divides_run: false,
+            job: None,
+            job_is_run: false,
+            is_attached: false,
+            container_time: None,
+            exit_status: None,
+            container_pid: None,
+            kept_from: Vec::new(),
+            slurm_job: None,
+            loans: BTreeMap::new(),
+        }
+    }
+
+    fn unstated() -> Self {
+        Self::new(Vendor::of_unnamed())
+    }
+}
+
 impl Record {
     /// One that begins now.
     pub fn new(holder: &Holder, want: &Want, devices: &[Device]) -> Self {
@@ -169,12 +201,12 @@ impl Record {
     }
 
     pub fn terms(&self) -> &Terms {
-        static NONE: LazyLock<Terms> = LazyLock::new(Terms::default);
+        static NONE: LazyLock<Terms> = LazyLock::new(Terms::unstated);
         self.terms.as_ref().unwrap_or(&NONE)
     }
 
     pub fn terms_mut(&mut self) -> &mut Terms {
-        self.terms.get_or_insert_default()
+        self.terms.get_or_insert_with(Terms::unstated)
     }
 
     /// What each of its devices counts as, in parts of [`WHOLE`].

@@ -6,16 +6,16 @@ use anyhow::Result;
 
 use super::numbering::{self, Place};
 use super::sysfs::{self, Node, Properties, Sysfs};
-use super::{AMD, activity, nodes};
+use super::{activity, nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Fault, Gpu, Minor, MissingGpu, NodeList};
+use crate::gpu::{Fault, Gpu, Minor, MissingGpu, NodeList, Vendor};
 use crate::version::Version;
 
 /// `sys` is where sysfs is mounted.
 pub fn discover(sys: &Path, refresh: Refresh) -> Result<Host> {
     let sysfs = Sysfs::read(sys)?;
     let wants_usage = matches!(refresh, Refresh::Always | Refresh::UnlessItStartsGpus);
-    let mut host = Host { vendor: AMD, driver: driver_version(sys), ..Host::default() };
+    let mut host = Host::new(Vendor::Amd, driver_version(sys));
     for (index, place) in (0..).zip(numbering::places(&sysfs)?) {
         match describe(index, &place, &sysfs) {
             Ok(mut gpu) => {
@@ -28,7 +28,7 @@ pub fn discover(sys: &Path, refresh: Refresh) -> Result<Host> {
                 uuid: place.node.map(|node| uuid(&place, node, &sysfs)),
                 bus_id: Some(place.card.bus_id),
                 minor: place.render_minor.map(Minor),
-                ..MissingGpu::new(AMD, index, fault)
+                ..MissingGpu::new(Vendor::Amd, index, fault)
             }),
         }
     }
@@ -54,11 +54,10 @@ fn describe(index: u32, place: &Place, sysfs: &Sysfs) -> Result<Gpu, Fault> {
     let Properties { device_id, hive_id, gfx_version, .. } = node.properties;
     let card_name = place.card.name.clone().unwrap_or_else(|| format!("AMD GPU {device_id:04x}"));
     Ok(Gpu {
-        vendor: AMD,
         index,
         minor: Minor(drm.render),
         nodes: Some(NodeList {
-            main: AMD.node(Minor(drm.render)),
+            main: Vendor::Amd.node(Minor(drm.render)),
             others: vec![nodes::card_node(drm.card)],
             extra: Vec::new(),
         }),
@@ -73,7 +72,7 @@ fn describe(index: u32, place: &Place, sysfs: &Sysfs) -> Result<Gpu, Fault> {
         memory: node.memory,
         fabric: hive_id,
         is_persistent: true,
-        ..Gpu::default()
+        ..Gpu::new(Vendor::Amd)
     })
 }
 

@@ -2,11 +2,9 @@
 
 mod activity;
 mod discovery;
-mod doctor;
 mod list;
-mod nodes;
+pub mod nodes;
 mod numbering;
-mod selftest;
 mod sysfs;
 #[cfg(test)]
 mod tests;
@@ -15,52 +13,25 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Make, Names, Variable, Vendor};
-use crate::check::doctor::Findings;
-use crate::check::selftest::Trial;
+use super::{Make, Variable};
 use crate::config::Config;
 use crate::container::{LINK_DIR_IN_DEV, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor};
+use crate::gpu::{Device, Minor, Vendor};
 use crate::linux::pci;
 use crate::plan::{Action, Inputs, Plan, SERVED, Step};
 use crate::request::{Claim, Container, List, Policy, Reading, Request, Selection};
 
-pub const AMD: Vendor = &Amd;
-
-const NAMES: Names = Names {
-    name: "amd",
-    title: "AMD",
-    variable: "AMD_VISIBLE_DEVICES",
-    // Such a container has always started under rungpu, wherever it was run.
-    variable_is_binding: false,
-    cdi_kind: "amd.com/gpu",
-    node_prefix: "/dev/dri/renderD",
-    node_drivers: &["drm"],
-    node_patterns: &["kfd", "dri/*"],
-    compute_nodes: &[nodes::KFD],
-    has_xserver_label: false,
-    version_file: "/sys/module/amdgpu/version",
-    arch_prefix: Some("gfx"),
-    smi: "rocminfo",
-    trial: "ls /dev/dri",
-    runtime: "amd-container-runtime",
-    docker_looks_for: "amd-container-runtime",
-};
 const SYS: &str = "/sys";
 const PCI_VENDOR_ID: &str = "0x1002";
 /// ROCm applies each of these to what `ROCR_VISIBLE_DEVICES` leaves, so an old value would hide GPUs.
 const FURTHER_FILTERS: [&str; 3] =
     ["CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES"];
 
-struct Amd;
+pub(super) struct Amd;
 
 impl Make for Amd {
-    fn names(&self) -> &'static Names {
-        &NAMES
-    }
-
     fn is_present(&self, config: &Config) -> bool {
         self.has_driver(config) || pci::has_gpu_of(PCI_VENDOR_ID)
     }
@@ -74,7 +45,8 @@ impl Make for Amd {
     }
 
     fn is_asked_for(&self, container: &Container, _: &Policy) -> bool {
-        container.env.list(NAMES.variable).is_some() && !container.has_void_list(AMD)
+        container.env.list(Vendor::Amd.names().variable).is_some()
+            && !container.has_void_list(Vendor::Amd)
     }
 
     fn read(
@@ -83,7 +55,7 @@ impl Make for Amd {
         reading: Reading,
         policy: &Policy,
     ) -> Result<Option<Request>> {
-        let list = List::in_variables(AMD, container, policy);
+        let list = List::in_variables(Vendor::Amd, container, policy);
         let Some(List { origin, items }) = list.filter(|list| list.counts(container, policy))
         else {
             return Ok(None);
@@ -100,7 +72,7 @@ impl Make for Amd {
         reading: Reading,
         _: &Policy,
     ) -> Result<Request> {
-        Ok(Request { reading, ..Request::new(AMD, selection) })
+        Ok(Request { reading, ..Request::new(Vendor::Amd, selection) })
     }
 
     fn nodes(&self, inputs: &Inputs, _is_preview: bool) -> Result<Nodes> {
@@ -134,13 +106,5 @@ impl Make for Amd {
         let mut variables = vec![("ROCR_VISIBLE_DEVICES", Some(names.join(",")))];
         variables.extend(FURTHER_FILTERS.map(|name| (name, None)));
         variables
-    }
-
-    fn examine(&self, found: &mut Findings, config: &Config) -> Option<Host> {
-        doctor::examine(found, config)
-    }
-
-    fn selftest(&self, trial: &mut Trial) {
-        selftest::run(trial);
     }
 }

@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::AMD;
 use crate::driver::nodes::{DeviceNode, Nodes};
-use crate::gpu::{Device, Minor};
+use crate::gpu::{Device, Minor, Vendor};
 use crate::linux::file;
 use crate::text;
 
@@ -44,7 +43,7 @@ pub fn own(devices: &[Device], lost: &[Minor]) -> Vec<DeviceNode> {
     }
     for &minor in lost.iter().filter(|minor| devices.iter().all(|it| it.gpu.minor != **minor)) {
         nodes.extend(card_node_beside(minor));
-        nodes.extend(at(AMD.node(minor).as_ref()));
+        nodes.extend(at(Vendor::Amd.node(minor).as_ref()));
     }
     nodes
 }

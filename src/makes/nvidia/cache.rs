@@ -55,7 +55,6 @@ struct Question {
     source: Source,
     csv_dir: PathBuf,
     root: PathBuf,
-    #[serde(default)]
     search: SearchPaths,
     added: Vec<PathBuf>,
 }

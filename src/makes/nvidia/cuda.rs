@@ -1,36 +1,30 @@
-//! libcuda's driver API: running a small kernel for `rungpuctl selftest`, and describing a GPU
-//! that has no NVML.
+//! libcuda's driver API, as far as it describes a GPU that has no NVML.
 //!
-//! The kernel is PTX, which the driver compiles itself, so no CUDA toolkit is needed. libcuda
-//! starts threads and can hang: call this only in a child process, whose exit frees everything.
+//! libcuda starts threads and can hang: call this only in a child process, whose exit frees
+//! everything.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
-use std::ptr::null_mut;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libloading::{Library, Symbol};
 
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Vendor};
 use crate::version::Version;
 
 const NAME: &str = "libcuda.so.1";
-const PTX: &str = concat!(include_str!("square.ptx"), "\0");
-const THREADS: u32 = 256;
 /// The attributes of a device that make its compute capability.
 const ARCH_MAJOR: c_int = 75;
 const ARCH_MINOR: c_int = 76;
 
-/// A context, a module, a function or a stream.
-type Handle = *mut c_void;
-
 pub struct Cuda(&'static Library);
 
 /// Calls the function of that name, whose parameters have the given types.
-macro_rules! call {
+#[macro_export]
+macro_rules! cuda_call {
     ($cuda:expr, $name:literal $(, $argument:expr => $type:ty)*) => {{
-        let function = $cuda.function::<unsafe extern "C" fn($($type),*) -> c_int>($name)?;
+        let function = $cuda.function::<unsafe extern "C" fn($($type),*) -> std::ffi::c_int>($name)?;
         $cuda.check($name, function($($argument),*))?
     }};
 }
@@ -52,7 +46,7 @@ impl Cuda {
         let library = unsafe { Library::new(path) }.context("dlopen")?;
         let cuda = Self(Box::leak(Box::new(library)));
         // SAFETY: the signature is that of CUDA's `cuda.h`, and there is no pointer.
-        unsafe { call!(cuda, "cuInit", 0 => c_uint) };
+        unsafe { cuda_call!(cuda, "cuInit", 0 => c_uint) };
         Ok(cuda)
     }
 
@@ -60,7 +54,7 @@ impl Cuda {
     pub fn version(&self) -> Result<Version> {
         let mut number = 0;
         // SAFETY: the signature is that of `cuda.h`, and `number` outlives the call.
-        unsafe { call!(self, "cuDriverGetVersion", &mut number => *mut c_int) };
+        unsafe { cuda_call!(self, "cuDriverGetVersion", &mut number => *mut c_int) };
         Ok(version_of(number))
     }
 
@@ -70,13 +64,13 @@ impl Cuda {
         // SAFETY: the signatures are those of `cuda.h`. Each pointer is to a local that outlives
         // the call, a UUID has 16 bytes, and the name has more room than libcuda is told.
         unsafe {
-            call!(self, "cuDeviceGet", &mut device => *mut c_int, 0 => c_int);
-            call!(self, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, 255 => c_int,
+            cuda_call!(self, "cuDeviceGet", &mut device => *mut c_int, 0 => c_int);
+            cuda_call!(self, "cuDeviceGetName", name.as_mut_ptr() => *mut u8, 255 => c_int,
                 device => c_int);
-            call!(self, "cuDeviceGetUuid", uuid.as_mut_ptr() => *mut u8, device => c_int);
-            call!(self, "cuDeviceTotalMem_v2", &mut memory => *mut usize, device => c_int);
+            cuda_call!(self, "cuDeviceGetUuid", uuid.as_mut_ptr() => *mut u8, device => c_int);
+            cuda_call!(self, "cuDeviceTotalMem_v2", &mut memory => *mut usize, device => c_int);
             for (attribute, value) in [(ARCH_MAJOR, &mut major), (ARCH_MINOR, &mut minor)] {
-                call!(self, "cuDeviceGetAttribute", value => *mut c_int, attribute => c_int,
+                cuda_call!(self, "cuDeviceGetAttribute", value => *mut c_int, attribute => c_int,
                     device => c_int);
             }
         }
@@ -87,56 +81,14 @@ impl Cuda {
             model: CStr::from_bytes_until_nul(&name)?.to_string_lossy().into(),
             arch: Some(Version::new(major, minor)),
             memory: Some(u64::try_from(memory)?),
-            ..Gpu::default()
+            ..Gpu::new(Vendor::Nvidia)
         })
-    }
-
-    /// Has the first visible GPU compute, checks the result, and returns how many numbers it has.
-    pub fn prove(&self) -> Result<u32> {
-        let input = Vec::from_iter((0..THREADS).map(|index| 1000 + index * 7));
-        let output = self.square(&input)?;
-        for ((index, number), found) in (0..).zip(input).zip(output) {
-            let expected = number * number + index;
-            if found != expected {
-                bail!("cuLaunchKernel: result {index} is {found}, but it should be {expected}");
-            }
-        }
-        Ok(THREADS)
-    }
-
-    fn square(&self, input: &[u32]) -> Result<Vec<u32>> {
-        let (mut device, mut memory, size) = (0, 0, size_of_val(input));
-        let [mut context, mut module, mut kernel]: [Handle; 3] = [null_mut(); 3];
-        let mut output = vec![0u32; input.len()];
-        let threads = c_uint::try_from(input.len())?;
-        // SAFETY: the signatures are those of CUDA's `cuda.h`. Each pointer is to a local that
-        // outlives the call, both strings end in NUL, and both buffers have `size` bytes.
-        unsafe {
-            call!(self, "cuDeviceGet", &mut device => *mut c_int, 0 => c_int);
-            call!(self, "cuDevicePrimaryCtxRetain", &mut context => *mut Handle, device => c_int);
-            call!(self, "cuCtxSetCurrent", context => Handle);
-            call!(self, "cuModuleLoadData", &mut module => *mut Handle, PTX.as_ptr() => *const u8);
-            call!(self, "cuModuleGetFunction", &mut kernel => *mut Handle, module => Handle,
-                c"square".as_ptr() => *const c_char);
-            call!(self, "cuMemAlloc_v2", &mut memory => *mut u64, size => usize);
-            call!(self, "cuMemcpyHtoD_v2", memory => u64, input.as_ptr() => *const u32,
-                size => usize);
-            let mut parameters = [&raw mut memory];
-            // One block of `threads` threads, with no shared memory, on the default stream.
-            call!(self, "cuLaunchKernel", kernel => Handle, 1 => c_uint, 1 => c_uint, 1 => c_uint,
-                threads => c_uint, 1 => c_uint, 1 => c_uint, 0 => c_uint, null_mut() => Handle,
-                parameters.as_mut_ptr() => *mut *mut u64, null_mut() => *mut Handle);
-            call!(self, "cuCtxSynchronize");
-            call!(self, "cuMemcpyDtoH_v2", output.as_mut_ptr() => *mut u32, memory => u64,
-                size => usize);
-        }
-        Ok(output)
     }
 
     /// # Safety
     ///
     /// `T` is the type of the function of that name.
-    unsafe fn function<T>(&self, name: &str) -> Result<Symbol<'static, T>> {
+    pub unsafe fn function<T>(&self, name: &str) -> Result<Symbol<'static, T>> {
         // SAFETY: the caller vouches for the type.
         let found = unsafe { self.0.get(name.as_bytes()) };
         found.map_err(|_| {
@@ -144,7 +96,7 @@ impl Cuda {
         })
     }
 
-    fn check(&self, call: &str, code: c_int) -> Result<()> {
+    pub fn check(&self, call: &str, code: c_int) -> Result<()> {
         match code {
             0 => Ok(()),
             _ => bail!("{call}: {} ({code})", self.error_name(code).unwrap_or("error".into())),

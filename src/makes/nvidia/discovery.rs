@@ -10,6 +10,7 @@ use super::source::Source;
 use super::{cache, files, jetson, libraries, listing, missing, module, nvml, table, wsl};
 use crate::config::{Config, Platform};
 use crate::driver::{Host, Refresh};
+use crate::gpu::Vendor;
 use crate::linux::{pci, user};
 use crate::version::Version;
 
@@ -73,7 +74,6 @@ pub fn of_module(
     let others = listing::describe(&others, deadline.left());
     let (gpus, missing) = missing::reconcile(report.gpus, others);
     Ok(Host {
-        driver: driver.clone(),
         cuda: report.cuda,
         can_cap_memory: report.can_cap_memory,
         root: config.driver_root.clone(),
@@ -81,7 +81,7 @@ pub fn of_module(
         missing,
         libraries,
         files,
-        ..Host::default()
+        ..Host::new(Vendor::Nvidia, driver.clone())
     })
 }
 

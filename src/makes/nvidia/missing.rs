@@ -4,9 +4,8 @@
 //! and numbers the rest from 0. An index must mean the same GPU for everybody and at all times,
 //! so the gaps are put back.
 
-use super::NVIDIA;
 use super::listing::Listed;
-use crate::gpu::{Fault, Gpu, MissingGpu};
+use crate::gpu::{Fault, Gpu, MissingGpu, Vendor};
 
 /// `answers` are NVML's, in its order. `others` are the GPUs that the kernel lists and NVML did not
 /// describe, in the order of the PCI bus, which is also the order in which NVML counts.
@@ -18,7 +17,7 @@ pub fn reconcile(
     for (index, answer) in (0..).zip(answers) {
         match answer {
             Ok(gpu) => gpus.push(gpu),
-            Err(fault) => missing.push(MissingGpu::new(NVIDIA, index, fault)),
+            Err(fault) => missing.push(MissingGpu::new(Vendor::Nvidia, index, fault)),
         }
     }
     if others.len() > missing.len() {
@@ -43,7 +42,7 @@ fn identified(index: u32, fault: Fault, listed: Listed) -> MissingGpu {
         uuid: listed.uuid,
         bus_id: Some(listed.bus_id),
         minor: listed.minor,
-        ..MissingGpu::new(NVIDIA, index, fault)
+        ..MissingGpu::new(Vendor::Nvidia, index, fault)
     }
 }
 

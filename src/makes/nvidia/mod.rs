@@ -3,37 +3,30 @@
 
 mod cache;
 pub mod cuda;
-mod discovery;
-mod doctor;
-mod explain;
+pub mod discovery;
 mod files;
 pub mod image;
 mod jetson;
-mod libraries;
+pub mod libraries;
 pub mod listing;
 mod missing;
 pub mod module;
 pub mod nodes;
 mod nvml;
-pub mod places;
 pub mod plan;
 pub mod request;
 mod search;
-pub mod selftest;
-mod source;
-pub mod specs;
+pub mod source;
 pub mod table;
 mod wsl;
+
+pub use nvml::cap_memory;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{Make, Names, Variable, Vendor};
-use crate::cdi;
-use crate::check::doctor::Findings;
-use crate::check::explain::Libcuda;
-use crate::check::selftest::Trial;
+use super::{Make, Variable};
 use crate::config::Config;
 use crate::container::{LINK_DIR, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
@@ -44,34 +37,9 @@ use crate::request::{Capabilities, Container, Policy, Reading, Request, Selectio
 use nodes::Need;
 use plan::Image;
 
-pub const NVIDIA: Vendor = &Nvidia;
-
-const NAMES: Names = Names {
-    name: "nvidia",
-    title: "NVIDIA",
-    variable: "NVIDIA_VISIBLE_DEVICES",
-    variable_is_binding: true,
-    cdi_kind: crate::config::nvidia::CDI_KIND,
-    node_prefix: "/dev/nvidia",
-    node_drivers: nodes::GPU_DRIVERS,
-    node_patterns: &["nvidia*", "nvidia*/*", "dri/*", "dxg", "nvgpu/*/*", "nvhost*", "nvmap"],
-    compute_nodes: &["/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"],
-    has_xserver_label: true,
-    version_file: "/proc/driver/nvidia/version",
-    arch_prefix: None,
-    smi: "nvidia-smi",
-    trial: "nvidia-smi",
-    runtime: "nvidia-container-runtime",
-    docker_looks_for: "nvidia-container-runtime-hook",
-};
-
-struct Nvidia;
+pub(super) struct Nvidia;
 
 impl Make for Nvidia {
-    fn names(&self) -> &'static Names {
-        &NAMES
-    }
-
     fn is_present(&self, config: &Config) -> bool {
         discovery::is_present(config)
     }
@@ -151,12 +119,11 @@ impl Make for Nvidia {
         vec![("CUDA_VISIBLE_DEVICES", Some(uuids.join(",")))]
     }
 
-    fn examine(&self, found: &mut Findings, config: &Config) -> Option<Host> {
-        doctor::examine(found, config)
-    }
-
-    fn selftest(&self, trial: &mut Trial) {
-        selftest::run(trial);
+    fn brings(&self, on_host: &Path) -> bool {
+        let name = on_host.file_name().unwrap_or_default();
+        let mut sockets = table::channels(Capabilities::all());
+        libraries::looks_like_one(name.as_encoded_bytes())
+            || sockets.any(|(socket, _)| on_host.ends_with(socket))
     }
 
     fn last_known(&self) -> Option<Host> {
@@ -171,45 +138,9 @@ impl Make for Nvidia {
         };
         Ok(plan::device_steps(inputs, nodes, &image))
     }
+}
 
-    fn nodes_of_slice(&self, device: &Device) -> Result<Vec<PathBuf>> {
-        plan::mig_access_files(&[*device]).iter().map(|file| nodes::capability_path(file)).collect()
-    }
-
-    fn cap_memory(
-        &self,
-        host: &Host,
-        uuids: &[String],
-        cgroup: &Path,
-        limits: [u64; 2],
-        config: &Config,
-    ) -> Result<bool> {
-        nvml::cap_memory(host, uuids, cgroup, limits, config.nvml_timeout)
-    }
-
-    fn is_library(&self, name: &[u8]) -> bool {
-        libraries::looks_like_one(name)
-    }
-
-    fn is_socket(&self, on_host: &Path) -> bool {
-        table::channels(Capabilities::all()).any(|(path, _)| on_host.ends_with(path))
-    }
-
-    fn given_with(&self, host: &Host, on_host: &Path) -> Option<Capabilities> {
-        let library = host.libraries.iter().find(|library| library.path == on_host);
-        let file = host.files.iter().find(|file| file.path == on_host);
-        library.map(table::given_to).or(file.map(|file| table::place_of(file).0))
-    }
-
-    fn static_mounts(&self, inputs: &Inputs) -> Vec<cdi::Mount> {
-        specs::driver_mounts(inputs)
-    }
-
-    fn expected_spec(&self, policy: &Policy) -> Result<Option<PathBuf>> {
-        specs::in_toolkits_place(&policy.cdi_spec_dirs)
-    }
-
-    fn libcuda(&self, inputs: &Inputs, root: Option<&Rootfs>) -> Result<Option<Libcuda>> {
-        explain::libcuda(inputs, root).map(Some)
-    }
+/// The nodes that tell a MIG device from its siblings.
+pub fn mig_nodes(device: &Device) -> Result<Vec<PathBuf>> {
+    plan::mig_access_files(&[*device]).iter().map(|file| nodes::capability_path(file)).collect()
 }

@@ -3,7 +3,9 @@
 //! A file that the host lacks is left out. A library of the driver's version that is not
 //! listed goes to every container that computes or draws.
 
-use crate::driver::{DriverFile, Kind, Library};
+use std::path::Path;
+
+use crate::driver::{DriverFile, Host, Kind, Library};
 use crate::request::Capabilities;
 
 struct Row {
@@ -145,4 +147,11 @@ pub fn place_of(file: &DriverFile) -> (Capabilities, &'static str) {
 
 fn has(names: &str, name: &str) -> bool {
     names.split(' ').any(|listed| listed == name)
+}
+
+/// The capabilities that get the host's file at this path, if it is the driver's.
+pub fn given_with(host: &Host, path: &Path) -> Option<Capabilities> {
+    let library = host.libraries.iter().find(|library| library.path == path);
+    let file = host.files.iter().find(|file| file.path == path);
+    library.map(given_to).or(file.map(|file| place_of(file).0))
 }

@@ -18,7 +18,7 @@ use super::source::Unusable;
 use super::{files, missing, nvml};
 use crate::config::Config;
 use crate::driver::{DriverFile, Host, Kind, Library};
-use crate::gpu::{Minor, NodeList};
+use crate::gpu::{Minor, NodeList, Vendor};
 use crate::linux::elf::Abi;
 
 pub const NODE: &str = "/dev/dxg";
@@ -69,7 +69,6 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
         gpu.nodes = Some(NodeList { main: NODE.into(), ..NodeList::default() });
     }
     Ok(Host {
-        driver: report.driver.context("NVML does not say which version the driver is")?,
         cuda: report.cuda,
         root: config.driver_root.clone(),
         shares_nodes: true,
@@ -78,7 +77,10 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
         missing,
         libraries,
         files,
-        ..Host::default()
+        ..Host::new(
+            Vendor::Nvidia,
+            report.driver.context("NVML does not say which version the driver is")?,
+        )
     })
 }
 

@@ -14,7 +14,7 @@ use super::deactivate::{Withdrawal, deactivate};
 use super::served::Served;
 use super::{Requested, Resolved};
 use crate::config::Config;
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
 use crate::lease::ledger::Entry;
 use crate::lease::ledger::ended::End;
 use crate::linux::sys::signals::Relay;
@@ -56,9 +56,10 @@ impl Running {
         let held = Served::devices_of(&self.life)?;
         let uuids = match list {
             DeviceList::All => held.clone(),
-            DeviceList::These(selectors) => {
-                select::uuids_even_if_lost(selectors, &Host::load(config, Refresh::Never)?)?
-            }
+            DeviceList::These(selectors) => select::uuids_even_if_lost(
+                selectors,
+                &makes::discover_all(config, Refresh::Never)?,
+            )?,
         };
         if let Some(other) = uuids.iter().find(|uuid| !held.contains(uuid)) {
             bail!("{} does not have {other} (see `rungpuctl status`)", Quoted(self.name()));
@@ -161,7 +162,8 @@ impl Running {
         let usual = self.vendor.unwrap_or_else(|| makes::first(config));
         let (vendor, selection) = makes::for_list(selection, usual, config)?;
         self.ensure_takes(vendor)?;
-        let request = vendor.request_for(&self.container, selection, self.reading, &policy)?;
+        let request =
+            makes::of(vendor).request_for(&self.container, selection, self.reading, &policy)?;
         let caller = Caller::attach(self.addition());
         Requested::for_container(&self.container, request, config, caller).resolve()
     }

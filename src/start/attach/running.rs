@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::container::{self, Target};
+use crate::gpu::Vendor;
 use crate::lease::Owner;
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::life::Life;
 use crate::linux::{processes, user};
-use crate::makes::Vendor;
 use crate::oci::bundle::Bundle;
 use crate::request::{Container, Reading, Token};
 use crate::start::allocator::AllocatedBy;

@@ -6,10 +6,10 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use crate::gpu::Vendor;
 use crate::linux::clock::since_boot;
 use crate::linux::life::MAX_PROCESSES;
 use crate::linux::processes::{self, Stat};
-use crate::makes::Vendor;
 use crate::text::shell_word;
 
 /// A daemon that is younger than this may not have got as far as opening its GPU.

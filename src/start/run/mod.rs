@@ -16,7 +16,7 @@ use crate::lease::ledger::{Lease, Ledger};
 use crate::linux::life::Life;
 use crate::linux::sys::signals::{self, Relay};
 use crate::linux::{file, stderr};
-use crate::makes::Variable;
+use crate::makes::{self, Variable};
 use crate::request::{LEASE, LeaseKey, Selection, Token};
 
 const LOOK_FOR_NOTES_EVERY: Duration = Duration::from_secs(1);
@@ -48,7 +48,7 @@ pub fn hold(name: String, selection: Selection, config: &Config) -> Result<Held>
         Ledger::open()?.require_access()?;
     }
     let vendor = assignment.resolved.host.vendor;
-    let variables = vendor.variables(&assignment.devices()?);
+    let variables = makes::of(vendor).variables(&assignment.devices()?);
     let lease = assignment.lease.context("the lease could not be recorded")?;
     let asked = &assignment.resolved.requested.request.selection;
     let key = LeaseKey::new(lease.token(), secret, vendor, asked, &lease.owner().name);

@@ -1,5 +1,6 @@
 //! A job's GPUs, and which of them a request names.
 
+use crate::makes::nvidia;
 use anyhow::{Result, bail, ensure};
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -60,7 +61,7 @@ pub(super) fn allowed_by_cgroup(host: &Host) -> Vec<Device<'_>> {
     }
     // The nodes of a MIG device are made on demand, and a scheduler can deny only those that exist.
     let is_allowed = |mig: &Device| {
-        let nodes = host.vendor.nodes_of_slice(mig).unwrap_or_default();
+        let nodes = nvidia::mig_nodes(mig).unwrap_or_default();
         nodes.iter().all(|node| ask(node) != Err(Errno::PERM))
     };
     let mut allowed = Vec::new();

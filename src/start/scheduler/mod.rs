@@ -11,11 +11,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::Resolved;
 use crate::config::{Config, Scheduler};
-use crate::driver::{Host, Refresh};
+use crate::driver::Refresh;
+use crate::gpu::Vendor;
 use crate::linux::device_filter::READ;
 use crate::linux::life::Life;
 use crate::linux::processes;
-use crate::makes::{self, Vendor};
+use crate::makes;
 use crate::oci::engine;
 use crate::request::{Claim, Container, DeviceList, LEASE, Reading, Request, Selection};
 use slurm::Step;
@@ -87,7 +88,7 @@ impl Scheduled {
         let takes_what_there_is = matches!(self.tie, Tie::Cgroup(_))
             && request.selection.devices == DeviceList::All
             && request.selection.claim.number().is_none();
-        if takes_what_there_is && !request.vendor.has_driver(config) {
+        if takes_what_there_is && !makes::of(request.vendor).has_driver(config) {
             return Ok(None);
         }
         Ok(Some(request))
@@ -97,7 +98,7 @@ impl Scheduled {
     pub fn vendor(&self, config: &Config) -> Vendor {
         let served = makes::served(config);
         let has_gpus_of = |vendor: &Vendor| {
-            let host = Host::of(*vendor, &config.without_loading(), Refresh::Never);
+            let host = makes::discover(*vendor, &config.without_loading(), Refresh::Never);
             host.is_ok_and(|host| !gpus::allowed_by_cgroup(&host).is_empty())
         };
         let of_job = match self.tie {
@@ -111,7 +112,7 @@ impl Scheduled {
     fn all_for(&self, container: &Container, reading: Reading, config: &Config) -> Result<Request> {
         let claim = Claim::read(&container.env)?;
         let all = Selection { devices: DeviceList::All, origin: "the scheduler", claim };
-        self.vendor(config).request_for(container, all, reading, &config.policy)
+        makes::of(self.vendor(config)).request_for(container, all, reading, &config.policy)
     }
 
     fn implies_all(&self, container: &Container) -> bool {
@@ -119,7 +120,7 @@ impl Scheduled {
             Tie::Nodes(_) => true,
             // Slurm puts the job's variables in the place of the image's.
             Tie::Cgroup(Some(_)) => {
-                let is_void = makes::ALL.iter().any(|vendor| container.has_void_list(*vendor));
+                let is_void = Vendor::ALL.iter().any(|vendor| container.has_void_list(*vendor));
                 container.env.filled(SLURMS_CONTAINER).is_some() && !is_void
             }
             _ => false,

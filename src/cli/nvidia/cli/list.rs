@@ -7,8 +7,9 @@ use anyhow::Result;
 use super::devices::Devices;
 use crate::config::Config;
 use crate::driver::{Host, Kind};
+use crate::gpu::Vendor;
 use crate::linux::elf::Abi;
-use crate::makes::nvidia::{NVIDIA, nodes, plan, table};
+use crate::makes::nvidia::{nodes, plan, table};
 use crate::request::{Capabilities, Claim, Request};
 use crate::select;
 
@@ -68,7 +69,8 @@ pub fn render(args: &Args, host: &Host, config: &Config) -> Result<String> {
 
 /// That command knows nothing of `/dev/dri`.
 fn nodes(flags: &Devices, host: &Host, config: &Config) -> Result<Vec<PathBuf>> {
-    let mut request = Request::for_host(NVIDIA, Capabilities::COMPUTE.union(Capabilities::DISPLAY));
+    let mut request =
+        Request::for_host(Vendor::Nvidia, Capabilities::COMPUTE.union(Capabilities::DISPLAY));
     if flags.has_list() {
         request.selection = flags.selection(Claim::default())?;
     }

@@ -13,9 +13,9 @@ use clap::{Parser, Subcommand};
 use super::INTERFACE;
 use crate::cli::print;
 use crate::config::Loaded;
-use crate::driver::{Host, Refresh};
-use crate::logging;
-use crate::makes::nvidia::NVIDIA;
+use crate::driver::Refresh;
+use crate::gpu::Vendor;
+use crate::{logging, makes};
 
 /// NVIDIA's low-level container command, as rungpu provides it.
 #[derive(Parser)]
@@ -80,7 +80,7 @@ pub fn run() -> Result<()> {
     super::warn_of_variables(&[super::MPS_VARIABLE]);
 
     logging::add_debug_log(cli.debug.as_deref());
-    let host = || Host::of(NVIDIA, &config, Refresh::Always);
+    let host = || makes::discover(Vendor::Nvidia, &config, Refresh::Always);
     match cli.command.context("no command was given; see --help")? {
         Command::Info { csv } => print(&info::render(&host()?, csv)),
         Command::List(args) => print(&list::render(&args, &host()?, &config)?),

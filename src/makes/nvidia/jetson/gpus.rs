@@ -7,9 +7,8 @@ use anyhow::{Context, Result};
 use super::listed::Listed;
 use crate::config::Config;
 use crate::driver::Library;
-use crate::gpu::{Gpu, Minor, NodeList};
+use crate::gpu::{Gpu, Minor, NodeList, Vendor};
 use crate::linux::sys::child;
-use crate::makes::nvidia::NVIDIA;
 use crate::makes::nvidia::cuda::Cuda;
 use crate::makes::nvidia::discovery::Deadline;
 use crate::makes::nvidia::libraries::{CUDA, path_of};
@@ -31,7 +30,11 @@ pub fn describe(libraries: &[Library], deadline: Deadline) -> Report {
     let by_nvml = by_nvml.ok().filter(|report| report.gpus.iter().any(Result::is_ok));
     let by_cuda = || ask_cuda(libraries, deadline).inspect_err(passed_over).ok();
     by_nvml.or_else(by_cuda).unwrap_or_else(|| {
-        let gpu = Gpu { uuid: Gpu::UNKNOWN_UUID.into(), model: "Tegra".into(), ..Gpu::default() };
+        let gpu = Gpu {
+            uuid: Gpu::UNKNOWN_UUID.into(),
+            model: "Tegra".into(),
+            ..Gpu::new(Vendor::Nvidia)
+        };
         Report { can_cap_memory: false, driver: None, cuda: None, gpus: vec![Ok(gpu)] }
     })
 }
@@ -59,12 +62,12 @@ pub fn share_out_nodes(
 ) -> Result<()> {
     let cards = Vec::from_iter(gpus.iter().filter(|gpu| is_card(gpu)).map(|gpu| gpu.minor));
     let is_a_cards =
-        |path: &Path| cards.iter().any(|minor| path == Path::new(&NVIDIA.node(*minor)));
+        |path: &Path| cards.iter().any(|minor| path == Path::new(&Vendor::Nvidia.node(*minor)));
     for gpu in gpus {
         let mut others = base.nodes.clone();
         let main = if is_card(gpu) {
-            others.retain(|path| NVIDIA.minor_of(path).is_none());
-            NVIDIA.node(gpu.minor)
+            others.retain(|path| Vendor::Nvidia.minor_of(path).is_none());
+            Vendor::Nvidia.node(gpu.minor)
         } else {
             others.extend((!cards.is_empty()).then(|| MOVED_DISPLAY.into()));
             others.retain(|path| !is_a_cards(path));
@@ -72,7 +75,7 @@ pub fn share_out_nodes(
             gpu.minor = (0..).map(Minor).find(|minor| !cards.contains(minor)).unwrap_or_default();
             main_node(&others, config)?
         };
-        if NVIDIA.minor_of(Path::new(&main)).is_some() {
+        if Vendor::Nvidia.minor_of(Path::new(&main)).is_some() {
             others.extend(MODULE_NODES.map(PathBuf::from));
         }
         gpu.nodes = Some(NodeList { main, others, extra: extra.nodes.clone() });

@@ -16,6 +16,7 @@ use super::source::Unusable;
 use super::{files, missing, module};
 use crate::config::{Config, Platform};
 use crate::driver::{DriverFile, Host};
+use crate::gpu::Vendor;
 use crate::version::Version;
 use listed::Listed;
 
@@ -74,7 +75,6 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
     base.files.extend(release.map(|(_, real)| DriverFile::in_place(RELEASE, real)));
     let release = || parse_release(&String::from_utf8(search.read(RELEASE.as_ref(), 4096)?).ok()?);
     Ok(Host {
-        driver: report.driver.or_else(release).unwrap_or(Version::new(0, 0)),
         cuda: report.cuda,
         root: config.driver_root.clone(),
         shares_nodes: true,
@@ -85,7 +85,7 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
         libraries: base.libraries,
         files: base.files,
         extra_files: extra.files,
-        ..Host::default()
+        ..Host::new(Vendor::Nvidia, report.driver.or_else(release).unwrap_or(Version::new(0, 0)))
     })
 }
 

@@ -14,8 +14,6 @@ use crate::gpu::{BusId, Minor};
 use find::Finder;
 use recipe::Recipe;
 
-pub use recipe::NVIDIA as GPU_DRIVERS;
-
 pub const CAPS_DIR: &str = "/dev/nvidia-caps";
 
 /// A group of nodes that a container needs.

@@ -8,13 +8,13 @@ use anyhow::{Context, Result};
 use rustix::fs::{CWD, FileType, Mode};
 
 use super::CAPS_DIR;
+use crate::gpu::Vendor;
 use crate::linux::device_filter::DeviceNumber;
 use crate::linux::file;
 use crate::makes::nvidia::module::PROC;
 use crate::text;
 
-/// What each major is called in `/proc/devices`. Older drivers have another name for the first.
-pub const NVIDIA: &[&str] = &["nvidia", "nvidia-frontend"];
+// What each major is called in `/proc/devices`.
 pub const UVM: &[&str] = &["nvidia-uvm"];
 pub const CAPS: &[&str] = &["nvidia-caps"];
 const IMEX: &[&str] = &["nvidia-caps-imex-channels"];
@@ -31,15 +31,20 @@ pub struct Recipe {
 
 impl Recipe {
     pub fn control() -> Self {
-        Self::new("/dev/nvidiactl", NVIDIA, 255, "-c 255")
+        Self::new("/dev/nvidiactl", Vendor::Nvidia.names().node_drivers, 255, "-c 255")
     }
 
     pub fn gpu(minor: u32) -> Self {
-        Self::new(&format!("/dev/nvidia{minor}"), NVIDIA, minor, &format!("-c {minor}"))
+        Self::new(
+            &format!("/dev/nvidia{minor}"),
+            Vendor::Nvidia.names().node_drivers,
+            minor,
+            &format!("-c {minor}"),
+        )
     }
 
     pub fn modeset() -> Self {
-        Self::new("/dev/nvidia-modeset", NVIDIA, 254, "-m")
+        Self::new("/dev/nvidia-modeset", Vendor::Nvidia.names().node_drivers, 254, "-m")
     }
 
     pub fn uvm() -> Self {

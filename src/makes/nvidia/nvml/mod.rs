@@ -21,7 +21,7 @@ use super::cuda;
 use super::discovery::Deadline;
 use super::libraries::{CUDA, NVML, path_of};
 use crate::driver::Library;
-use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage};
+use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage, Vendor};
 use crate::linux::sys::child;
 use crate::version::Version;
 
@@ -100,7 +100,7 @@ pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         migs: has_mig.then(|| migs(&device)).transpose()?,
         // Those of its MIG devices would be listed twice.
         usage: if has_mig { Usage::default() } else { usage::read(&device)? },
-        ..Gpu::default()
+        ..Gpu::new(Vendor::Nvidia)
     })
 }
 

@@ -4,7 +4,7 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
 use super::{memory, optional, raw, usage};
-use crate::gpu::{self, Brand, BusId, Gpu, Minor};
+use crate::gpu::{self, Brand, BusId, Gpu, Minor, Vendor};
 use crate::version::Version;
 
 /// Only the name and the UUID must be known. Neither platform has MIG.
@@ -21,6 +21,6 @@ pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         arch: arch.map(|arch| Version::new(arch.major, arch.minor)),
         memory: memory(&device)?,
         usage: usage::read(&device)?,
-        ..Gpu::default()
+        ..Gpu::new(Vendor::Nvidia)
     })
 }

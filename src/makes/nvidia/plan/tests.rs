@@ -1,8 +1,8 @@
 use super::*;
 use crate::config::Config;
 use crate::driver::Host;
-use crate::gpu::{Gpu, Minor};
-use crate::makes::nvidia::NVIDIA;
+use crate::gpu::{Gpu, Minor, Vendor};
+use crate::makes;
 use crate::makes::nvidia::nodes::Need;
 use crate::request::{Container, Environment, Policy, Reading, Request};
 use crate::version::Version;
@@ -11,7 +11,7 @@ fn request(capabilities: &str) -> Request {
     let env =
         ["NVIDIA_VISIBLE_DEVICES=1".into(), format!("NVIDIA_DRIVER_CAPABILITIES={capabilities}")];
     let container = Container { env: Environment::new(env), ..Container::default() };
-    Request::read(NVIDIA, &container, Reading::Plain, &Policy::default()).unwrap().unwrap()
+    makes::read(Vendor::Nvidia, &container, Reading::Plain, &Policy::default()).unwrap().unwrap()
 }
 
 fn host() -> Host {
@@ -32,7 +32,7 @@ fn host() -> Host {
         ("libnvidia-ngx", Abi::NATIVE, &["libnvidia-ml.so.1"]),
     ];
     let (driver, libraries) = (Version::parse("550.1").unwrap(), libraries.map(library).into());
-    Host { driver, gpus: vec![Gpu::sample(1)], libraries, ..Host::default() }
+    Host { gpus: vec![Gpu::sample(1)], libraries, ..Host::new(Vendor::Nvidia, driver) }
 }
 
 fn plan(capabilities: &str, image: Image) -> Vec<Step> {

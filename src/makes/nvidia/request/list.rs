@@ -3,7 +3,7 @@
 
 use anyhow::{Result, bail, ensure};
 
-use crate::makes::nvidia::NVIDIA;
+use crate::gpu::Vendor;
 use crate::request::{CDI_PREFIX, Container, DEVICE_MOUNTS, DeviceList, List, Policy, is_cdi_name};
 use crate::text::Quoted;
 
@@ -13,7 +13,7 @@ const BUILT_IN_KIND: &str = "runtime.nvidia.com/gpu";
 
 /// Whether it names NVIDIA's GPUs in a way that is no other vendor's.
 pub fn is_asked_for(container: &Container, policy: &Policy) -> bool {
-    let by_variables = match container.env.list(NVIDIA.names().variable) {
+    let by_variables = match container.env.list(Vendor::Nvidia.names().variable) {
         Some(items) => !DeviceList::is_void(&items),
         None => container.env.legacy_cuda().is_some(),
     };
@@ -65,7 +65,7 @@ fn outside_variables<'a>(container: &'a Container, policy: &Policy) -> Option<Li
 
 fn in_variables<'a>(container: &'a Container, policy: &Policy) -> Option<List<'a>> {
     let legacy = container.env.legacy_cuda();
-    List::in_variables(NVIDIA, container, policy)
+    List::in_variables(Vendor::Nvidia, container, policy)
         .or(legacy.map(|_| List { origin: "CUDA_VERSION", items: vec!["all"] }))
 }
 

@@ -5,8 +5,8 @@ mod list;
 
 use anyhow::{Result, bail, ensure};
 
-use super::NVIDIA;
 use crate::cdi;
+use crate::gpu::Vendor;
 use crate::request::{
     Capabilities, Claim, Container, DeviceList, Environment, List, OnUnmet, Policy, Reading,
     Request, Selection, requirement,
@@ -33,7 +33,7 @@ pub fn read(container: &Container, reading: Reading, policy: &Policy) -> Result<
 
 /// A host that is set to CDI and has no spec of the usual kind gets its GPUs all the same.
 fn default_kind(policy: &Policy) -> &str {
-    let usual = NVIDIA.names().cdi_kind;
+    let usual = Vendor::Nvidia.names().cdi_kind;
     let has_spec = || {
         let specs = cdi::installed(&policy.cdi_spec_dirs);
         specs.iter().flat_map(|(_, spec)| spec).any(|spec| spec.kind == usual)
@@ -76,7 +76,7 @@ pub fn for_container(container: &Container, selection: Selection) -> Result<Requ
         names_manifests: MANIFEST_VARIABLES.iter().any(|name| env.filled(name).is_some()),
         library_path: env.filled("LD_LIBRARY_PATH").unwrap_or_default().into(),
         may_cover_proc: !container.has_uncovered_proc,
-        ..Request::new(NVIDIA, selection)
+        ..Request::new(Vendor::Nvidia, selection)
     })
 }
 

@@ -7,12 +7,11 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use tempfile::TempDir;
 
-use super::NVIDIA;
-use crate::check::selftest::probe::{self, Check};
-use crate::check::selftest::{Container, Probe, Skip, Trial, need, take};
+use super::probe::{self, Check};
+use super::{Container, Probe, Skip, Trial, need, take};
 use crate::config::Loaded;
 use crate::driver::{DriverFile, Host};
-use crate::gpu::Device;
+use crate::gpu::{Device, Vendor};
 use crate::linux::elf::Abi;
 use crate::select;
 use crate::start::Caller;
@@ -103,8 +102,8 @@ fn smi(host: &Host) -> Result<&DriverFile> {
 /// Runs the kernel on the host, and says where.
 fn probe_a_free_gpu(host: &Host, loaded: &Loaded) -> Result<(Probe, String)> {
     // Whoever may not record a lease can still use a free GPU, as their containers can.
-    let taken = take(NVIDIA, Caller::command(), 1, loaded)
-        .or_else(|_| take(NVIDIA, Caller::preview(), 1, loaded))?;
+    let taken = take(Vendor::Nvidia, Caller::command(), 1, loaded)
+        .or_else(|_| take(Vendor::Nvidia, Caller::preview(), 1, loaded))?;
     let gpu = *select::by_uuids(&taken.uuids, host)?.first().context("no GPU was granted")?;
     let note = if taken.lease.is_some() { "" } else { ", without a lease" };
     let probe = probe_on_host(host, &gpu, loaded);

@@ -4,17 +4,17 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::image;
-use super::plan::{Compat, compat};
-use crate::check::explain::Libcuda;
+use super::report::Libcuda;
 use crate::container::Rootfs;
 use crate::gpu::Device;
 use crate::linux::elf::Abi;
+use crate::makes::nvidia::image;
+use crate::makes::nvidia::plan::{Compat, compat};
 use crate::plan::Inputs;
 use crate::request::Capabilities;
 
 /// Which one the loader takes, unless a program has an RPATH of its own.
-pub fn libcuda(inputs: &Inputs, rootfs: Option<&Rootfs>) -> Result<Libcuda> {
+pub fn loaded(inputs: &Inputs, rootfs: Option<&Rootfs>) -> Result<Libcuda> {
     let Inputs { request, host, devices, .. } = inputs;
     let (libdir, compat) = match rootfs {
         Some(rootfs) => {

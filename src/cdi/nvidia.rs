@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::NAMES;
-use super::nodes::{self, Need};
-use super::plan::{self, Image};
-use crate::cdi::{self, Edits, Mount, Spec, VERSION, listed_node};
+use super::{Edits, Mount, Spec, VERSION, listed_node};
+use crate::cdi;
 use crate::config::Config;
 use crate::driver::nodes::Nodes;
+use crate::gpu::Vendor;
 use crate::installation::HOOK_NAME;
 use crate::linux::file;
+use crate::makes::nvidia::nodes::{self, Need};
+use crate::makes::nvidia::plan::{self, Image};
 use crate::plan::{Access, Action, Inputs};
 
 /// Where NVIDIA's own service keeps a spec, which Docker's `--gpus` looks for.
@@ -26,8 +27,9 @@ pub fn in_toolkits_place(dirs: &[PathBuf]) -> Result<Option<PathBuf>> {
         let calls_our_hook =
             spec.container_edits.hooks.iter().any(|hook| hook.path.ends_with(HOOK_NAME));
         let is_nvidias_own = path == Path::new(NVIDIAS_SPEC) && !calls_our_hook;
-        is_taken |=
-            path.starts_with("/var/run/cdi") && spec.kind == NAMES.cdi_kind && !is_nvidias_own;
+        is_taken |= path.starts_with("/var/run/cdi")
+            && spec.kind == Vendor::Nvidia.names().cdi_kind
+            && !is_nvidias_own;
     }
     let this = std::env::current_exe()?;
     let replaces_toolkit = file::is_same(&this.with_file_name("nvidia-ctk"), &this);

@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::NAMES;
-use crate::check::selftest::probe::{self, Check};
-use crate::check::selftest::{Skip, Trial, need};
+use super::probe::{self, Check};
+use super::{Skip, Trial, need};
 use crate::driver::Host;
 use crate::oci::runtime;
 
 /// ROCm's installer puts it on nobody's path.
-const ROCMINFO: [&str; 2] = [NAMES.smi, "/opt/rocm/bin/rocminfo"];
+const ROCMINFO: [&str; 2] = ["rocminfo", "/opt/rocm/bin/rocminfo"];
 
 pub fn run(trial: &mut Trial) {
     let host = trial.host;

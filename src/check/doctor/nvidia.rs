@@ -1,12 +1,13 @@
 //! What `rungpuctl doctor` checks of NVIDIA's driver, in the order in which a start depends on it.
 
-use super::libraries::Mismatch;
-use super::source::{Source, Unusable};
-use super::{NVIDIA, plan};
-use crate::check::doctor::{Check, Findings};
+use super::{Check, Findings};
 use crate::config::Config;
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Fault, Gpu};
+use crate::gpu::{Fault, Gpu, Vendor};
+use crate::makes;
+use crate::makes::nvidia::libraries::Mismatch;
+use crate::makes::nvidia::source::{Source, Unusable};
+use crate::makes::nvidia::{nodes, plan};
 use crate::request::{Capabilities, Request};
 
 pub fn examine(found: &mut Findings, config: &Config) -> Option<Host> {
@@ -31,7 +32,7 @@ fn module(mut check: Check, config: &Config) -> bool {
 }
 
 fn libraries(mut check: Check, config: &Config) -> Option<Host> {
-    let host = Host::of(NVIDIA, config, Refresh::Always);
+    let host = makes::discover(Vendor::Nvidia, config, Refresh::Always);
     match &host {
         Ok(host) => check.ok(format!("{} of version {}", host.libraries.len(), host.driver)),
         Err(error) if error.is::<Mismatch>() => check.error(error, "reboot"),
@@ -67,9 +68,9 @@ fn gpus(mut check: Check, host: &Host) {
 }
 
 fn nodes(mut check: Check, host: &Host, config: &Config) {
-    let usual = Request::for_host(NVIDIA, Capabilities::DEFAULT);
+    let usual = Request::for_host(Vendor::Nvidia, Capabilities::DEFAULT);
     let whole = Vec::from_iter(host.gpus.iter().map(Gpu::whole));
-    match super::nodes::preview(&plan::needs(&usual, host, &whole), config) {
+    match nodes::preview(&plan::needs(&usual, host, &whole), config) {
         Ok(nodes) if nodes.missing.is_empty() => check.ok("all are there"),
         Ok(nodes) => {
             let missing = nodes.missing.join(", ");

@@ -8,14 +8,13 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 use serde_json::Value;
 
-use super::nodes::KFD;
-use super::{AMD, NAMES};
-use crate::check::doctor::{Check, Findings};
+use super::{Check, Findings};
 use crate::config::Config;
 use crate::driver::{Host, Refresh};
 use crate::engine::Engine;
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, Vendor};
 use crate::linux::{file, user};
+use crate::makes::amd::nodes::KFD;
 use crate::oci::runtime;
 use crate::{makes, text};
 
@@ -23,11 +22,11 @@ use crate::{makes, text};
 const HIDE_AMD_FROM_DOCKER: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-cdi-hook"];
 
 pub fn examine(found: &mut Findings, config: &Config) -> Option<Host> {
-    if !AMD.has_driver(config) {
+    if !makes::of(Vendor::Amd).has_driver(config) {
         found.of("module").error("the amdgpu module is not loaded", "modprobe amdgpu");
         return None;
     }
-    let host = match Host::of(AMD, config, Refresh::Always) {
+    let host = match makes::discover(Vendor::Amd, config, Refresh::Always) {
         Ok(host) => host,
         Err(error) => {
             found.of("module").error(error, "dmesg | grep -E 'amdgpu|kfd'");
@@ -37,7 +36,7 @@ pub fn examine(found: &mut Findings, config: &Config) -> Option<Host> {
     found.of("module").ok(format!("amdgpu {}", host.driver));
     gpus(found.of("gpus"), &host);
     device_nodes(found.of("nodes"), &host);
-    if Engine::Docker.is_installed() && makes::first(config) == AMD {
+    if Engine::Docker.is_installed() && makes::first(config) == Vendor::Amd {
         docker(&mut found.of("docker"));
     }
     Some(host)
@@ -87,7 +86,9 @@ fn docker(check: &mut Check) {
             path.display()
         );
         check.warning(message, format!("dpkg -S {}", text::shell_word(&path.to_string_lossy())));
-    } else if runtime::find(&[NAMES.docker_looks_for]).is_ok() && !has_default_runtime() {
+    } else if runtime::find(&[Vendor::Amd.names().docker_looks_for]).is_ok()
+        && !has_default_runtime()
+    {
         check.warning(
             "`docker run --gpus` will start containers without GPUs unless it also has `--runtime \
              rungpu`, because for AMD that flag only sets a variable",

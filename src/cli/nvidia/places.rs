@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::discovery;
-use super::source::Source;
 use crate::config::{Config, Platform, SearchPaths};
+use crate::makes::nvidia::discovery;
+use crate::makes::nvidia::source::Source;
 
 pub struct Places {
     pub root: Option<PathBuf>,
