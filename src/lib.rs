@@ -27,6 +27,7 @@ mod plan;
 mod request;
 mod select;
 mod start;
+mod state;
 mod table;
 mod text;
 mod typed;

@@ -2,7 +2,6 @@
 //! `/run/rungpu/activity`, which is disposable: without it, every job has just been active.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -11,12 +10,12 @@ use crate::driver::Host;
 use crate::gpu::Device;
 use crate::lease::job::Job;
 use crate::linux::clock::since_boot;
-use crate::linux::{file, user};
 use crate::select;
+use crate::state;
+use crate::state::json::{self, Format};
 
 /// Samples that are further apart say nothing of the time between them.
 const MAX_GAP: Duration = Duration::from_secs(600);
-const MAX_SIZE: usize = 4 << 20;
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Activity {
@@ -24,6 +23,11 @@ pub struct Activity {
     sampled: Duration,
     /// The jobs that were idle then.
     idle: BTreeMap<String, Idle>,
+}
+
+impl Format for Activity {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 4 << 20;
 }
 
 #[derive(Deserialize, Serialize)]
@@ -43,8 +47,7 @@ struct Reading {
 
 impl Activity {
     pub fn read() -> Self {
-        let bytes = file::read(path(), MAX_SIZE).unwrap_or_default();
-        match serde_json::from_slice::<Self>(&bytes) {
+        match json::read::<Self>(state::ACTIVITY) {
             Ok(stored) if since_boot().saturating_sub(stored.sampled) <= MAX_GAP => stored,
             _ => Self::default(),
         }
@@ -71,9 +74,7 @@ impl Activity {
     }
 
     pub fn save(&self) {
-        if let Ok(json) = serde_json::to_vec(self) {
-            let _ = file::replace(&path(), &json, None);
-        }
+        let _ = json::write(state::ACTIVITY, self);
     }
 
     /// `None` if it was active at the last sample, or if we cannot tell.
@@ -92,8 +93,4 @@ impl Reading {
         let usage = device.usage();
         Self { uuid: device.uuid().into(), memory: usage.memory, last_work: usage.last_work }
     }
-}
-
-fn path() -> PathBuf {
-    Path::new(user::RUN_DIR).join("activity")
 }

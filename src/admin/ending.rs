@@ -1,5 +1,6 @@
 //! Ending jobs, for `evict` and `enforce`.
 
+use crate::linux::processes::KILL_PATIENCE;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,8 +18,6 @@ use crate::linux::processes;
 use crate::logging;
 use crate::text::OneLine;
 
-/// How long the kernel may take to end processes that it has been told to kill.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
 /// Nothing would come of waiting long for a job whose processes we may not signal.
 const POWERLESS_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a waiter has to leave by itself, and so to tell its user why.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -20,8 +19,9 @@ use crate::lease::ledger::watch::Watch;
 use crate::lease::ledger::{Ledger, restrictions};
 use crate::lease::limits::{Limit, Limiter, Outcome, Source, TIMER_PERIOD};
 use crate::lease::rules::deadline::Action;
-use crate::linux::{file, user};
+use crate::linux::user;
 use crate::start::attach::Running;
+use crate::state::Lock;
 
 pub fn enforce(manner: &Manner) -> Result<()> {
     if manner.is_dry_run {
@@ -32,7 +32,7 @@ pub fn enforce(manner: &Manner) -> Result<()> {
     ensure!(user::is_admin(), "only root can enforce the limits; use sudo, or --dry-run");
     let ledger = Ledger::open()?;
     let mut outbox = Outbox::new(manner.loaded, &ledger);
-    let applied = lock().and_then(|lock| {
+    let applied = Lock::Enforce.take().and_then(|lock| {
         if let Err(error) = manner.loaded.strict() {
             note_broken_config();
             return Err(error);
@@ -44,12 +44,6 @@ pub fn enforce(manner: &Manner) -> Result<()> {
     history::collect_if_root(&ledger);
     outbox.finish();
     applied
-}
-
-/// Keeps two runs from warning or ending one job. It is not held during a grace.
-fn lock() -> Result<File> {
-    let path = Path::new(user::RUN_DIR).join("enforce.lock");
-    file::lock(&path).with_context(|| format!("cannot lock {}", path.display()))
 }
 
 fn note_broken_config() {
@@ -109,7 +103,7 @@ fn apply_limits(
 }
 
 fn only_warn(ledger: &Ledger, manner: &Manner, outbox: &mut Outbox) -> Result<()> {
-    let _lock = lock()?;
+    let _lock = Lock::Enforce.take()?;
     let loaded = Loaded::read();
     loaded.strict()?;
     let manner = Manner { loaded: &loaded, ..*manner };

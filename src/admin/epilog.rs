@@ -4,10 +4,8 @@
 //! those of the daemons' containers, and root has verified the number in them.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rustix::process::Signal;
 
 use super::ending::{self, Manner, Verdict};
 use super::outbox::Outbox;
@@ -18,9 +16,6 @@ use crate::lease::ledger::{Entry, Ledger};
 use crate::linux::cgroup::CgroupId;
 use crate::linux::cgroupfs::CGROUPS;
 use crate::linux::{processes, user};
-
-/// How long the kernel may take to end processes that it has been told to kill.
-const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Returns once the GPUs of that job's containers are free.
 pub fn end_slurm_job(number: u32, why: Option<&str>, manner: &Manner) -> Result<()> {
@@ -78,24 +73,12 @@ fn end_cgroups_beneath_steps(number: u32, manner: &Manner) -> Result<()> {
 
 /// They have had their SIGTERM from Slurm, through the runtime.
 fn kill_members(cgroup: &CgroupId, path: &Path) -> Result<()> {
-    let began = Instant::now();
-    while cgroup.is_populated() {
-        ensure!(
-            began.elapsed() < KILL_PATIENCE,
-            "the processes in {} were killed and have not ended, so they keep the job's GPUs; look \
-             in `dmesg`",
-            path.display()
-        );
-        for pid in cgroup.members() {
-            // The pid may have passed to another process before we read its start.
-            if let Some(stat) = processes::stat(pid)
-                && cgroup.members().contains(&pid)
-            {
-                processes::signal((pid, stat.starttime), Signal::KILL);
-            }
-        }
-        std::thread::sleep(Duration::from_millis(5));
-    }
+    ensure!(
+        processes::kill_all(|| cgroup.processes()).is_ok(),
+        "the processes in {} were killed and have not ended, so they keep the job's GPUs; look in \
+         `dmesg`",
+        path.display()
+    );
     Ok(())
 }
 

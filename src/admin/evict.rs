@@ -9,10 +9,10 @@ use super::ending::{self, Manner, Verdict};
 use super::outbox::Outbox;
 use crate::config::Config;
 use crate::history;
+use crate::lease;
 use crate::lease::job::{self, Job};
 use crate::lease::ledger::ended::Ending;
 use crate::lease::ledger::{Ledger, Record};
-use crate::linux::user;
 use crate::text::Quoted;
 
 /// Which jobs to end. It has a name, an owner, or both.
@@ -72,7 +72,7 @@ impl Eviction<'_> {
         manner: &Manner,
         outbox: &mut Outbox,
     ) -> Result<()> {
-        let mut reason = format!("{} has evicted it", user::who_asks());
+        let mut reason = format!("{} has evicted it", lease::who_asks());
         if let Some(why) = self.reason {
             reason += &format!(" ({why})");
         }

@@ -3,6 +3,8 @@
 //! A notice is a file in `/run/rungpu/notices` from before it is due until it has been delivered, so
 //! it outlives a command that fails and an `enforce` that is killed. Whoever delivers one locks it.
 
+use crate::state::NOTICES;
+use crate::state::json::{self, Format};
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{Seek, Write};
@@ -25,10 +27,6 @@ use crate::lease::limits::TIMER_PERIOD;
 use crate::linux::clock::since_boot;
 use crate::linux::{file, user};
 
-const DIR: &str = "/run/rungpu/notices";
-/// The format of [`Notice`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
-const MAX_SIZE: usize = 1 << 20;
 /// How long the command may take for one notice.
 const PATIENCE: Duration = Duration::from_secs(20);
 const AT_ONCE: usize = 8;
@@ -44,7 +42,6 @@ pub enum Event {
 
 #[derive(Deserialize, Serialize)]
 struct Notice {
-    version: u32,
     event: Event,
     owner: String,
     name: String,
@@ -54,6 +51,11 @@ struct Notice {
     end: Duration,
     /// The keys of its leases.
     leases: Vec<String>,
+}
+
+impl Format for Notice {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 1 << 20;
 }
 
 pub struct Outbox {
@@ -91,7 +93,6 @@ impl Outbox {
             return;
         }
         let notice = Notice {
-            version: VERSION,
             event,
             owner: job.owner().name.clone(),
             name: job.label().into(),
@@ -101,21 +102,22 @@ impl Outbox {
             leases: job.leases().map(Entry::key).collect(),
         };
         let name = Sha256::digest(json!([event, job.key(), subject]).to_string());
-        let path = Path::new(DIR).join(format!("{name:x}"));
+        let path = Path::new(NOTICES).join(format!("{name:x}"));
         let write = || {
-            file::create_dir(Path::new(DIR), 0o700)?;
-            file::replace(&path, &serde_json::to_vec(&notice)?, None)
+            file::create_dir(Path::new(NOTICES), 0o700)?;
+            json::write(&path, &notice)
         };
         match write() {
             Ok(()) if self.untried.contains(&path) => {}
             Ok(()) => self.untried.push_back(path),
-            Err(error) => log::warn!("cannot write to {DIR}, so notify is not run: {error}"),
+            Err(error) => log::warn!("cannot write to {NOTICES}, so notify is not run: {error:#}"),
         }
     }
 
     /// Adds the notices that earlier runs have left, those first that were tried longest ago.
     pub fn take_up_the_rest(&mut self) {
-        let mut paths = Vec::from_iter(file::names(DIR).iter().map(|it| Path::new(DIR).join(it)));
+        let mut paths =
+            Vec::from_iter(file::names(NOTICES).iter().map(|it| Path::new(NOTICES).join(it)));
         paths.retain(|path| !self.untried.contains(path));
         paths.sort_by_cached_key(|path| path.metadata().and_then(|file| file.modified()).ok());
         self.untried.extend(paths);
@@ -198,8 +200,8 @@ fn stands(subject: &str, leases: &[Entry]) -> bool {
 fn claim(path: &Path) -> Option<(File, Notice)> {
     let file = File::open(path).ok()?;
     file.try_lock().ok()?;
-    let notice: Notice = serde_json::from_slice(&file::read_limited(&file, MAX_SIZE).ok()?).ok()?;
-    (is_in_outbox(&file) && notice.version == VERSION).then_some((file, notice))
+    let notice: Notice = json::parse(&file::read_limited(&file, Notice::MAX_SIZE).ok()?).ok()?;
+    is_in_outbox(&file).then_some((file, notice))
 }
 
 fn is_in_outbox(file: &File) -> bool {

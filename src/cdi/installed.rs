@@ -8,7 +8,7 @@ use super::generate::{is_usual, vendor_of};
 use super::spec::{Edits, MAX_SIZE, Spec, parse};
 use crate::gpu::Vendor;
 use crate::linux::file;
-use crate::text::{self, Quoted};
+use crate::text::Quoted;
 
 const HOOK_STAGES: [&str; 6] =
     ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
@@ -32,8 +32,7 @@ pub fn installed(dirs: &[PathBuf]) -> Vec<(PathBuf, Result<Spec>)> {
 }
 
 fn read(path: &Path) -> Result<Spec> {
-    let bytes = file::read(path, MAX_SIZE)?;
-    parse(&text::decode(&bytes))
+    parse(&file::read_text(path, MAX_SIZE)?)
 }
 
 /// All that the specs in `dirs` say of these devices, each `<kind>=<name>`.

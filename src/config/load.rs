@@ -208,7 +208,7 @@ impl Loaded {
 impl Source {
     fn read(path: impl Into<PathBuf>) -> Self {
         let path = path.into();
-        let text = file::read(&path, MAX_SIZE).map(|bytes| text::decode(&bytes).into_owned());
+        let text = file::read_text(&path, MAX_SIZE);
         // The hook is told of it, and has another working directory.
         Self { path: std::path::absolute(&path).unwrap_or(path), text }
     }

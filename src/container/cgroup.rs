@@ -31,7 +31,7 @@ pub struct Cgroup {
 impl Cgroup {
     /// `None` if the container has none of its own: a rootless one often stays in its caller's.
     pub fn of(process: &Process) -> Result<Option<Self>> {
-        let Some(cgroup) = DeviceCgroup::of(process.pid, &process.read("cgroup")?) else {
+        let Some(cgroup) = DeviceCgroup::of(process.pid, &process.cgroups()?) else {
             return Ok(None);
         };
         // A process that has run for a while may have children with mounts of their own, and one

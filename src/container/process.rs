@@ -1,5 +1,6 @@
 //! The container's first process, through which we reach its namespaces.
 
+use crate::linux::processes::{self, ProcessCGroup};
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
@@ -72,9 +73,10 @@ impl Process {
         pid == self.pid || self.is_in("mnt", theirs()).unwrap_or(false)
     }
 
-    pub fn read(&self, name: &str) -> Result<String> {
-        let bytes = file::read_limited(self.open_file(name)?, 64 << 10)?;
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    pub fn cgroups(&self) -> Result<Vec<ProcessCGroup>> {
+        let bytes = file::read_limited(self.open_file("cgroup")?, 64 << 10)?;
+        processes::parse_cgroups(&bytes)
+            .with_context(|| format!("cannot read /proc/{}/cgroup", self.pid))
     }
 
     fn shares(&self, namespace: &str) -> Result<bool> {

@@ -11,7 +11,6 @@ use crate::gpu::{Minor, Vendor};
 use crate::linux::tree::{Node, Tree, split};
 use crate::linux::{file, mountinfo, processes};
 use crate::request::{Container, Environment};
-use crate::text;
 
 pub struct Running {
     /// Its oldest process.
@@ -48,11 +47,11 @@ pub fn describe(pid: u32) -> Result<Container> {
         let bytes = file::read(format!("/proc/{pid}/{name}"), 16 << 20);
         bytes.with_context(|| format!("cannot read /proc/{pid}/{name}"))
     };
-    let [environ, status, cgroups] = [read("environ")?, read("status")?, read("cgroup")?];
-    let [environ, status, cgroups] =
-        [&environ, &status, &cgroups].map(|bytes| String::from_utf8_lossy(bytes));
-    let bounding =
-        text::field(&status, "CapBnd").and_then(|bits| u64::from_str_radix(bits, 16).ok());
+    let environ = read("environ")?;
+    let bounding = processes::status(pid).and_then(|status| status.capbnd);
+    let cgroups =
+        processes::cgroups(pid).with_context(|| format!("cannot read /proc/{pid}/cgroup"))?;
+    let cgroups = String::from_iter(cgroups.into_iter().map(|cgroup| cgroup.pathname));
     let mounts = Vec::from_iter(mountinfo::parse(&read("mountinfo")?));
     let dev = mounts.iter().find(|mount| mount.point == Path::new("/dev"));
     let context = dev.and_then(|dev| dev.options.split_once("context=\"")?.1.split('"').next());
@@ -64,7 +63,7 @@ pub fn describe(pid: u32) -> Result<Container> {
     Ok(Container {
         id: Some(id.map_or(pid.to_string(), str::to_owned)),
         name: Some(format!("{}[{pid}]", processes::name(pid))),
-        env: Environment::new(environ.split('\0')),
+        env: Environment::new(String::from_utf8_lossy(&environ).split('\0')),
         privileged: bounding.is_none_or(|bits| bits & CAP_SYS_ADMIN != 0),
         annotations: pod.into_iter().filter(|_| cgroups.contains("kubepods")).collect(),
         mount_label: context.map(str::to_owned),

@@ -110,6 +110,10 @@ fn number_in(line: &str) -> Option<DeviceNumber> {
 fn systemctl(arguments: &[impl AsRef<OsStr>]) -> Result<String> {
     let output =
         file::program("systemctl").args(arguments).output().context("cannot run systemctl")?;
-    ensure!(output.status.success(), "systemctl: {}", text::decode(&output.stderr).trim());
-    Ok(text::decode(&output.stdout).into_owned())
+    ensure!(
+        output.status.success(),
+        "systemctl: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }

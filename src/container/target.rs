@@ -127,9 +127,8 @@ impl<'a> Target<'a> {
     /// The pids and start times of its processes that have one of these devices open.
     pub fn processes_with(&self, numbers: &[DeviceNumber]) -> Vec<(u32, u64)> {
         let cgroup = self.cgroup.as_ref().and_then(|cgroup| CgroupId::at(&cgroup.path));
-        let members = cgroup.iter().flat_map(CgroupId::members);
-        let users = members.filter(|pid| processes::has_open(*pid, numbers));
-        users.filter_map(|pid| Some((pid, processes::stat(pid)?.starttime))).collect()
+        let members = cgroup.iter().flat_map(CgroupId::processes);
+        members.filter(|(pid, _)| processes::has_open(*pid, numbers)).collect()
     }
 
     /// Where we have mounted a file system in it.

@@ -5,15 +5,13 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::line::{Line, VERSION};
-use crate::lease::ledger::state_dir::{self, path};
 use crate::linux::file;
-use crate::linux::user::STATE_DIR;
-use crate::text;
+use crate::{state, text};
 
 const CURRENT: &str = "history";
 /// Earlier releases kept one older file, whose name does not say what time it covers.
@@ -62,7 +60,7 @@ fn closed_files() -> Vec<Closed> {
         let times = text::number(first)?..=text::number(last)?;
         Some(Closed { number: text::number(number)?, times, name })
     };
-    let mut files = Vec::from_iter(file::names(STATE_DIR).into_iter().filter_map(parse));
+    let mut files = Vec::from_iter(file::names(state::LASTING_DIR).into_iter().filter_map(parse));
     files.sort_by_key(|file| file.number);
     files
 }
@@ -97,7 +95,8 @@ pub fn open_lines() -> Result<Vec<Line>> {
 pub fn save_open(lines: &[Line]) -> Result<()> {
     let had_lines = path(OPEN).metadata().is_ok_and(|file| file.len() > 0);
     if had_lines || !lines.is_empty() {
-        state_dir::save(&path(OPEN), &to_text(lines)?)?;
+        file::replace_durably(&path(OPEN), &to_text(lines)?)
+            .with_context(|| format!("cannot write {}", path(OPEN).display()))?;
     }
     Ok(())
 }
@@ -175,6 +174,10 @@ fn read_from(file: &File, path: &Path, mut each: impl FnMut(Line) -> Result<()>)
         text.clear();
     }
     Ok(())
+}
+
+fn path(name: &str) -> PathBuf {
+    Path::new(state::LASTING_DIR).join(name)
 }
 
 #[cfg(test)]

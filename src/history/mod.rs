@@ -20,12 +20,14 @@ use std::fs;
 
 use anyhow::Result;
 
-use crate::lease::ledger::{Ledger, ended, state_dir};
+use crate::lease::ledger::{Ledger, ended};
 use crate::linux::user;
 use crate::request::Token;
+use crate::state::{self, Lock};
+use unwritten::Unwritten;
+
 pub use line::Line;
 pub use query::{History, Query, Usage};
-use unwritten::Unwritten;
 
 /// One start in this many counts the records that wait to be collected.
 const STARTS_PER_COUNT: u64 = 256;
@@ -57,9 +59,9 @@ pub fn collect_if_overdue(ledger: &Ledger, token: Token) {
 /// Adds the jobs that have ended to the history, and notes those that are running. If it fails,
 /// their records stay where they are until the next time.
 fn collect(ledger: &Ledger) -> Result<()> {
-    let _lock = state_dir::lock()?;
+    let _lock = Lock::Lasting.take()?;
     let unwritten = Unwritten::find(ledger)?;
-    unwritten.users.iter().copied().for_each(user::remember_name);
+    state::remember_user_names(&unwritten.users);
     files::append(&unwritten.ended)?;
     files::save_open(&unwritten.open)?;
     for file in unwritten.sources {

@@ -14,6 +14,7 @@ use crate::config::Config;
 use crate::linux::clock::since_boot;
 use crate::linux::user::{self, Lookup};
 use crate::request::{Hold, Token};
+use crate::state;
 
 /// How often the packages' timer runs `enforce`.
 pub const TIMER_PERIOD: Duration = Duration::from_secs(60);
@@ -261,7 +262,7 @@ impl<'a> Limiter<'a> {
                 Outcome::of_part(lease, booked),
             );
             term.deadline.is_in_doubt =
-                booking.may_be_for(&lease.owner) || !user::has_name(lease.uid);
+                booking.may_be_for(&lease.owner) || !state::has_user_name(lease.uid);
             terms.push(term);
         }
         terms
@@ -326,7 +327,7 @@ impl<'a> Limiter<'a> {
         let owner = job.owner();
         // During an outage, a writer without a name may be an owner who cannot be found.
         let may_be_owner =
-            |uid| !user::has_name(uid) && user::look_up_user(&owner.name) != Lookup::Found;
+            |uid| !state::has_user_name(uid) && user::look_up_user(&owner.name) != Lookup::Found;
         let is_owners = |uid| Owner::user(uid).key() == owner.key() || may_be_owner(uid);
         let mut its_own = self.extensions.iter().filter(|it| it.job == job.id());
         its_own.find(|it| owner.is_a_user() && it.user.is_some_and(is_owners))

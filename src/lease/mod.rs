@@ -24,4 +24,4 @@ mod owner;
 pub mod rules;
 pub mod wait;
 
-pub use owner::{Basis, Owner};
+pub use owner::{Basis, Owner, behind_sudo, who_asks};

@@ -1,12 +1,13 @@
 //! Whom a lease is charged to.
 
-use std::fmt;
+use std::{env, fmt, fs};
 
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Limits};
 use crate::linux::user;
 use crate::typed::Owners;
+use crate::{state, text};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Owner {
@@ -39,7 +40,7 @@ impl Default for Owner {
 
 impl Owner {
     pub fn user(uid: u32) -> Self {
-        Self { name: user::name(uid), basis: Basis::User }
+        Self { name: state::user_name(uid), basis: Basis::User }
     }
 
     /// The owner of a record whose file belongs to `uid`. Only root's word is taken for it.
@@ -92,4 +93,20 @@ impl fmt::Display for Owner {
         let note = if self.basis == Basis::Declared { " (declared)" } else { "" };
         write!(f, "{}{note}", self.name)
     }
+}
+
+/// The ordinary user who has logged in and become root.
+pub fn behind_sudo() -> Option<String> {
+    let is_ordinary = |uid: &u32| ![0, u32::MAX].contains(uid);
+    let named = env::var("SUDO_USER").ok().filter(|name| !name.is_empty() && name != "root");
+    // Podman passes few variables to a runtime, but the kernel remembers who logged in.
+    let uid = || env::var("SUDO_UID").or_else(|_| fs::read_to_string("/proc/self/loginuid")).ok();
+    named.or_else(|| text::number(uid()?.trim()).filter(is_ordinary).map(state::user_name))
+}
+
+/// The person who has run this command, through `sudo` or not.
+pub fn who_asks() -> String {
+    let us = rustix::process::geteuid();
+    let login = if us.is_root() { behind_sudo() } else { None };
+    login.unwrap_or_else(|| state::user_name(us.as_raw()))
 }

@@ -1,5 +1,6 @@
 //! Cgroups: which one a process is in, and whether anything is left in one.
 
+use super::processes::{self, ProcessCGroup};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -26,13 +27,13 @@ pub struct DeviceCgroup {
 }
 
 impl DeviceCgroup {
-    /// `memberships` is the text of the process's `/proc/PID/cgroup`. `None` if that cgroup is
+    /// `memberships` are the process's cgroups. `None` if that cgroup is
     /// not mounted where we can see it.
-    pub fn of(pid: u32, memberships: &str) -> Option<Self> {
+    pub fn of(pid: u32, memberships: &[ProcessCGroup]) -> Option<Self> {
         let only_v2 = Cgroupfs::filtering() == Some(Cgroupfs::V2);
-        let (name, unified) = match member_of(memberships, "devices") {
+        let (name, unified) = match member_of(memberships, Some("devices")) {
             Some(name) if !only_v2 => (name, false),
-            _ => (member_of(memberships, "")?, true),
+            _ => (member_of(memberships, None)?, true),
         };
         let at = |path: PathBuf| {
             let listed = fs::read_to_string(path.join("cgroup.procs")).ok()?;
@@ -47,12 +48,12 @@ impl DeviceCgroup {
 }
 
 /// The cgroup in the hierarchy that has this controller. That of version 2 lists none.
-fn member_of<'a>(memberships: &'a str, controller: &str) -> Option<&'a Path> {
-    memberships.lines().find_map(|line| {
-        let (_hierarchy, rest) = line.split_once(':')?;
-        let (controllers, name) = rest.split_once(':')?;
-        controllers.split(',').any(|listed| listed == controller).then_some(Path::new(name))
-    })
+fn member_of<'a>(memberships: &'a [ProcessCGroup], controller: Option<&str>) -> Option<&'a Path> {
+    let has_it = |cgroup: &&ProcessCGroup| match controller {
+        Some(controller) => cgroup.controllers.iter().any(|listed| listed == controller),
+        None => cgroup.controllers.is_empty(),
+    };
+    Some(Path::new(&memberships.iter().find(has_it)?.pathname))
 }
 
 /// The paths that the cgroup `name` has under the mounts of its hierarchy.
@@ -114,6 +115,16 @@ impl CgroupId {
             unvisited.extend(children.filter(Node::is_dir));
         }
         members
+    }
+
+    /// The members, each with its start time.
+    pub fn processes(&self) -> Vec<(u32, u64)> {
+        let with_start = |pid| Some((pid, processes::stat(pid)?.starttime));
+        let mut found = Vec::from_iter(self.members().into_iter().filter_map(with_start));
+        // A pid may have passed to another process before we read its start.
+        let members = self.members();
+        found.retain(|(pid, _)| members.contains(pid));
+        found
     }
 
     /// Undoes a `pause`, under which no process acts on SIGTERM, and on v1 not even on SIGKILL.

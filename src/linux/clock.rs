@@ -1,10 +1,8 @@
 //! The two clocks. A span of time is measured on the boot clock, which all processes share and
 //! nobody can set. The wall clock can jump, and is only for dates.
 
-use std::os::fd::AsFd;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{AtFlags, Stat, Timestamps};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -89,17 +87,4 @@ impl Moment {
             wall_clock().saturating_sub(Duration::from_secs(self.date))
         }
     }
-}
-
-/// Notes this moment on a file in `/run`, by giving it the boot clock's time as its time of change.
-pub fn stamp(dir: impl AsFd, name: &str) -> rustix::io::Result<()> {
-    let now = clock_gettime(ClockId::Boottime);
-    let times = Timestamps { last_access: now, last_modification: now };
-    rustix::fs::utimensat(dir, name, &times, AtFlags::SYMLINK_NOFOLLOW)
-}
-
-/// How long ago a file was stamped. `None` if its time is a date, which lies far beyond any uptime.
-pub fn age_of_stamp(file: &Stat) -> Option<Duration> {
-    let stamp = Duration::new(file.st_mtime.try_into().ok()?, file.st_mtime_nsec.try_into().ok()?);
-    since_boot().checked_sub(stamp)
 }

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use goblin::container::Ctx;
-use goblin::elf::header::{EM_386, EM_AARCH64, EM_PPC64, EM_X86_64, ET_DYN};
+use goblin::elf::header::{EM_386, EM_AARCH64, EM_X86_64, ET_DYN};
 use goblin::elf::program_header::{PT_DYNAMIC, PT_INTERP};
 use goblin::elf::section_header::SHT_NOTE;
 use goblin::elf::{Dynamic, Elf, Header, ProgramHeader, SectionHeader, dynamic};
@@ -39,23 +39,17 @@ impl Source for [u8] {
     }
 }
 
-/// The ABIs that NVIDIA ships a driver for.
+/// The ABIs of the processors that we run on.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, Hash, PartialEq, Serialize)]
 pub enum Abi {
     X86_64,
     I386,
     Aarch64,
-    Ppc64le,
 }
 
 impl Abi {
-    pub const NATIVE: Self = if cfg!(target_arch = "aarch64") {
-        Self::Aarch64
-    } else if cfg!(target_arch = "powerpc64") {
-        Self::Ppc64le
-    } else {
-        Self::X86_64
-    };
+    pub const NATIVE: Self =
+        if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
 
     /// The flags of an `ld.so.cache` entry for a library of this ABI.
     pub fn cache_flags(self) -> u32 {
@@ -63,7 +57,6 @@ impl Abi {
             Self::X86_64 => 0x0303,
             Self::I386 => 0x0003,
             Self::Aarch64 => 0x0a03,
-            Self::Ppc64le => 0x0503,
         }
     }
 
@@ -73,7 +66,6 @@ impl Abi {
             Self::X86_64 => "x86_64",
             Self::I386 => "i386",
             Self::Aarch64 => "aarch64",
-            Self::Ppc64le => "powerpc64le",
         }
     }
 
@@ -83,7 +75,6 @@ impl Abi {
             Self::X86_64 => "/lib64/ld-linux-x86-64.so.2",
             Self::I386 => "/lib/ld-linux.so.2",
             Self::Aarch64 => "/lib/ld-linux-aarch64.so.1",
-            Self::Ppc64le => "/lib64/ld64.so.2",
         }
     }
 
@@ -124,7 +115,6 @@ impl<'a, S: Source + ?Sized> Object<'a, S> {
             (EM_X86_64, true) => Abi::X86_64,
             (EM_386, false) => Abi::I386,
             (EM_AARCH64, true) => Abi::Aarch64,
-            (EM_PPC64, true) => Abi::Ppc64le,
             _ => return None,
         };
         Some(Self { abi, source, header, ctx })
@@ -239,7 +229,7 @@ mod tests {
         assert_eq!(names.soname.as_deref(), Some("libm.so.6"));
         assert!(names.needed.contains(&"libc.so.6".to_owned()));
         assert!(object.note("GNU").is_some());
-        assert_eq!(object.note("NVIDIA Corporation"), None);
+        assert_eq!(object.note("GNU C"), None);
     }
 
     proptest! {

@@ -7,8 +7,15 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use tempfile::{Builder, NamedTempFile};
+
+use crate::text;
+
 /// Where programs are when `PATH` does not say: engines call a runtime with little or none.
 pub const STANDARD_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// Begins the name that a file has until it is renamed into place.
+const TEMPORARY: &str = ".rungpu-";
 
 /// One of the host's programs, to be run with nothing of our caller's: that may be an image's.
 pub fn program(name: &str) -> Command {
@@ -20,6 +27,11 @@ pub fn program(name: &str) -> Command {
 /// The content of a file, unless it has more than `limit` bytes.
 pub fn read(path: impl AsRef<Path>, limit: usize) -> io::Result<Vec<u8>> {
     read_limited(File::open(path)?, limit)
+}
+
+/// The same for a file that a person may have saved, in whatever editor.
+pub fn read_text(path: impl AsRef<Path>, limit: usize) -> io::Result<String> {
+    Ok(text::decode(&read(path, limit)?).into_owned())
 }
 
 /// Reads to the end, or fails beyond `limit` bytes.
@@ -54,9 +66,9 @@ pub fn random() -> io::Result<u128> {
     Ok(u128::from_ne_bytes(bytes))
 }
 
-/// A name under which to make a file before it is renamed into place.
+/// A name under which to make a file in a directory of which we have only a descriptor.
 pub fn temporary_name() -> io::Result<String> {
-    Ok(format!(".rungpu-{:032x}", random()?))
+    Ok(format!("{TEMPORARY}{:032x}", random()?))
 }
 
 /// Creates a file with its directories, or replaces it. A link to it, its owner and its mode stay.
@@ -88,25 +100,47 @@ pub fn is_same(a: &Path, b: &Path) -> bool {
 ///
 /// It takes the owner and mode of `like`, or else is ours and readable by all.
 pub fn replace(path: &Path, contents: &[u8], like: Option<&fs::Metadata>) -> io::Result<()> {
-    create_by_rename(path, |temporary| {
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(temporary)?;
-        file.write_all(contents)?;
-        if let Some(old) = like {
-            // Only root may give a file away. Anyone else has the right to replace it anyway.
-            let _ = std::os::unix::fs::fchown(&file, Some(old.uid()), Some(old.gid()));
-        }
-        file.set_permissions(like.map_or(Permissions::from_mode(0o644), |old| old.permissions()))
-    })
+    written_beside(path, contents, like)?.persist(path)?;
+    Ok(())
+}
+
+/// Replaces a file, so that even after a power cut it is the old or the new one, whole.
+pub fn replace_durably(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let temporary = written_beside(path, contents, None)?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
+    File::open(dir_of(path))?.sync_all()
+}
+
+fn written_beside(
+    path: &Path,
+    contents: &[u8],
+    like: Option<&fs::Metadata>,
+) -> io::Result<NamedTempFile> {
+    // tempfile would put the temporary name into each error.
+    let create = |new: &Path| File::options().write(true).create_new(true).mode(0o600).open(new);
+    let temporary = Builder::new().prefix(TEMPORARY).make_in(dir_of(path), create)?;
+    let mut file = temporary.as_file();
+    file.write_all(contents)?;
+    if let Some(old) = like {
+        // Only root may give a file away. Anyone else has the right to replace it anyway.
+        let _ = std::os::unix::fs::fchown(file, Some(old.uid()), Some(old.gid()));
+    }
+    file.set_permissions(like.map_or(Permissions::from_mode(0o644), |old| old.permissions()))?;
+    Ok(temporary)
+}
+
+fn dir_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
 }
 
 /// Has `create` make a file beside `path`, and renames it into place or removes it.
 pub fn create_by_rename(
     path: &Path,
-    create: impl FnOnce(&Path) -> io::Result<()>,
+    create: impl FnMut(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
-    let temporary = path.with_file_name(temporary_name()?);
-    let placed = create(&temporary).and_then(|()| fs::rename(&temporary, path));
-    placed.inspect_err(|_| drop(fs::remove_file(&temporary)))
+    let temporary = Builder::new().prefix(TEMPORARY).make_in(dir_of(path), create)?;
+    Ok(temporary.persist(path)?)
 }
 
 /// Creates a directory with exactly this mode, whatever the umask, unless it is there.

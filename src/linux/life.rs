@@ -1,6 +1,6 @@
 //! The processes and the cgroup of a container or a command, and whether they are still alive.
 //!
-//! Where we cannot tell, they are: a GPU is never handed out while its holder may still touch it.
+//! Where we cannot tell, they are: nothing is handed out while its holder may still touch it.
 
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -16,7 +16,6 @@ use super::boot_id;
 use super::cgroup::CgroupId;
 use super::clock::since_boot;
 use super::processes::{self, Stat, stat};
-use crate::text;
 
 /// The kernel gives the first pid namespace this fixed number. It sees every process.
 const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -67,7 +66,7 @@ impl Life {
     pub fn new(pids: &[u32], cgroup: Option<&Path>) -> Result<Self> {
         let identify = |&pid: &u32| Some(ProcessId { pid, start: stat(pid)?.starttime });
         let processes: Vec<ProcessId> = pids.iter().filter_map(identify).collect();
-        ensure!(!processes.is_empty(), "the process that was to hold the GPUs has ended");
+        ensure!(!processes.is_empty(), "the process that was to hold the lease has ended");
         Ok(Self {
             boot: boot_id().into(),
             pid_namespace: *PID_NAMESPACE,
@@ -195,9 +194,8 @@ fn liveness_from(stat: &Stat) -> Liveness {
 /// A process that was recorded in a namespace beneath ours has that pid among its several.
 fn find_from_outside(process: ProcessId) -> Option<Stat> {
     let has_pid = |ours: u32| {
-        let status = fs::read_to_string(format!("/proc/{ours}/status")).unwrap_or_default();
-        let mut pids = text::field(&status, "NSpid").unwrap_or_default().split_whitespace();
-        pids.any(|pid| text::number(pid) == Some(process.pid))
+        let pids = processes::status(ours).and_then(|status| status.nspid).unwrap_or_default();
+        pids.iter().any(|pid| pid.unsigned_abs() == process.pid)
     };
     let (_, stat) =
         processes::all().find(|(pid, stat)| stat.starttime == process.start && has_pid(*pid))?;

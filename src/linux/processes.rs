@@ -1,19 +1,25 @@
 //! The host's processes, as procfs shows them.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use procfs_core::FromRead;
 use procfs_core::process::StatFlags;
+use procfs_core::{FromRead, ProcessCGroups};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 
 use super::device_filter::DeviceNumber;
 use super::file;
 use crate::text;
-pub use procfs_core::process::Stat;
+
+pub use procfs_core::ProcessCGroup;
+pub use procfs_core::process::{Stat, Status};
+
+/// How long the kernel may take to end a process that it has been told to kill.
+pub const KILL_PATIENCE: Duration = Duration::from_secs(30);
 
 const SIGKILL_BIT: u64 = 1 << 8;
 /// The most that is read of a command line or an environment.
@@ -22,6 +28,22 @@ const MAX_STRINGS: usize = 1 << 20;
 /// `None` if the process is gone, or hidden from us.
 pub fn stat(pid: u32) -> Option<Stat> {
     Stat::from_read(&*file::read(format!("/proc/{pid}/stat"), 4096).ok()?).ok()
+}
+
+/// `None` if the process is gone, or hidden from us.
+pub fn status(pid: u32) -> Option<Status> {
+    let bytes = file::read(format!("/proc/{pid}/status"), MAX_STRINGS).ok()?;
+    // Its name is in there, which need not be UTF-8.
+    Status::from_read(String::from_utf8_lossy(&bytes).as_bytes()).ok()
+}
+
+/// Its cgroup in each hierarchy. `pid` can be `self`.
+pub fn cgroups(pid: impl Display) -> Option<Vec<ProcessCGroup>> {
+    parse_cgroups(&file::read(format!("/proc/{pid}/cgroup"), MAX_STRINGS).ok()?)
+}
+
+pub fn parse_cgroups(bytes: &[u8]) -> Option<Vec<ProcessCGroup>> {
+    Some(ProcessCGroups::from_read(String::from_utf8_lossy(bytes).as_bytes()).ok()?.0)
 }
 
 /// Our number in procfs, which may be that of another pid namespace than ours.
@@ -136,6 +158,26 @@ pub fn family(roots: impl IntoIterator<Item = u32>, all: &[(u32, Stat)]) -> Vec<
 pub fn signal((pid, start): (u32, u64), signal: Signal) -> bool {
     let pidfd = pidfd(pid).filter(|_| stat(pid).is_some_and(|now| now.starttime == start));
     pidfd.is_some_and(|pidfd| rustix::process::pidfd_send_signal(pidfd, signal).is_ok())
+}
+
+/// Kills what `find` gives, again and again, until it gives nothing and all of that has ended. The
+/// error is a process that is still there after [`KILL_PATIENCE`].
+pub fn kill_all(find: impl Fn() -> Vec<(u32, u64)>) -> Result<(), u32> {
+    let began = Instant::now();
+    let mut left = BTreeSet::new();
+    loop {
+        // A process that is exiting may no longer be found, and still have a device open.
+        left.retain(|process| lives(*process));
+        for process in find() {
+            signal(process, Signal::KILL);
+            left.insert(process);
+        }
+        let Some(&(pid, _)) = left.first() else { return Ok(()) };
+        if began.elapsed() > KILL_PATIENCE {
+            return Err(pid);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
 }
 
 pub fn name(pid: u32) -> String {

@@ -1,27 +1,17 @@
-//! Who we are running as, and where that user keeps things.
+//! Users and groups, and who we are running as.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use nix::unistd::{Group, User};
 
-use crate::linux::file;
 use crate::text;
-
-/// Where root keeps what lasts until the next boot.
-pub const RUN_DIR: &str = "/run/rungpu";
-
-/// It has a link for each user that root has seen with a job, whose target is their name.
-const NAMES_DIR: &str = "/run/rungpu/names";
-
-/// Where root keeps what outlasts a reboot.
-pub const STATE_DIR: &str = "/var/lib/rungpu";
 
 /// Whether we are not the host's root. A rootless engine is root in its own user namespace.
 pub fn is_rootless() -> bool {
@@ -57,38 +47,11 @@ pub fn host_uid() -> u32 {
     map.lines().find_map(outside).unwrap_or(uid)
 }
 
-/// A user's name. While a directory service is down, it is the one that root has last seen. One who
-/// has never had a name goes by their number.
-pub fn name(uid: u32) -> String {
-    thread_local!(static KNOWN: RefCell<BTreeMap<u32, String>> = RefCell::default());
-    let look_up = || match User::from_uid(uid.into()) {
-        Ok(Some(user)) => user.name,
-        _ => remembered_name(uid).unwrap_or_else(|| uid.to_string()),
-    };
+/// `None` if the user has none, or a directory service is down.
+pub fn name(uid: u32) -> Option<String> {
+    thread_local!(static KNOWN: RefCell<BTreeMap<u32, Option<String>>> = RefCell::default());
+    let look_up = || Some(User::from_uid(uid.into()).ok()??.name);
     KNOWN.with_borrow_mut(|known| known.entry(uid).or_insert_with(look_up).clone())
-}
-
-pub fn has_name(uid: u32) -> bool {
-    name(uid) != uid.to_string()
-}
-
-/// For root, so that the user's jobs keep their owner through an outage.
-pub fn remember_name(uid: u32) {
-    let name = name(uid);
-    if uid != 0 && has_name(uid) && remembered_name(uid).as_ref() != Some(&name) {
-        let dir = Path::new(NAMES_DIR);
-        let link = |new: &Path| std::os::unix::fs::symlink(&name, new);
-        let written = file::create_dir(dir, 0o755)
-            .and_then(|()| file::create_by_rename(&dir.join(uid.to_string()), link));
-        if let Err(error) = written {
-            log::debug!("cannot write to {NAMES_DIR}: {error}");
-        }
-    }
-}
-
-fn remembered_name(uid: u32) -> Option<String> {
-    let name = fs::read_link(Path::new(NAMES_DIR).join(uid.to_string())).ok()?;
-    name.into_os_string().into_string().ok()
 }
 
 /// What the system says of a user's or a group's name. A directory service that is down may give
@@ -159,22 +122,6 @@ pub fn group_id(name: &str) -> Option<u32> {
     Some(Group::from_name(name).ok()??.gid.as_raw())
 }
 
-/// The ordinary user who has logged in and become root.
-pub fn behind_sudo() -> Option<String> {
-    let is_ordinary = |uid: &u32| ![0, u32::MAX].contains(uid);
-    let named = env::var("SUDO_USER").ok().filter(|name| !name.is_empty() && name != "root");
-    // Podman passes few variables to a runtime, but the kernel remembers who logged in.
-    let uid = || env::var("SUDO_UID").or_else(|_| fs::read_to_string("/proc/self/loginuid")).ok();
-    named.or_else(|| text::number(uid()?.trim()).filter(is_ordinary).map(name))
-}
-
-/// The person who has run this command, through `sudo` or not.
-pub fn who_asks() -> String {
-    let us = rustix::process::geteuid();
-    let login = if us.is_root() { behind_sudo() } else { None };
-    login.unwrap_or_else(|| name(us.as_raw()))
-}
-
 /// A rootless user's `~/.config`.
 pub fn own_config_dir() -> Option<PathBuf> {
     let base = xdg_config_home().or_else(|| Some(directory_in("HOME")?.join(".config")))?;
@@ -192,26 +139,4 @@ fn directory_in(variable: &str) -> Option<PathBuf> {
 /// Where the engines that this user runs have their config.
 pub fn config_dir() -> PathBuf {
     own_config_dir().unwrap_or_else(|| "/etc".into())
-}
-
-/// Where this user keeps what lasts until the next boot, if there is a place that nobody else can
-/// write to.
-pub fn run_dir() -> Option<PathBuf> {
-    // The hook of a CDI spec gets none of the user's variables.
-    let personal = || {
-        let usual = || Some(format!("/run/user/{}", host_uid()).into());
-        let dir =
-            env::var_os("XDG_RUNTIME_DIR").or_else(usual).filter(|dir| Path::new(dir).is_dir())?;
-        Some(Path::new(&dir).join("rungpu"))
-    };
-    let mut dirs =
-        [PathBuf::from(RUN_DIR)].into_iter().chain(std::iter::once_with(personal).flatten());
-    dirs.find(|dir| {
-        let found = fs::symlink_metadata(dir).or_else(|_| {
-            file::create_dir(dir, 0o755)?;
-            fs::symlink_metadata(dir)
-        });
-        let me = rustix::process::geteuid().as_raw();
-        found.is_ok_and(|dir| dir.is_dir() && dir.uid() == me && dir.mode() & 0o022 == 0)
-    })
 }

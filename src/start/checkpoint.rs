@@ -14,23 +14,26 @@ use super::served::Served;
 use crate::config::Loaded;
 use crate::driver::Refresh;
 use crate::gpu::Minor;
-use crate::linux::{file, user};
+use crate::linux::file;
 use crate::request::{DeviceList, Selection};
+use crate::state;
+use crate::state::json::{self, Format};
 use crate::version::Version;
 use crate::{makes, select};
 
-/// The format of [`Note`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
-const NAME: &str = "rungpu.json";
 /// CRIU reads this variable, and runtimes pass it on.
 pub const CRIU_CONFIG: &str = "CRIU_CONFIG_FILE";
 
 #[derive(Deserialize, Serialize)]
 pub struct Note {
-    version: u32,
     driver: Version,
     /// Each GPU's UUID, and the minor of the node that the container has for it.
     devices: Vec<(String, u32)>,
+}
+
+impl Format for Note {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 1 << 20;
 }
 
 /// Leaves the note if the container is one of ours, and says whether it is.
@@ -41,8 +44,8 @@ pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
     let host = makes::discover(served.record().terms().vendor, loaded.strict()?, Refresh::Never)?;
     let devices = select::by_uuids(&served.devices(), &host)?;
     let devices = devices.iter().map(|device| (device.uuid().into(), device.gpu.minor.0)).collect();
-    let note = Note { version: VERSION, driver: host.driver.clone(), devices };
-    file::save(&dir.join(NAME), &serde_json::to_vec(&note)?)
+    let note = Note { driver: host.driver.clone(), devices };
+    file::save(&dir.join(state::CHECKPOINT), &serde_json::to_vec(&json::versioned(&note))?)
         .with_context(|| format!("cannot write to {}", dir.display()))?;
     Ok(true)
 }
@@ -52,7 +55,9 @@ pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
 pub fn criu_config() -> Result<PathBuf> {
     let admins = std::env::var_os(CRIU_CONFIG).and_then(|path| file::read(path, 1 << 20).ok());
     let text = [&admins.unwrap_or_default(), &b"\nexternal mnt[]\n"[..]].concat();
-    let path = user::run_dir().context("there is no place for CRIU's config")?.join("criu.conf");
+    let path = state::own_run_dir()
+        .context("there is no place for CRIU's config")?
+        .join(state::CRIU_CONFIG);
     file::replace(&path, &text, None)
         .with_context(|| format!("cannot write {}", path.display()))?;
     Ok(path)
@@ -60,18 +65,13 @@ pub fn criu_config() -> Result<PathBuf> {
 
 impl Note {
     pub fn read(dir: &Path) -> Result<Self> {
-        let path = dir.join(NAME);
+        let path = dir.join(state::CHECKPOINT);
         ensure!(
             path.exists(),
             "the container asks for GPUs, but its checkpoint was not made through rungpu, so \
              nothing says which it had; start it anew"
         );
-        let read = || {
-            let note: Self = serde_json::from_slice(&file::read(&path, 1 << 20)?)?;
-            ensure!(note.version == VERSION, "a newer rungpu wrote it (version {})", note.version);
-            Ok(note)
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        json::read(path)
     }
 
     /// The GPUs that the container had, to be held as it asks.

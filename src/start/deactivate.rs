@@ -3,10 +3,7 @@
 //! We may be killed at any point, and a GPU must never be reachable without a lease. So a lease
 //! shrinks only after the cgroup denies its GPUs and no process has them open.
 
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, bail, ensure};
-use rustix::process::Signal;
+use anyhow::{Result, bail};
 
 use super::Resolved;
 use super::served::Served;
@@ -18,9 +15,6 @@ use crate::linux::device_filter::DeviceNumber;
 use crate::linux::processes;
 use crate::makes;
 use crate::plan::Plan;
-
-/// How long the kernel may take to end a process that it has been told to kill.
-const KILL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What to take, and how.
 pub struct Withdrawal<'a> {
@@ -53,7 +47,12 @@ pub(super) fn deactivate(
                 log::warn!("killing process {pid} ({name}), which also ends its work on {others}");
             }
         }
-        kill_users(target, &numbers)?;
+        if let Err(pid) = processes::kill_all(|| target.processes_with(&numbers)) {
+            bail!(
+                "process {pid} was killed and has not ended, so the container keeps its lease; \
+                 look in `dmesg`"
+            );
+        }
     } else if let Err(opened_meanwhile) = ensure_unused(target, &numbers, &kept) {
         let nodes = Nodes { nodes: plan.withdrawn, ..Nodes::default() };
         target.set_devices(&Plan { nodes, ..Plan::default() })?;
@@ -118,26 +117,4 @@ fn open_among(devices: &[Device], pid: u32) -> Result<Option<String>> {
         [one] => Some(format!("GPU {one}")),
         several => Some(format!("GPUs {}", Device::list(several))),
     })
-}
-
-/// Kills the processes that have one of these devices open, and waits until they have let go.
-fn kill_users(target: &Target, numbers: &[DeviceNumber]) -> Result<()> {
-    let began = Instant::now();
-    let mut killed = Vec::new();
-    loop {
-        // A process that is exiting shows no descriptors before it has closed them.
-        killed.retain(|process| processes::lives(*process));
-        for user in target.processes_with(numbers) {
-            if processes::signal(user, Signal::KILL) {
-                killed.push(user);
-            }
-        }
-        let Some((pid, _)) = killed.first() else { return Ok(()) };
-        ensure!(
-            began.elapsed() < KILL_PATIENCE,
-            "process {pid} was killed and has not ended, so the container keeps its lease; look \
-             in `dmesg`"
-        );
-        std::thread::sleep(Duration::from_millis(5));
-    }
 }

@@ -1,6 +1,4 @@
 //! The last failed starts, for `rungpuctl status`: crun discards what a hook prints.
-//!
-//! They are a JSON array in `failures` in the user's run directory. The file is disposable.
 
 use std::path::Path;
 
@@ -8,13 +6,25 @@ use serde::{Deserialize, Serialize};
 
 use super::owner;
 use crate::config::Loaded;
-use crate::linux::{clock, file, user};
+use crate::linux::clock;
 use crate::oci::bundle::Bundle;
 use crate::oci::engine;
+use crate::state;
+use crate::state::json::{self, Format};
 use crate::text::cut;
 
-const NAME: &str = "failures";
 const KEPT: usize = 5;
+
+#[derive(Default, Deserialize, Serialize)]
+struct Recent {
+    /// The oldest first.
+    failures: Vec<Failure>,
+}
+
+impl Format for Recent {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 256 << 10;
+}
 
 #[derive(Deserialize, Serialize)]
 pub struct Failure {
@@ -33,7 +43,7 @@ pub fn record(id: &str, bundle: &Path, spec: &Path, loaded: &Loaded, error: &any
     let command =
         std::env::args_os().take(64).map(|arg| cut(&arg.to_string_lossy(), 256)).collect();
     log::debug!("failed as {command:?}");
-    let Some(dir) = user::run_dir() else { return };
+    let Some(dir) = state::own_run_dir() else { return };
     let container = Bundle::open(bundle, spec).and_then(|bundle| bundle.container(id)).ok();
     let identity = container.as_ref().map(engine::identity);
     let known = container.as_ref().zip(identity.as_ref());
@@ -49,21 +59,18 @@ pub fn record(id: &str, bundle: &Path, spec: &Path, loaded: &Loaded, error: &any
         message: cut(&format!("{error:#}"), 2000),
     });
     failures.drain(..failures.len().saturating_sub(KEPT));
-    if let Ok(json) = serde_json::to_vec(&failures) {
-        let _ = file::replace(&dir.join(NAME), &json, None);
-    }
+    let _ = json::write(dir.join(state::FAILURES), &Recent { failures });
 }
 
 /// Root's and our own, the oldest first.
 pub fn recent() -> Vec<Failure> {
-    let ours = user::run_dir().filter(|dir| dir != Path::new(user::RUN_DIR));
-    let mut failures = read(Path::new(user::RUN_DIR));
+    let ours = state::own_run_dir().filter(|dir| dir != Path::new(state::RUN_DIR));
+    let mut failures = read(Path::new(state::RUN_DIR));
     failures.extend(ours.iter().flat_map(|dir| read(dir)));
     failures.sort_by_key(|failure| failure.time);
     failures
 }
 
 fn read(dir: &Path) -> Vec<Failure> {
-    let bytes = file::read(dir.join(NAME), 256 << 10);
-    serde_json::from_slice(&bytes.unwrap_or_default()).unwrap_or_default()
+    json::read::<Recent>(dir.join(state::FAILURES)).unwrap_or_default().failures
 }

@@ -1,17 +1,17 @@
 //! From a request to what it comes to on this host.
 
-use crate::makes::nvidia;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::allocator::AllocatedBy;
-use super::{Requested, Resolved, cdi, stays_ended};
+use super::stays_ended::Comeback;
+use super::{Requested, Resolved, cdi};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Gpu, MissingGpu};
 use crate::lease::ledger::Lease;
 use crate::logging::TO_USER;
-use crate::makes;
+use crate::makes::{self, nvidia};
 use crate::oci::engine;
 use crate::request::{COUNT, Claim, Container, DeviceList, LeaseKey, Request, Selection, Selector};
 use crate::text::plural;
@@ -49,9 +49,11 @@ impl Requested {
             cdi::keep_extras(&mut extras, container, &host)?;
             let asks = is_starting && !selection.devices.is_none();
             let shim_gave_none = self.caller.grant().is_some_and(|grant| grant.devices.is_empty());
-            if shim_gave_none
-                || asks && !self.caller.is_preview() && !stays_ended::admit(container)?
-            {
+            let comeback = Comeback::of(container).filter(|_| asks && !self.caller.is_preview());
+            if let Some(comeback) = &comeback {
+                comeback.settle()?;
+            }
+            if shim_gave_none || comeback.is_some_and(|it| !it.gets_gpus()) {
                 selection.devices = DeviceList::NONE;
                 run = None;
             } else if asks {

@@ -13,13 +13,13 @@ use crate::config::{Config, Loaded};
 use crate::driver::{Host, Refresh};
 use crate::gpu::MissingGpu;
 use crate::lease::job::{self, Job};
-use crate::lease::ledger::{self, Entry, Ledger, restrictions};
+use crate::lease::ledger::{Entry, Ledger, restrictions};
 use crate::lease::limits::Limiter;
 use crate::lease::line_up::line_up;
 use crate::lease::rules::{Restrictions, Usage};
 use crate::linux::user;
-use crate::makes;
 use crate::start::failures::{self, Failure};
+use crate::{makes, state};
 
 pub use listed::Listed;
 pub use row::Row;
@@ -70,7 +70,7 @@ impl Facts {
         if user::is_admin()
             && let Err(error) = Ledger::set_up()
         {
-            log::warn!("cannot set up {}: {error}", ledger::DIR);
+            log::warn!("cannot set up {}: {error}", state::LEASES);
         }
         let mut faults = Vec::new();
         let mut note = |part, error: anyhow::Error| {

@@ -16,7 +16,7 @@ use crate::gpu::{Gpu, Vendor};
 use crate::linux::{file, user};
 use crate::makes::amd::nodes::KFD;
 use crate::oci::runtime;
-use crate::{makes, text};
+use crate::{makes, state, text};
 
 /// With one of these on its path, Docker takes `--gpus` to mean NVIDIA's.
 const HIDE_AMD_FROM_DOCKER: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-cdi-hook"];
@@ -71,7 +71,7 @@ fn device_nodes(mut check: Check, host: &Host) {
             "you may not open {KFD}, and so neither may your programs and rootless containers; \
              join the group {group}, and log in again"
         );
-        let name = user::name(user::host_uid());
+        let name = state::user_name(user::host_uid());
         let [group, name] = [&group, &name].map(|word| text::shell_word(word));
         check.warning(message, format!("sudo usermod -aG {group} {name}"));
     }
@@ -98,7 +98,7 @@ fn docker(check: &mut Check) {
 }
 
 fn has_default_runtime() -> bool {
-    let bytes = file::read(Engine::Docker.config_path(), 1 << 20).unwrap_or_default();
-    let settings: Value = serde_json::from_str(&text::decode(&bytes)).unwrap_or_default();
+    let text = file::read_text(Engine::Docker.config_path(), 1 << 20).unwrap_or_default();
+    let settings: Value = serde_json::from_str(&text).unwrap_or_default();
     settings.get("default-runtime").is_some_and(|name| name != "runc")
 }

@@ -8,16 +8,19 @@ use super::findings::Check;
 use crate::config::Config;
 use crate::container::running::{self, Running};
 use crate::gpu::Vendor;
-use crate::lease::ledger::{DIR, Entry, GROUP, Ledger, State, restrictions};
+use crate::lease::ledger::{Entry, GROUP, Ledger, State, restrictions};
 use crate::linux::{processes, user};
 use crate::oci::runtime;
+use crate::state::{self, LEASES};
 use crate::text;
 
 pub fn check(mut check: Check, vendors: &[Vendor]) {
-    let run = [DIR, user::RUN_DIR, "/run"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok());
+    let run =
+        [LEASES, state::RUN_DIR, "/run"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok());
     if run.as_ref().is_some_and(|fs| fs.f_flag.contains(StatVfsMountFlags::RDONLY)) {
-        let message = format!("{} is on a read-only file system, so no lease can be recorded", DIR);
-        check.error(message, format!("findmnt --target {}", user::RUN_DIR));
+        let message =
+            format!("{} is on a read-only file system, so no lease can be recorded", LEASES);
+        check.error(message, format!("findmnt --target {}", state::RUN_DIR));
     } else if run.is_some_and(|fs| fs.f_blocks > 0 && fs.f_bavail == 0) {
         check.error("/run is full, so no lease can be recorded", "du -xsh /run/*");
     }
@@ -26,15 +29,15 @@ pub fn check(mut check: Check, vendors: &[Vendor]) {
         let message = format!(
             "your counts, shares and `rungpuctl run` will fail, because you may not write to {}; \
              join the group {GROUP}, and log in again",
-            DIR
+            LEASES
         );
-        let name = user::name(user::host_uid());
+        let name = state::user_name(user::host_uid());
         check.warning(message, format!("sudo usermod -aG {GROUP} {}", text::shell_word(&name)));
     }
     let entries = match Ledger::open_to_read().and_then(|ledger| ledger.everyone()) {
         Ok(entries) => entries,
         // Removing the directory would hand out GPUs that are in use.
-        Err(error) => return check.error(error, format!("ls -la {}", DIR)),
+        Err(error) => return check.error(error, format!("ls -la {}", LEASES)),
     };
     let mut unleased = running::served(vendors);
     let is_leased = |pid| {
@@ -86,7 +89,7 @@ fn damaged(check: &mut Check, entry: &Entry, unleased: &[Running], vendors: &[Ve
 
 /// What a shared server needs beyond the ledger.
 pub fn sharing(mut check: Check, config: &Config) {
-    let dir = user::STATE_DIR;
+    let dir = state::LASTING_DIR;
     if let Some(disk) = [dir, "/var/lib"].iter().find_map(|dir| rustix::fs::statvfs(*dir).ok()) {
         let is_read_only = disk.f_flag.contains(StatVfsMountFlags::RDONLY);
         if is_read_only || disk.f_blocks > 0 && disk.f_bavail == 0 {

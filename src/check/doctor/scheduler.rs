@@ -149,7 +149,7 @@ fn shipped(name: &str) -> String {
 
 /// Empty if it cannot be read, as Slurm's optional files are when they are missing.
 fn read_text(path: &Path) -> String {
-    text::decode(&file::read(path, MAX_SIZE).unwrap_or_default()).into_owned()
+    file::read_text(path, MAX_SIZE).unwrap_or_default()
 }
 
 impl Settings {

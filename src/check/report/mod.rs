@@ -18,7 +18,7 @@ use crate::makes;
 use crate::oci::runtime;
 use crate::start::failures;
 use crate::table::Table;
-use crate::text::{self, OneLine};
+use crate::text::OneLine;
 
 /// A broken host is what it is for, so a part that cannot be read says so and the rest goes on.
 pub fn compose(loaded: &Loaded, list_driver: impl Fn(&Host) -> String) -> Result<String> {
@@ -114,5 +114,5 @@ fn recent_failures() -> String {
 }
 
 fn read(path: impl AsRef<Path>) -> String {
-    text::decode(&file::read(path, 256 << 10).unwrap_or_default()).into_owned()
+    file::read_text(path, 256 << 10).unwrap_or_default()
 }

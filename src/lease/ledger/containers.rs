@@ -1,6 +1,7 @@
 //! The running containers that have the driver but no GPU, and so no lease by which `attach` could
 //! find them. Root keeps a record for each in `/run/rungpu/containers`, named by its pid.
 
+use crate::state::CONTAINERS;
 use std::fs;
 use std::path::Path;
 
@@ -15,7 +16,6 @@ use crate::linux::{file, user};
 use crate::request::{Hold, Token};
 use crate::text;
 
-const DIR: &str = "/run/rungpu/containers";
 /// Each new record has this many others checked, to remove the dead.
 const SWEPT_PER_RECORD: usize = 3;
 
@@ -25,14 +25,18 @@ pub fn remember(record: &Record, job: Token) {
     let mut record = record.with_devices(|_| false);
     record.terms_mut().job = Some(job.to_string());
     let write = || {
-        file::create_dir(Path::new(DIR), 0o755)?;
-        file::replace(&Path::new(DIR).join(pid.to_string()), &serde_json::to_vec(&record)?, None)
+        file::create_dir(Path::new(CONTAINERS), 0o755)?;
+        file::replace(
+            &Path::new(CONTAINERS).join(pid.to_string()),
+            &serde_json::to_vec(&record)?,
+            None,
+        )
     };
     if let Err(error) = write() {
-        log::debug!("cannot record the container in {DIR}: {error}");
+        log::debug!("cannot record the container in {CONTAINERS}: {error}");
     }
     // Pids go round, so the nearest after ours are the oldest.
-    let names = file::names(DIR);
+    let names = file::names(CONTAINERS);
     let mut others = Vec::from_iter(names.iter().filter_map(|name| text::number::<u32>(name)));
     others.sort_by_key(|other| other.wrapping_sub(pid).wrapping_sub(1));
     for other in others.iter().take(SWEPT_PER_RECORD) {
@@ -42,7 +46,7 @@ pub fn remember(record: &Record, job: Token) {
 
 /// Each as if it had a lease on nothing.
 pub fn remembered() -> Vec<Entry> {
-    let records = file::names(DIR).into_iter().filter_map(|name| living(&name));
+    let records = file::names(CONTAINERS).into_iter().filter_map(|name| living(&name));
     let entry = |record: Record| {
         // Earlier releases noted no job. Any number will do that is this container's alone.
         let token = record.added_to().unwrap_or_else(|| Token(record.life.fingerprint()));
@@ -59,10 +63,10 @@ pub fn remembered() -> Vec<Entry> {
 
 /// The record of that name, which is removed if its container has ended.
 fn living(name: &str) -> Option<Record> {
-    let file = Node::child_of(Node::at(CWD, DIR).ok()?, name).ok()??;
+    let file = Node::child_of(Node::at(CWD, CONTAINERS).ok()?, name).ok()??;
     let record = Record::read(&file).ok()?;
     if record.life.liveness() == Liveness::Ended {
-        let _ = fs::remove_file(Path::new(DIR).join(name));
+        let _ = fs::remove_file(Path::new(CONTAINERS).join(name));
         return None;
     }
     Some(record)

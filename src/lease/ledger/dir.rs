@@ -4,7 +4,7 @@
 //! /run/rungpu/leases/            root:rungpu, sticky: nobody removes another's record
 //!     lock                       only those who may write records can open it
 //!     <name>                     a record in JSON; see `name.rs`
-//!     <token>.ending             empty; its time is when the holder was first seen to be ending
+//!     <token>.ending             a note of when the holder was first seen to be ending
 //!     bell.<token>               a waiter's FIFO; see `wait/sleep.rs`
 //!     passed.<token>.<n>         empty; one for each time that a waiter was overtaken
 //!     extended.<job>.<uid>       see `extensions.rs`
@@ -28,14 +28,16 @@ use rustix::io::Errno;
 
 use super::name::{ENDING, Name};
 use super::record::Record;
-use crate::linux::clock;
+use crate::linux::clock::since_boot;
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
 use crate::request::Token;
+use crate::state::{self, ENDED, LEASES, note};
+use crate::text;
 
-pub const DIR: &str = "/run/rungpu/leases";
-pub(super) const ENDED_DIR: &str = "/run/rungpu/ended";
 pub const GROUP: &str = "rungpu";
+/// Stands between the name of a record and the time of its end.
+pub(super) const ENDED_AT: char = '@';
 const BELL: &str = "bell.";
 const PASSED: &str = "passed.";
 /// How often a waiter may be overtaken under the fair order.
@@ -56,21 +58,21 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn open() -> Result<Self> {
-        let is_ours_to_make = !Path::new(DIR).exists() && user::is_admin();
+        let is_ours_to_make = !Path::new(LEASES).exists() && user::is_admin();
         let made = if is_ours_to_make { Self::set_up() } else { Ok(()) };
         let obstacle = match made {
             Err(error) if error.kind() == ErrorKind::ReadOnlyFilesystem => Some(Errno::ROFS),
-            Err(error) => return Err(error).with_context(|| format!("cannot create {DIR}")),
-            Ok(()) => rustix::fs::accessat(CWD, DIR, Access::WRITE_OK, AtFlags::EACCESS).err(),
+            Err(error) => return Err(error).with_context(|| format!("cannot create {LEASES}")),
+            Ok(()) => rustix::fs::accessat(CWD, LEASES, Access::WRITE_OK, AtFlags::EACCESS).err(),
         };
         Ok(Self { obstacle, ..Self::open_to_read()? })
     }
 
     /// Through this nothing is created, and not even a dead record is removed.
     pub fn open_to_read() -> Result<Self> {
-        let dir = match File::open(DIR) {
+        let dir = match File::open(LEASES) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            dir => Some(dir.with_context(|| format!("cannot open {DIR}"))?.into()),
+            dir => Some(dir.with_context(|| format!("cannot open {LEASES}"))?.into()),
         };
         Ok(Self { dir, obstacle: Some(Errno::ACCESS) })
     }
@@ -78,15 +80,15 @@ impl Ledger {
     /// Makes the directory, and opens it to the group if that exists. It takes root.
     pub fn set_up() -> io::Result<()> {
         let group = user::group_id(GROUP);
-        let lock = Path::new(DIR).join("lock");
-        file::create_dir(Path::new(user::RUN_DIR), 0o755)?;
-        file::create_dir(Path::new(DIR), 0o755)?;
-        file::create_dir(Path::new(ENDED_DIR), 0o755)?;
+        let lock = Path::new(LEASES).join("lock");
+        file::create_dir(Path::new(state::RUN_DIR), 0o755)?;
+        file::create_dir(Path::new(LEASES), 0o755)?;
+        file::create_dir(Path::new(ENDED), 0o755)?;
         // The lock must be root's before anyone else can create it.
         let lock = open_lock(&lock, OFlags::CREATE)?;
         let (lock_mode, dir_mode) = if group.is_some() { (0o660, 0o3775) } else { (0o600, 0o1755) };
         for (file, mode) in
-            [(lock, lock_mode), (File::open(DIR)?, dir_mode), (File::open(ENDED_DIR)?, dir_mode)]
+            [(lock, lock_mode), (File::open(LEASES)?, dir_mode), (File::open(ENDED)?, dir_mode)]
         {
             std::os::unix::fs::fchown(&file, Some(0), group)?;
             file.set_permissions(fs::Permissions::from_mode(mode))?;
@@ -105,11 +107,11 @@ impl Ledger {
     pub fn require_access(&self) -> Result<()> {
         ensure!(
             !self.is_on_read_only_mount(),
-            "cannot record a lease: {DIR} is on a read-only file system; mount it read-write"
+            "cannot record a lease: {LEASES} is on a read-only file system; mount it read-write"
         );
         ensure!(
             self.is_writable(),
-            "holding GPUs takes write access to {DIR}: join the group `{GROUP}`, and have root \
+            "holding GPUs takes write access to {LEASES}: join the group `{GROUP}`, and have root \
              run `rungpuctl status` once, which opens the directory to it"
         );
         Ok(())
@@ -118,7 +120,7 @@ impl Ledger {
     /// The lock keeps requests from deciding at once and then having to try again. Safety does not
     /// rest on it (see `wait/ticket.rs`), so whoever sits on it only makes others wait this long.
     pub fn lock(&self) -> Option<File> {
-        let lock = open_lock(&Path::new(DIR).join("lock"), OFlags::empty()).ok()?;
+        let lock = open_lock(&Path::new(LEASES).join("lock"), OFlags::empty()).ok()?;
         file::lock_within(&lock, LOCK_PATIENCE).ok()?.then_some(lock)
     }
 
@@ -134,12 +136,12 @@ impl Ledger {
         let mut overdue = BTreeSet::new();
         let mut size = 0;
         while let Some(entry) = entries.next() {
-            let entry = entry.with_context(|| format!("cannot list {DIR}"))?;
+            let entry = entry.with_context(|| format!("cannot list {LEASES}"))?;
             let name = entry.file_name().to_str().unwrap_or_default();
             size += entry.file_name().count_bytes() + DIRENT_SIZE;
             ensure!(
                 size < MAX_LISTING,
-                "{DIR} has too many files; remove those that are no records"
+                "{LEASES} has too many files; remove those that are no records"
             );
             if let Some(mark) = name.strip_prefix(PASSED) {
                 overdue.extend(last_pass_of(mark));
@@ -179,11 +181,11 @@ impl Ledger {
         match write() {
             Err(error) if error.kind() == ErrorKind::StorageFull => {
                 bail!(
-                    "cannot record the lease in {DIR}: /run is full; make room there (`du -xsh \
+                    "cannot record the lease in {LEASES}: /run is full; make room there (`du -xsh \
                      /run/*`)"
                 )
             }
-            written => written.with_context(|| format!("cannot record the lease in {DIR}")),
+            written => written.with_context(|| format!("cannot record the lease in {LEASES}")),
         }
     }
 
@@ -201,10 +203,9 @@ impl Ledger {
             && !name.is_waiting()
         {
             let file = name.to_string();
-            let _ = clock::stamp(dir, &file);
-            let rename = || rustix::fs::renameat(dir, &file, CWD, format!("{ENDED_DIR}/{file}"));
+            let rename = || rustix::fs::renameat(dir, &file, CWD, ended_path(name));
             // The first release did not make that directory.
-            let lacks_dir = rename() == Err(Errno::NOENT) && !Path::new(ENDED_DIR).exists();
+            let lacks_dir = rename() == Err(Errno::NOENT) && !Path::new(ENDED).exists();
             if lacks_dir && Self::set_up().is_ok() {
                 let _ = rename();
             }
@@ -230,7 +231,7 @@ impl Ledger {
         if !self.is_writable() {
             return;
         }
-        let files = file::names(DIR);
+        let files = file::names(LEASES);
         let records = files.iter().filter(|file| !file.ends_with(ENDING));
         let tokens = BTreeSet::from_iter(records.filter_map(|file| file.get(..32)));
         for file in &files {
@@ -244,7 +245,7 @@ impl Ledger {
     }
 
     pub fn bell_path(waiter: Token) -> PathBuf {
-        Path::new(DIR).join(format!("{BELL}{waiter}"))
+        Path::new(LEASES).join(format!("{BELL}{waiter}"))
     }
 
     pub fn note_overtaken(&self, waiter: Token) {
@@ -255,23 +256,20 @@ impl Ledger {
         }
     }
 
-    /// How long ago someone first saw that this holder is ending. That may be now.
-    pub(super) fn ending_for(&self, name: &Name) -> Duration {
-        let mark = ending_mark(name.token);
-        if let Some(dir) = self.writable_dir()
-            && make_mark(&mark).is_ok()
-        {
-            let _ = clock::stamp(dir, &mark);
+    /// Notes that this holder is ending, and returns how long ago someone first did.
+    pub(super) fn note_ending(&self, name: &Name) -> Duration {
+        let path = Path::new(LEASES).join(ending_mark(name.token));
+        let now = since_boot();
+        let first_seen = || Some(Duration::from_secs(text::number(&note::read(&path)?.1)?));
+        if self.is_writable() && first_seen().is_none() {
+            let _ = note::write(&path, &now.as_secs().to_string());
         }
-        let seen = rustix::fs::lstat(Path::new(DIR).join(mark));
-        // If the record went while we made the mark, nobody else would remove that.
+        let seen = first_seen();
+        // If the record went while we made the note, nobody else would remove that.
         if self.read(name).is_none() {
             self.remove(name);
         }
-        match seen {
-            Ok(mark) => clock::age_of_stamp(&mark).unwrap_or_else(|| clock::since(mark.st_mtime)),
-            Err(_) => Duration::ZERO,
-        }
+        now.saturating_sub(seen.unwrap_or(now))
     }
 
     fn unlink(&self, file: &str) {
@@ -291,7 +289,7 @@ fn open_lock(path: &Path, create: OFlags) -> io::Result<File> {
 }
 
 fn make_mark(name: &str) -> rustix::io::Result<()> {
-    rustix::fs::mknodat(CWD, Path::new(DIR).join(name), FileType::RegularFile, Mode::RUSR, 0)
+    rustix::fs::mknodat(CWD, Path::new(LEASES).join(name), FileType::RegularFile, Mode::RUSR, 0)
 }
 
 fn ending_mark(token: Token) -> String {
@@ -306,4 +304,9 @@ fn passed_mark(token: Token, number: u32) -> String {
 fn last_pass_of(mark: &str) -> Option<Token> {
     let (token, number) = mark.split_once('.')?;
     if number.parse() == Ok(MAX_PASSES - 1) { Token::parse(token) } else { None }
+}
+
+/// Where the record of a lease goes that ends now.
+fn ended_path(name: &Name) -> String {
+    format!("{ENDED}/{name}{ENDED_AT}{}", since_boot().as_nanos())
 }

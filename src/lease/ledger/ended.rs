@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! /run/rungpu/ended/         root:rungpu, sticky
-//!     <name>                 the lease's record; its time of change says when it ended
+//!     <name>@<time>          the lease's record, and when it ended, in nanoseconds since boot
 //!     ...                    see `notes.rs`
 //! ```
 //!
@@ -13,18 +13,20 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use rustix::fs::CWD;
+use rustix::fs::{CWD, Stat};
 use serde::{Deserialize, Serialize};
 
-use super::dir::ENDED_DIR;
+use super::dir::ENDED_AT;
 use super::name::{Name, Phase};
 use super::notes::Note;
 use super::record::Record;
 use crate::lease::owner::Owner;
-use crate::linux::clock;
+use crate::linux::clock::{self, since_boot};
 use crate::linux::file;
 use crate::linux::tree::Node;
 use crate::request::Token;
+use crate::state::ENDED;
+use crate::text;
 
 /// How long a file that is no record may stay, such as the note of a job that refused to end.
 const STRAY_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -86,8 +88,8 @@ impl End<'_> {
 pub fn read_all() -> (Vec<Ended>, Vec<PathBuf>) {
     let mut ended = Vec::new();
     let mut strays = Vec::new();
-    for name in file::names(ENDED_DIR) {
-        let path = Path::new(ENDED_DIR).join(&name);
+    for name in file::names(ENDED) {
+        let path = Path::new(ENDED).join(&name);
         match read(&name) {
             Some(lease) => ended.push(lease),
             None if is_stale(&path) => strays.push(path),
@@ -98,11 +100,11 @@ pub fn read_all() -> (Vec<Ended>, Vec<PathBuf>) {
 }
 
 pub fn are_more_than(count: usize) -> bool {
-    fs::read_dir(ENDED_DIR).is_ok_and(|mut dir| dir.nth(count).is_some())
+    fs::read_dir(ENDED).is_ok_and(|mut dir| dir.nth(count).is_some())
 }
 
 pub fn drop_all_but_newest(count: usize) {
-    let mut files = Vec::from_iter(fs::read_dir(ENDED_DIR).into_iter().flatten().flatten());
+    let mut files = Vec::from_iter(fs::read_dir(ENDED).into_iter().flatten().flatten());
     files.sort_by_cached_key(|file| file.metadata().map(|file| file.ctime()).ok());
     for file in files.iter().rev().skip(count) {
         let _ = fs::remove_file(file.path());
@@ -110,20 +112,23 @@ pub fn drop_all_but_newest(count: usize) {
 }
 
 fn read(file_name: &str) -> Option<Ended> {
-    let name = Name::parse(file_name)?;
-    let file = Node::child_of(Node::at(CWD, ENDED_DIR).ok()?, file_name).ok()??;
+    let (name, ended_at) = file_name.split_once(ENDED_AT).unwrap_or((file_name, ""));
+    let name = Name::parse(name)?;
+    let file = Node::child_of(Node::at(CWD, ENDED).ok()?, file_name).ok()??;
     let record = Record::read(&file).ok()?;
     let uid = file.stat.st_uid;
     let usual = match name.phase {
         Phase::Reserved { .. } => Ending::FailedToStart,
         _ => Ending::Exited,
     };
-    // Earlier releases left no stamp, but moving the record set its other time.
-    let ago = clock::age_of_stamp(&file.stat).unwrap_or_else(|| clock::since(file.stat.st_ctime));
+    let ago = match text::number(ended_at) {
+        Some(nanos) => since_boot().saturating_sub(Duration::from_nanos(nanos)),
+        None => age_by_its_times(&file.stat),
+    };
     let token = name.token;
     let notes =
         [Note::Ending(token), Note::Reason(token), Note::Warning(token), Note::Ender(token)];
-    let mut files = vec![Path::new(ENDED_DIR).join(file_name)];
+    let mut files = vec![Path::new(ENDED).join(file_name)];
     files.extend(notes.map(Note::path));
     Some(Ended {
         token,
@@ -143,4 +148,12 @@ fn noted_ending(token: Token, uid: u32) -> Option<Ending> {
 
 fn is_stale(path: &Path) -> bool {
     path.symlink_metadata().is_ok_and(|file| clock::since(file.ctime()) > STRAY_AGE)
+}
+
+/// For a record whose name does not say when it ended. One release set its time of change to the boot
+/// clock's. Before that there was only the date at which it was moved.
+fn age_by_its_times(file: &Stat) -> Duration {
+    let stamp =
+        Duration::new(file.st_mtime.unsigned_abs(), file.st_mtime_nsec.try_into().unwrap_or(0));
+    since_boot().checked_sub(stamp).unwrap_or_else(|| clock::since(file.st_ctime))
 }

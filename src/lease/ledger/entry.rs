@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::dir::{DIR, Ledger};
+use super::dir::Ledger;
 use super::name::{Name, Phase};
 use super::record::Record;
 use crate::driver::Host;
@@ -13,6 +13,7 @@ use crate::lease::owner::Owner;
 use crate::lease::rules::{Claimant, Restrictions, STUCK_AFTER, Stage, Unit};
 use crate::linux::life::Liveness;
 use crate::request::{Hold, Token};
+use crate::state::LEASES;
 
 /// How often a lease is followed from one record to the next during one reading. A member of the
 /// group could otherwise keep a reader going for ever.
@@ -109,7 +110,7 @@ impl Ledger {
             Ok(Liveness::Ended) => None,
             // A waiter holds nothing, so nothing is lost with its record.
             _ if name.is_waiting() => None,
-            Ok(Liveness::Ending) => match self.ending_for(name) {
+            Ok(Liveness::Ending) => match self.note_ending(name) {
                 long if long >= STUCK_AFTER => Some(State::Stuck(long)),
                 _ => Some(State::Ending),
             },
@@ -153,7 +154,7 @@ impl Entry {
     }
 
     pub fn path(&self) -> String {
-        format!("{DIR}/{}", self.name)
+        format!("{LEASES}/{}", self.name)
     }
 
     pub fn is_run(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The time that jobs have been given by `rungpuctl extend`. Each is a link whose target is JSON.
+//! The time that jobs have been given by `rungpuctl extend`.
 //!
 //! ```text
 //! /run/rungpu/extensions/<job>               root's, where only root writes
@@ -6,33 +6,35 @@
 //! ```
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use rustix::fs::CWD;
 use serde::{Deserialize, Serialize};
 
-use super::dir::DIR;
-use super::notes::read_link;
 use crate::linux::clock::since_boot;
+use crate::linux::tree::Node;
 use crate::linux::{file, user};
 use crate::request::Token;
+use crate::state::json::{self, Format};
+use crate::state::{EXTENSIONS, LEASES, note};
 
-/// The format of [`Stored`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
-const ROOTS_DIR: &str = "/run/rungpu/extensions";
 const USERS_PREFIX: &str = "extended.";
 
 #[derive(Deserialize, Serialize)]
 struct Stored {
-    version: u32,
     /// On the boot clock, as is `until`.
     granted: Duration,
     until: Duration,
     /// Whether the job keeps a later end that it has. Otherwise this replaces its other limits.
     #[serde(default)]
     only_lengthens: bool,
+}
+
+impl Format for Stored {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 4096;
 }
 
 pub struct Extension {
@@ -60,39 +62,40 @@ impl Extension {
 /// Lets a job run until that moment on the boot clock, in the name of whoever we are.
 pub fn grant(job: Token, until: Duration, may_shorten: bool) -> Result<()> {
     let path = if user::is_admin() {
-        file::create_dir(Path::new(ROOTS_DIR), 0o755)?;
-        Path::new(ROOTS_DIR).join(job.to_string())
+        file::create_dir(Path::new(EXTENSIONS), 0o755)?;
+        Path::new(EXTENSIONS).join(job.to_string())
     } else {
-        Path::new(DIR).join(format!("{USERS_PREFIX}{job}.{}", user::host_uid()))
+        Path::new(LEASES).join(format!("{USERS_PREFIX}{job}.{}", user::host_uid()))
     };
-    let stored =
-        Stored { version: VERSION, granted: since_boot(), until, only_lengthens: !may_shorten };
-    let json = serde_json::to_string(&stored)?;
-    file::create_by_rename(&path, |new| symlink(json, new))
-        .with_context(|| format!("cannot write {}", path.display()))
+    let stored = Stored { granted: since_boot(), until, only_lengthens: !may_shorten };
+    json::write(path, &stored)
 }
 
 pub fn read_all() -> Vec<Extension> {
     let mut extensions = Vec::new();
-    for name in file::names(ROOTS_DIR) {
-        let read = read(Path::new(ROOTS_DIR).join(&name), &name);
+    for name in file::names(EXTENSIONS) {
+        let read = read(Path::new(EXTENSIONS).join(&name), &name);
         extensions.extend(read.map(|extension| Extension { user: None, ..extension }));
     }
-    for name in file::names(DIR) {
+    for name in file::names(LEASES) {
         if let Some((job, _uid)) = name.strip_prefix(USERS_PREFIX).and_then(|it| it.split_once('.'))
         {
-            extensions.extend(read(Path::new(DIR).join(&name), job));
+            extensions.extend(read(Path::new(LEASES).join(&name), job));
         }
     }
     extensions
 }
 
 fn read(path: PathBuf, job: &str) -> Option<Extension> {
-    let (writer, json) = read_link(&path)?;
+    let file = Node::child_of(CWD, &path).ok()??;
+    let bytes = match note::read(&path) {
+        // The first release with extensions stored the same JSON as the target of a link.
+        Some((_, target)) => target.into_bytes(),
+        None => file.read(Stored::MAX_SIZE).ok()?,
+    };
     // One from the future would keep a job from ever being idle.
-    let is_sound = |stored: &Stored| stored.version == VERSION && stored.granted <= since_boot();
-    let stored = serde_json::from_str::<Stored>(&json).ok().filter(is_sound)?;
-    Some(Extension { job: Token::parse(job)?, user: Some(writer), stored, path })
+    let stored = json::parse::<Stored>(&bytes).ok().filter(|it| it.granted <= since_boot())?;
+    Some(Extension { job: Token::parse(job)?, user: Some(file.stat.st_uid), stored, path })
 }
 
 /// Removes those of jobs that have ended. `running` are the jobs that were found after `known` had

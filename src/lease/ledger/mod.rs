@@ -10,10 +10,9 @@ mod name;
 pub mod notes;
 mod record;
 pub mod restrictions;
-pub mod state_dir;
 pub mod watch;
 
-pub use dir::{DIR, GROUP, Ledger};
+pub use dir::{GROUP, Ledger};
 pub use entry::{Entry, State};
 pub use lease::Lease;
 pub use name::{Name, OwnerTag, Phase, new_token};

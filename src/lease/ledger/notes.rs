@@ -1,5 +1,4 @@
-//! What is said of a lease beside its record. A note is a link whose target is the text, so reading
-//! one opens no file of another's choosing.
+//! What is said of a lease beside its record.
 //!
 //! ```text
 //! /run/rungpu/ended/
@@ -11,17 +10,13 @@
 //! ```
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, lchown, symlink};
+use std::os::unix::fs::lchown;
 use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::dir::ENDED_DIR;
-use crate::linux::file;
 use crate::request::Token;
-use crate::text::cut;
-
-const MAX_LENGTH: usize = 500;
+use crate::state::{ENDED, note};
 
 #[derive(Clone, Copy)]
 pub enum Note<'a> {
@@ -35,7 +30,7 @@ pub enum Note<'a> {
 impl Note<'_> {
     /// A note that cannot be written keeps nothing from happening.
     pub fn write(self, text: &str) {
-        let _ = file::create_by_rename(&self.path(), |new| symlink(cut(text, MAX_LENGTH), new));
+        let _ = note::write(&self.path(), text);
     }
 
     /// The same for a note that the user whose lease it is must be able to remove.
@@ -46,8 +41,8 @@ impl Note<'_> {
 
     /// Only root, and the user whose lease it is, are believed.
     pub fn read(self, uid: u32) -> Option<String> {
-        let (writer, text) = read_link(&self.path())?;
-        (writer == 0 || writer == uid).then(|| cut(&text, MAX_LENGTH))
+        let (writer, text) = note::read(&self.path())?;
+        (writer == 0 || writer == uid).then_some(text)
     }
 
     pub fn read_from_root(self) -> Option<String> {
@@ -59,7 +54,7 @@ impl Note<'_> {
     }
 
     pub(super) fn path(self) -> PathBuf {
-        Path::new(ENDED_DIR).join(match self {
+        Path::new(ENDED).join(match self {
             Self::Ending(token) => format!("why.{token}"),
             Self::Reason(token) => format!("reason.{token}"),
             Self::Warning(token) => format!("warning.{token}"),
@@ -67,10 +62,4 @@ impl Note<'_> {
             Self::Stopped { container_id } => format!("stopped.{:x}", Sha256::digest(container_id)),
         })
     }
-}
-
-/// The user who made a link, and its text.
-pub(super) fn read_link(path: &Path) -> Option<(u32, String)> {
-    let writer = path.symlink_metadata().ok()?.uid();
-    Some((writer, fs::read_link(path).ok()?.into_os_string().into_string().ok()?))
 }

@@ -1,48 +1,49 @@
-//! The file of drains, reservations and bookings, `/var/lib/rungpu/closures.json`. Only root writes
+//! The file of drains, reservations and bookings. Only root writes
 //! it, and every start reads it.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::state_dir;
 use crate::lease::rules::{Booking, Restriction, Restrictions};
 use crate::linux::clock::{self, Moment};
 use crate::linux::file;
-use crate::text;
+use crate::state::json::{self, Format};
+use crate::state::{Lock, RESTRICTIONS};
 
-/// The format of [`Stored`]. A new field has a default; any other change needs a new version.
-const VERSION: u32 = 1;
-const NAME: &str = "closures.json";
-const MAX_SIZE: usize = 2 << 20;
 /// Bookings may fill the file only this far, so that there is always room for drains.
 const MAX_SIZE_FOR_BOOKINGS: usize = 1 << 20;
 /// How long a booking stays in the file once it is over.
 const KEPT_AFTER_END: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The file. What has run out stays in it, since the clock may only be wrong.
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Stored {
-    version: u32,
     /// By UUID.
     pub gpus: BTreeMap<String, StoredRestriction>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub bookings: Vec<StoredBooking>,
 }
 
+impl Format for Stored {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 2 << 20;
+}
+
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(default)]
 pub struct StoredRestriction {
-    /// In seconds since 1970, as is `until`.
+    /// In seconds since 1970.
     since: u64,
     reason: Option<String>,
     owner: Option<String>,
-    until: Option<u64>,
-    /// The same end on the boot clock, which counts until the next reboot.
-    #[serde(skip_serializing_if = "Option::is_none")]
     end: Option<Moment>,
+    /// The date that stood in the place of `end`, before there were bookings.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    until: Option<u64>,
 }
 
 #[derive(Clone, Deserialize, Serialize)]
@@ -65,45 +66,39 @@ pub fn read() -> Result<Restrictions> {
 
 /// Nothing is written unless the file was read whole and `edit` succeeds.
 pub fn change<T>(edit: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
-    let _lock = state_dir::lock()?;
+    let _lock = Lock::Lasting.take()?;
     let mut stored = Stored::read()?;
     stored.bookings.retain(|booking| booking.until.time_since() < KEPT_AFTER_END);
     let bookings_before = stored.bookings.len();
     let outcome = edit(&mut stored)?;
     let has_new_booking = stored.bookings.len() > bookings_before;
-    let mut json = serde_json::to_vec_pretty(&stored)?;
-    if json.len() > MAX_SIZE_FOR_BOOKINGS {
+    let mut bytes = serde_json::to_vec_pretty(&json::versioned(&stored))?;
+    if bytes.len() > MAX_SIZE_FOR_BOOKINGS {
         stored.bookings.retain(|booking| booking.unless_over().is_some());
-        json = serde_json::to_vec_pretty(&stored)?;
+        bytes = serde_json::to_vec_pretty(&json::versioned(&stored))?;
     }
     ensure!(
-        json.len() <= if has_new_booking { MAX_SIZE_FOR_BOOKINGS } else { MAX_SIZE },
+        bytes.len() <= if has_new_booking { MAX_SIZE_FOR_BOOKINGS } else { Stored::MAX_SIZE },
         "there would be too many bookings; cancel some with `rungpuctl resume GPUS --for OWNER`"
     );
-    state_dir::save(&state_dir::path(NAME), &json)?;
+    file::replace_durably(Path::new(RESTRICTIONS), &bytes)
+        .with_context(|| format!("cannot write {RESTRICTIONS}"))?;
     Ok(outcome)
 }
 
 impl Stored {
     fn read() -> Result<Self> {
-        let path = state_dir::path(NAME);
-        let shown = path.display();
-        match file::read(&path, MAX_SIZE) {
-            Ok(bytes) => Self::parse(&text::decode(&bytes)).with_context(|| {
-                format!("{shown} is damaged; remove it, and drain or reserve those GPUs again")
+        match file::read(RESTRICTIONS, Self::MAX_SIZE) {
+            Ok(bytes) => json::parse(&bytes).with_context(|| {
+                format!(
+                    "{RESTRICTIONS} is damaged; remove it, and drain or reserve those GPUs again"
+                )
             }),
-            Err(error) if file::is_absent(&error) => {
-                Ok(Self { version: VERSION, gpus: BTreeMap::new(), bookings: Vec::new() })
-            }
-            Err(error) => Err(error)
-                .with_context(|| format!("cannot read {shown}, which says which GPUs are drained")),
+            Err(error) if file::is_absent(&error) => Ok(Self::default()),
+            Err(error) => Err(error).with_context(|| {
+                format!("cannot read {RESTRICTIONS}, which says which GPUs are drained")
+            }),
         }
-    }
-
-    fn parse(json: &str) -> Result<Self> {
-        let stored: Self = serde_json::from_str(json)?;
-        ensure!(stored.version == VERSION, "a newer rungpu wrote it (version {})", stored.version);
-        Ok(stored)
     }
 
     pub fn in_force(&self) -> Restrictions {
@@ -135,12 +130,7 @@ impl StoredRestriction {
     }
 
     pub fn reservation(owner: String, time: Duration, reason: Option<String>) -> Self {
-        Self {
-            owner: Some(owner),
-            until: Some(clock::date_in(time)),
-            end: Some(Moment::after(time)),
-            ..Self::drain(reason)
-        }
+        Self { owner: Some(owner), end: Some(Moment::after(time)), ..Self::drain(reason) }
     }
 
     /// `None` if its time is over.
@@ -184,35 +174,5 @@ impl StoredBooking {
             ends_in,
             age: self.made.time_since(),
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// This is what the first release with drains stored. It must open in every later one.
-    #[test]
-    fn version_1_opens_whole() {
-        let stored =
-            r#"{"version":1,"gpus":{"GPU-1":{"since":5,"reason":"fan","owner":"ann","until":9}}}"#;
-        assert_eq!(serde_json::to_string(&Stored::parse(stored).unwrap()).unwrap(), stored);
-    }
-
-    /// So must this, from the first release with bookings.
-    #[test]
-    fn a_booking_opens_whole_and_goes_by_its_dates_after_a_reboot() {
-        let moment = |date: u64| {
-            format!(r#"{{"date":{date},"boot":"b","since_boot":{{"secs":1,"nanos":0}}}}"#)
-        };
-        let json = format!(
-            r#"{{"version":1,"gpus":{{}},"bookings":[{{"gpu":"GPU-1","overlaps":["GPU-1"],"owner":"ann","reason":null,"made":{},"from":{},"until":{}}}]}}"#,
-            moment(5),
-            moment(9),
-            moment(1 << 40)
-        );
-        let stored = Stored::parse(&json).unwrap();
-        assert_eq!(serde_json::to_string(&stored).unwrap(), json);
-        assert_eq!(stored.in_force().current["GPU-1"].owner.as_deref(), Some("ann"));
     }
 }

@@ -10,21 +10,19 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::bundle;
 use super::queueing::{LOOK_EVERY, Queued};
 use super::refusal::Refusal;
 use super::rivals::Survey;
-use super::sleep;
 use super::view::View;
+use super::{bundle, sleep};
 use crate::config::Order;
 use crate::gpu::Device;
-use crate::lease::ledger::{
-    DIR, Holder, Lease, Ledger, Name, Phase, Record, new_token, restrictions,
-};
+use crate::lease::ledger::{Holder, Lease, Ledger, Name, Phase, Record, new_token, restrictions};
 use crate::lease::rules::{Arrival, Decision, Policy, Snapshot, Unit, Want, decide};
 use crate::linux::clock::since_boot;
 use crate::logging::TO_USER;
 use crate::request::{Hold, Token};
+use crate::state::LEASES;
 
 /// Each grant checks this many records that are no concern of its own, to remove the dead.
 const SWEPT_PER_GRANT: usize = 3;
@@ -165,7 +163,7 @@ impl Ticket {
         if self.ledger.is_on_read_only_mount() {
             log::warn!(
                 target: TO_USER,
-                "{DIR} is read-only, so this container has no lease, and a count may take its GPUs"
+                "{LEASES} is read-only, so this container has no lease, and a count may take its GPUs"
             );
         }
         let phase = self.holder.phase.filter(|_| self.ledger.is_writable());

@@ -1,6 +1,6 @@
 //! Running a closure in a forked child, for work that must not change or hang this process.
 //!
-//! rungpu starts no threads, and the one library that may, NVML, is only loaded in such a
+//! rungpu starts no threads, and a driver's library, which may, is only loaded in such a
 //! child. That is what makes it sound to run any Rust after `fork`.
 
 use std::cell::RefCell;

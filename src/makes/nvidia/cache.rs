@@ -24,12 +24,12 @@ use super::source::Source;
 use super::{listing, table};
 use crate::config::{Config, SearchPaths};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{BusId, Fault};
+use crate::gpu::{BusId, Device, Fault};
 use crate::linux::clock::since_boot;
 use crate::linux::{self, file, pci, processes, user};
+use crate::state;
+use crate::state::json::{self, Format};
 
-const NAME: &str = "host";
-const ROOTS_GPUS: &str = "host.gpus";
 /// A missing GPU can come back, after a reset, without leaving a trace.
 const MISSING_GPU_RETRY: Duration = Duration::from_secs(30);
 /// How often a collector of metrics may start GPUs that are not in persistence mode.
@@ -70,6 +70,17 @@ struct KernelView {
     mig_instances: Vec<String>,
 }
 
+/// Users look only at whether this file has been replaced.
+#[derive(Deserialize, PartialEq, Serialize)]
+struct RootsGpus {
+    gpus: Vec<String>,
+}
+
+impl Format for RootsGpus {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 1 << 20;
+}
+
 /// `discover` is told how long we have already waited for someone else's discovery.
 pub fn get_or_discover(
     config: &Config,
@@ -85,12 +96,12 @@ pub fn get_or_discover(
         // The shim may have found this one stale, and have checked another.
         let refresh = if refresh == Refresh::JustChecked { Refresh::Never } else { refresh };
         let is_valid = |entry: &Entry| entry.question == question && entry.serves(refresh, asked);
-        if let Some(entry) = read(Path::new(user::RUN_DIR)).filter(is_valid) {
+        if let Some(entry) = read(Path::new(state::RUN_DIR)).filter(is_valid) {
             return Ok(entry.host);
         }
     }
-    let dir = user::run_dir();
-    let is_roots = dir.as_deref() == Some(Path::new(user::RUN_DIR));
+    let dir = state::own_run_dir();
+    let is_roots = dir.as_deref() == Some(Path::new(state::RUN_DIR));
     let cached = || {
         read(dir.as_ref()?)
             .filter(|entry| entry.question == question && entry.serves(refresh, asked))
@@ -106,7 +117,7 @@ pub fn get_or_discover(
         let (begun, kernel) = (since_boot(), KernelView::now());
         let search = Search::new(config)?;
         if !is_roots {
-            search.note(roots_gpus());
+            search.note(PathBuf::from(state::ROOTS_GPUS));
         }
         let host = discover(&search, begun.saturating_sub(asked))?;
         let is_partial = host.missing.iter().any(|gpu| !matches!(gpu.fault, Fault::Lost(_)));
@@ -136,32 +147,34 @@ pub fn get_or_discover(
         log::warn!("cannot cache the GPU list in {}, so starts are slower: {error}", dir.display());
     }
     if is_roots && let Err(error) = tell_users(&entry.host) {
-        log::warn!("cannot write {}: {error}", roots_gpus().display());
+        log::warn!("{error:#}");
     }
     Ok(entry.host)
 }
 
-/// A GPU can fail, or have MIG turned on, without a trace that the kernel shows. Root asks the
-/// driver far more often than a user, whose cache would otherwise last until the next boot.
-fn tell_users(host: &Host) -> std::io::Result<()> {
-    let mut gpus = String::new();
-    for device in host.devices() {
-        let has_mig = device.gpu.migs.is_some();
-        gpus += &format!("{device} {} {} mig={has_mig}\n", device.uuid(), device.gpu.node());
-    }
-    if fs::read_to_string(roots_gpus()).is_ok_and(|told| told == gpus) {
+/// A GPU can fail, or have MIG turned on, without a trace that the kernel shows. Root asks the driver
+/// far more often than a user, whose cache would otherwise last until the next boot.
+fn tell_users(host: &Host) -> Result<()> {
+    let describe = |device: Device| {
+        format!(
+            "{device} {} {} mig={}",
+            device.uuid(),
+            device.gpu.node(),
+            device.gpu.migs.is_some()
+        )
+    };
+    let now = RootsGpus { gpus: host.devices().map(describe).collect() };
+    if json::read::<RootsGpus>(state::ROOTS_GPUS).is_ok_and(|told| told == now) {
         return Ok(());
     }
-    file::replace(&roots_gpus(), gpus.as_bytes(), None)
-}
-
-fn roots_gpus() -> PathBuf {
-    Path::new(user::RUN_DIR).join(ROOTS_GPUS)
+    json::write(state::ROOTS_GPUS, &now)
 }
 
 pub fn last_known() -> Option<Host> {
-    let entry =
-        [Some(user::RUN_DIR.into()), user::run_dir()].iter().flatten().find_map(|dir| read(dir))?;
+    let entry = [Some(state::RUN_DIR.into()), state::own_run_dir()]
+        .iter()
+        .flatten()
+        .find_map(|dir| read(dir))?;
     (entry.kernel.boot == linux::boot_id()).then_some(entry.host)
 }
 
@@ -222,20 +235,24 @@ impl KernelView {
 
 /// What decides which GPUs this process may open.
 fn viewer() -> String {
-    let cgroups = fs::read_to_string("/proc/self/cgroup").ok();
+    let cgroups = processes::cgroups("self");
     let (mounts, groups) = (processes::mounts("self"), rustix::process::getgroups());
     format!("{cgroups:?} {mounts:?} {groups:?}")
 }
 
 fn read(dir: &Path) -> Option<Entry> {
-    let text = fs::read_to_string(dir.join(NAME)).ok()?;
+    let text = fs::read_to_string(dir.join(state::HOST_CACHE)).ok()?;
     let (sum, json) = text.split_once('\n')?;
     (sum.parse() == Ok(checksum(json))).then(|| serde_json::from_str(json).ok())?
 }
 
 fn write(dir: &Path, entry: &Entry) -> std::io::Result<()> {
     let json = serde_json::to_string(entry)?;
-    file::replace(&dir.join(NAME), format!("{}\n{json}", checksum(&json)).as_bytes(), None)
+    file::replace(
+        &dir.join(state::HOST_CACHE),
+        format!("{}\n{json}", checksum(&json)).as_bytes(),
+        None,
+    )
 }
 
 /// One wrong digit would still be JSON, and would give a container another's GPU.

@@ -10,16 +10,14 @@ use super::libraries;
 use crate::config::Config;
 use crate::linux::sys::child;
 use crate::linux::{file, user};
-use crate::text;
 use crate::version::Version;
 
 pub const PROC: &str = "/proc/driver/nvidia";
-const MAX_SIZE: usize = 64 << 10;
 
 /// The version of the `nvidia` module, which is loaded if need be.
 pub fn version(config: &Config) -> Result<Version> {
     let path = format!("{PROC}/version");
-    let read = || file::read(&path, MAX_SIZE).map(|bytes| text::decode(&bytes).into_owned());
+    let read = || fs::read_to_string(&path);
     let text = match read() {
         // gVisor stands in for the module, and shows only its parameters. NVML checks the match.
         Err(_) if !Path::new(&path).exists() && Path::new(PROC).join("params").exists() => {

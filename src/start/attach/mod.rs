@@ -3,8 +3,6 @@
 mod loan;
 mod running;
 
-use std::fs::File;
-use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,8 +16,8 @@ use crate::driver::Refresh;
 use crate::lease::ledger::Entry;
 use crate::lease::ledger::ended::End;
 use crate::linux::sys::signals::Relay;
-use crate::linux::{file, user};
 use crate::request::{Claim, DeviceList, Policy, Selection, time_limit};
+use crate::state::Lock;
 use crate::text::{Quoted, Span};
 use crate::{makes, select};
 use loan::Borrower;
@@ -51,7 +49,7 @@ impl Running {
 
     /// Takes away the GPUs in the list, and returns their UUIDs.
     pub fn detach(&self, list: &DeviceList, force: bool, config: &Config) -> Result<Vec<String>> {
-        let _lock = lock()?;
+        let _lock = Lock::Attach.take()?;
         self.target()?;
         let held = Served::devices_of(&self.life)?;
         let uuids = match list {
@@ -70,7 +68,7 @@ impl Running {
 
     /// For a limit: takes these GPUs from the container that has this lease, whatever uses them.
     pub fn take_back(lease: &Entry, uuids: &[String], reason: &str, config: &Config) -> Result<()> {
-        let _lock = lock()?;
+        let _lock = Lock::Attach.take()?;
         let record = lease.record().context("its record is damaged")?;
         let Some(running) = Self::with_life(&record.life)? else { return Ok(()) };
         let end = End { reason: Some(reason), ..End::DETACHED };
@@ -104,7 +102,7 @@ impl Running {
             let assignment = resolved.assign(self.life.clone())?;
             let granted = assignment.uuids.clone();
 
-            let _lock = lock()?;
+            let _lock = Lock::Attach.take()?;
             let held = Served::devices_of(&self.life)?;
             ensure!(
                 granted.iter().all(|uuid| held.contains(uuid)),
@@ -137,7 +135,7 @@ impl Running {
     }
 
     fn take_back_from(&self, borrower: &Borrower, config: &Config) -> Result<()> {
-        let _lock = lock()?;
+        let _lock = Lock::Attach.take()?;
         let uuids = loan::end(&self.life, borrower)?;
         self.take(&Withdrawal { uuids: &uuids, force: false, end: End::DETACHED }, config)
     }
@@ -193,12 +191,4 @@ fn named_outright(resolved: &Resolved) -> Result<Vec<String>> {
     }
     let devices = select::named(&selection.devices, selection.origin, &resolved.host)?;
     Ok(devices.iter().map(|device| device.uuid().into()).collect())
-}
-
-/// Keeps two of us from changing containers at once. It is not held while waiting for GPUs.
-fn lock() -> Result<File> {
-    let path = Path::new(user::RUN_DIR).join("attach.lock");
-    file::create_dir(Path::new(user::RUN_DIR), 0o755)
-        .and_then(|()| file::lock(&path))
-        .with_context(|| format!("cannot lock {}", path.display()))
 }

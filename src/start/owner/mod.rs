@@ -16,15 +16,17 @@ use super::Requested;
 use super::allocator::AllocatedBy;
 use crate::config::Config;
 use crate::lease::ledger::Lease;
-use crate::lease::{Basis, Owner};
+use crate::lease::{self, Basis, Owner};
 use crate::linux::user;
 use crate::oci::engine::Identity;
 use crate::request::{Container, LEASE, declared_owner};
+use crate::state;
 use crate::text::{Quoted, cut};
 use crate::typed::owners;
 use docker::Files;
-pub use misspelt::warn_if_nobody;
 use search::Typist;
+
+pub use misspelt::warn_if_nobody;
 
 /// `declared` is the name in `RUNGPU_OWNER`, and `identity` is that of the container, if it is one.
 /// `wants_own_gpus` says whether it would hold any beside those of a `rungpuctl run`.
@@ -95,7 +97,7 @@ fn find(
         None => identity.map(label).transpose()?.flatten(),
     };
     let is_by_daemon = identity.is_some_and(|identity| identity.is_by_daemon);
-    if !is_by_daemon && let Some(name) = user::behind_sudo() {
+    if !is_by_daemon && let Some(name) = lease::behind_sudo() {
         return Ok(Owner { name, basis: Basis::User });
     }
     let unknown = Owner::default();
@@ -148,7 +150,7 @@ pub fn hint(container: &Container, identity: &Identity) -> Option<String> {
     let dirs = container.bound().flat_map(|path| path.metadata()).filter(|file| file.is_dir());
     let uids = BTreeSet::from_iter(dirs.map(|dir| dir.uid()).filter(|uid| *uid != 0));
     if let [uid] = Vec::from_iter(uids)[..] {
-        return Some(format!("has directories of {}", user::name(uid)));
+        return Some(format!("has directories of {}", state::user_name(uid)));
     }
     Some(format!("Compose project {}", cut(identity.labels.get("com.docker.compose.project")?, 64)))
 }

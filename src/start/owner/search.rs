@@ -3,7 +3,6 @@
 //! The answer is kept in `rungpu-owner` among Docker's files for the container, so that it lasts
 //! through restarts and reboots, and goes when the container does.
 
-use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,19 +13,22 @@ use super::clients::{self, Client};
 use super::docker::Files;
 use super::matching;
 use crate::linux::sys::child;
-use crate::linux::{file, user};
 use crate::oci::engine::docker::Created;
 use crate::request::LeaseKey;
+use crate::state;
+use crate::state::json::{self, Format};
 
-const NOTE: &str = "rungpu-owner";
-const VERSION: u32 = 1;
 /// Reading another process's command line or directory can hang on a dead file server.
 const DEADLINE: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize, Serialize)]
 struct Note {
-    version: u32,
     owner: String,
+}
+
+impl Format for Note {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 4096;
 }
 
 /// The user whose client has asked for a container.
@@ -45,8 +47,7 @@ struct Found {
 
 /// The user whom an earlier start has found for the container that Docker keeps in `dir`.
 pub fn remembered(dir: &Path) -> Option<String> {
-    let note: Note = serde_json::from_slice(&file::read(dir.join(NOTE), 4096).ok()?).ok()?;
-    (note.version == VERSION).then_some(note.owner)
+    Some(json::read::<Note>(dir.join(state::FOUND_OWNER)).ok()?.owner)
 }
 
 /// `None` if there is any doubt.
@@ -55,23 +56,18 @@ pub fn find_and_remember(files: &Files) -> Result<Option<Typist>> {
     let found = child::run_isolated(DEADLINE, || search(files))?
         .with_context(|| format!("the search took longer than {DEADLINE:?}"))?;
     let typist = found.map(|Found { uid, lease }| Typist {
-        name: user::name(uid),
+        name: state::user_name(uid),
         lease: lease.and_then(|key| key.parse().ok()),
     });
     if let Some(typist) = &typist
-        && let Err(error) = remember(&files.dir, &typist.name)
+        && let Err(error) =
+            json::write(files.dir.join(state::FOUND_OWNER), &Note { owner: typist.name.clone() })
     {
-        let dir = files.dir.display();
-        log::warn!("cannot write to {dir}, so a restart will lose its owner: {error}");
+        log::warn!("a restart will lose the container's owner: {error:#}");
     }
     let name = typist.as_ref().map_or("nobody", |typist| &typist.name);
     log::debug!("the search for the owner found {name} in {} us", start.elapsed().as_micros());
     Ok(typist)
-}
-
-fn remember(dir: &Path, owner: &str) -> io::Result<()> {
-    let note = Note { version: VERSION, owner: owner.to_owned() };
-    file::replace(&dir.join(NOTE), &serde_json::to_vec(&note)?, None)
 }
 
 fn search(files: &Files) -> Result<Option<Found>> {
@@ -179,7 +175,8 @@ mod tests {
     #[test]
     fn the_note_of_version_1_opens() {
         let dir = tempfile::tempdir().unwrap();
-        std::fs::write(dir.path().join(NOTE), r#"{"version":1,"owner":"ann"}"#).unwrap();
+        std::fs::write(dir.path().join(state::FOUND_OWNER), r#"{"version":1,"owner":"ann"}"#)
+            .unwrap();
         assert_eq!(remembered(dir.path()).as_deref(), Some("ann"));
     }
 }

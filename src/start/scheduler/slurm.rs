@@ -8,6 +8,7 @@
 //! On v2, JOB has been an opaque name since Slurm 26.05. But the step's `slurmstepd` is in
 //! `step_STEP/slurm`, where only root can put a process, and has the number in its title.
 
+use crate::linux::processes::ProcessCGroup;
 use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,15 +26,13 @@ pub enum Step {
 impl Step {
     /// `pid` can be `self`.
     pub fn of(pid: impl Display) -> Option<Self> {
-        Self::among(&fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?)
+        Self::among(&processes::cgroups(pid)?)
     }
 
-    fn among(memberships: &str) -> Option<Self> {
-        memberships.lines().find_map(|line| {
-            let (_hierarchy, rest) = line.split_once(':')?;
-            let (controllers, path) = rest.split_once(":/")?;
-            let names = Vec::from_iter(path.split('/'));
-            if controllers.is_empty() { Self::in_v2(&names) } else { Self::in_v1(&names) }
+    fn among(memberships: &[ProcessCGroup]) -> Option<Self> {
+        memberships.iter().find_map(|cgroup| {
+            let names = Vec::from_iter(cgroup.pathname.strip_prefix('/')?.split('/'));
+            if cgroup.controllers.is_empty() { Self::in_v2(&names) } else { Self::in_v1(&names) }
         })
     }
 
@@ -82,6 +81,10 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
+    fn step_in(memberships: &str) -> Option<Step> {
+        Step::among(&processes::parse_cgroups(memberships.as_bytes()).unwrap())
+    }
+
     #[test]
     fn the_cgroups_of_each_release_are_recognized() {
         let v2 = |cgroup: &str| Some(Step::V2 { cgroup: cgroup.into() });
@@ -102,7 +105,7 @@ mod tests {
             ("5:devices:/docker/uid_7/job_12/step_0", None),
             ("0::/user.slice/user-7.slice/user@7.service/slurmstepd.scope/job_1/step_0/user", None),
         ] {
-            assert_eq!(Step::among(memberships), step, "{memberships}");
+            assert_eq!(step_in(memberships), step, "{memberships}");
         }
     }
 
@@ -122,10 +125,10 @@ mod tests {
             beneath in "(/(job_1|step_0|slurmstepd.scope|user@1.service|[a-z:]{1,4})){0,5}",
         ) {
             let v1 = format!("5:devices:/slurm/uid_7/job_{job}/step_0{beneath}");
-            prop_assert_eq!(Step::among(&v1), Some(Step::V1 { job }));
+            prop_assert_eq!(step_in(&v1), Some(Step::V1 { job }));
             let cgroup = format!("system.slice/slurmstepd.scope/job_{job}/step_0");
             let v2 = format!("0::/{cgroup}{beneath}");
-            prop_assert_eq!(Step::among(&v2), Some(Step::V2 { cgroup: cgroup.into() }));
+            prop_assert_eq!(step_in(&v2), Some(Step::V2 { cgroup: cgroup.into() }));
         }
     }
 }

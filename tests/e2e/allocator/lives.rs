@@ -131,7 +131,11 @@ fn a_holder_that_cannot_be_killed_keeps_its_gpu_and_says_so() {
         sh(&format!("kill -KILL {pid}"));
         assert_eq!(sim.states(), "ending");
 
-        sh(&format!("touch -d '-4 minutes' {LEASES}/*.ending"));
+        // The note counts from the boot, which may be less long ago than that.
+        sh("up=$(cut -d. -f1 /proc/uptime); [ $up -gt 240 ] || sleep $((241 - up))");
+        sh(&format!(
+            "note=$(ls {LEASES}/*.ending); ln -sfn $(($(cut -d. -f1 /proc/uptime) - 240)) $note"
+        ));
         assert!(sh("rungpuctl status").contains("stuck 4m  c0"));
         sim.bundle()
             .count(1)

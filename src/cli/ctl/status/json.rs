@@ -10,8 +10,9 @@ use crate::cli::ctl::list::missing_as_json;
 use crate::config::in_gpus;
 use crate::lease::Basis;
 use crate::lease::rules::{Booking, Restriction, Turn};
-use crate::linux::{clock, user};
+use crate::linux::clock;
 use crate::start::failures::Failure;
+use crate::state;
 
 pub fn render(status: &Status) -> Value {
     let facts = status.facts;
@@ -78,7 +79,7 @@ pub fn lease(listed: &Listed) -> Value {
         "container_id": record.map(|record| &record.id),
         "pid": record.map(|record| record.terms().container_pid.or(record.life.pid())),
         "uid": listed.job.uid(),
-        "user": user::name(listed.job.uid()),
+        "user": state::user_name(listed.job.uid()),
         "hold": entry.hold().name(),
         "state": listed.state(),
         "since": record.map(|record| record.since),

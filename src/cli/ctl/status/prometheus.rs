@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::admin::status::{Listed, Status};
 use crate::config::in_gpus;
-use crate::linux::user;
+use crate::state;
 use crate::text::OneLine;
 
 const STATES: [&str; 10] =
@@ -95,7 +95,7 @@ impl Metrics {
         let seconds = |time: Option<Duration>| time.map(|time| time.as_secs());
         for listed in holders {
             let entry = listed.entry;
-            let user = user::name(listed.job.uid());
+            let user = state::user_name(listed.job.uid());
             let own = [("holder", entry.label()), ("user", &user), ("hold", entry.hold().name())];
             let holder = [gpu, &own].concat();
             self.set("holder_age_seconds", &holder, seconds(listed.age()).or(Some(0)));

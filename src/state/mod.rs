@@ -1,0 +1,13 @@
+//! Everything that rungpu keeps on the host: where it is, and how it is encoded.
+//!
+//! `docs/architecture.md` has a table of these files, with each one's writer and lifetime.
+
+pub mod json;
+mod lock;
+mod names;
+pub mod note;
+mod places;
+
+pub use lock::Lock;
+pub use names::{has_user_name, remember_user_names, user_name};
+pub use places::*;
