@@ -7,6 +7,7 @@ use crate::driver::Host;
 use crate::history::History;
 use crate::lease::Owner;
 use crate::lease::job::{self, Job};
+use crate::lease::naming::Match;
 use crate::linux::user;
 use crate::makes;
 use crate::text::Quoted;
@@ -14,11 +15,9 @@ use crate::text::Quoted;
 /// Those that a person means by this name or id. If some of them are the caller's own, only those
 /// are meant.
 pub fn find<'a>(jobs: &[Job<'a>], name: &str) -> Result<Vec<Job<'a>>> {
-    let mut found = job::named(jobs, name);
+    let (mut found, how) = job::named(jobs, name);
     // Whoever types the name of a job that has ended does not mean the id that begins like it.
-    let is_by_start_of_id =
-        found.iter().any(|job| !job.leases().any(|it| job::is_called(it, name)));
-    if is_by_start_of_id && History::open()?.has_name(name)? {
+    if how == Some(Match::StartOfContainerId) && History::open()?.has_name(name)? {
         found.clear();
     }
     if found.iter().any(is_callers) {

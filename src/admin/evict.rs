@@ -13,6 +13,7 @@ use crate::lease;
 use crate::lease::job::{self, Job};
 use crate::lease::ledger::ended::Ending;
 use crate::lease::ledger::{Ledger, Record};
+use crate::lease::naming::Match;
 use crate::text::Quoted;
 
 /// Which jobs to end. It has a name, an owner, or both.
@@ -49,7 +50,7 @@ impl Eviction<'_> {
         let was_meant = |job: &Job| {
             let is_one_of_all = self.takes_all
                 && self.owner.is_none_or(|owner| job.owner().is_called(owner))
-                && self.name.is_none_or(|name| job.leases().any(|it| job::is_called(it, name)))
+                && self.name.is_none_or(|name| job.matches(name) == Some(Match::Whole))
                 && has_been_there_for(job, began.elapsed());
             is_callers(job)
                 && (is_one_of_all || waiters.contains(&(job.short_id(), job.owner().key())))
@@ -116,6 +117,6 @@ impl Eviction<'_> {
 /// keep us going for ever.
 fn has_been_there_for(job: &Job, time: Duration) -> bool {
     // The wait is stored in whole seconds.
-    let waited = |record: &Record| Duration::from_secs(record.terms().waited.saturating_add(1));
+    let waited = |record: &Record| Duration::from_secs(record.terms.waited.saturating_add(1));
     job.records().any(|record| record.age().saturating_add(waited(record)) >= time)
 }

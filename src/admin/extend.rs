@@ -58,7 +58,7 @@ pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
     if let Some(earlier) = earlier.filter(|_| !wish.may_shorten) {
         until = until.max(earlier.until());
         // It would now also be for the GPUs that were attached since, and could shorten those.
-        let covers_all = job.records().all(|record| record.began() <= earlier.granted());
+        let covers_all = job.records().all(|record| record.terms.began <= earlier.granted());
         may_shorten = earlier.may_shorten() && covers_all;
     }
     extensions::grant(job.id(), until, may_shorten)?;

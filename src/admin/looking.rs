@@ -140,7 +140,7 @@ fn sample(jobs: &[Job], config: &Config) -> Activity {
 fn is_service(lease: &Entry) -> bool {
     let container = || {
         let record = lease.record().filter(|_| lease.uid == 0)?;
-        let origin = record.terms().origin.as_ref()?;
+        let origin = record.terms.origin.as_ref()?;
         Bundle::open(&origin.bundle, &origin.spec).ok()?.container(record.id.as_ref()?).ok()
     };
     container().is_some_and(|container| restarts::is_to_run_for_good(&container))

@@ -25,7 +25,7 @@ pub fn send(entry: &Entry, force: Force) -> Result<bool> {
     let signal = if force == Force::Terminate { Signal::TERM } else { Signal::KILL };
     let living = record.life.living();
     // A container's first process is told to stop, as its engine would do it.
-    let is_for_first_only = signal != Signal::KILL && !record.is_run && !living.is_empty();
+    let is_for_first_only = signal != Signal::KILL && !record.is_run() && !living.is_empty();
     let targets =
         if is_for_first_only { living.clone() } else { every_process(record, entry.uid, force) };
     let send = || {

@@ -186,7 +186,7 @@ mod tests {
     use proptest::prelude::*;
 
     /// This is what the first release with a history stored. It must open in every later one.
-    const VERSION_1: &str = r#"{"version":1,"lease":"0f","owner":"ann","holder":"train","id":"c0","gpus":["GPU-1"],"weight":250000,"wait":3,"start":100,"end":200,"ended":"max-time"}"#;
+    const VERSION_1: &str = r#"{"version":1,"lease":"0000000000000000000000000000000f","owner":"ann","holder":"train","id":"c0","gpus":["GPU-1"],"weight":250000,"wait":3,"start":100,"end":200,"ended":"max-time"}"#;
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -1,5 +1,6 @@
 //! A line of the history.
 
+use crate::lease::naming::Names;
 use serde::{Deserialize, Serialize};
 
 use crate::gpu::Vendor;
@@ -15,7 +16,7 @@ pub(super) const VERSION: u32 = 1;
 pub struct Line {
     pub(super) version: u32,
     /// The token under which the GPUs were granted.
-    pub lease: String,
+    pub lease: Token,
     pub owner: String,
     pub holder: String,
     /// The container's id.
@@ -42,23 +43,28 @@ pub struct Line {
     pub slurm_job: Option<u32>,
     /// The job, where that is not `lease`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(super) job: Option<String>,
+    pub(super) job: Option<Token>,
 }
 
 /// What the lines of one grant have in common. They are written together. It has the owner, since
 /// a member of the group can write a record with anybody's token.
-pub(super) type GrantKey = (String, String);
+pub(super) type GrantKey = (Token, String);
 
 impl Line {
-    pub fn job(&self) -> &str {
-        self.job.as_ref().unwrap_or(&self.lease)
+    pub fn job(&self) -> Token {
+        self.job.unwrap_or(self.lease)
     }
 
-    pub fn short_id(&self) -> String {
-        Token::parse(self.job()).map(Token::short_id).unwrap_or_default()
+    pub fn names(&self) -> Names<'_> {
+        Names {
+            label: &self.holder,
+            container_id: self.id.as_deref(),
+            job: self.job(),
+            lease: self.lease,
+        }
     }
 
     pub(super) fn grant(&self) -> GrantKey {
-        (self.lease.clone(), self.owner.clone())
+        (self.lease, self.owner.clone())
     }
 }

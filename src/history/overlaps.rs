@@ -13,8 +13,7 @@ use crate::request::Token;
 /// The time for which one lease has had one GPU.
 pub struct Stretch<'a> {
     pub grant: &'a GrantKey,
-    /// The job that its grant was added to, if that is not the job's first.
-    pub added_to: Option<Token>,
+    pub job: Token,
     pub gpu: &'a str,
     pub start: u64,
     pub ended_ago: Duration,
@@ -25,7 +24,7 @@ pub struct Overlaps<'a>(BTreeMap<JobOnGpu<'a>, Vec<Stretch<'a>>>);
 
 #[derive(Eq, Ord, PartialEq, PartialOrd)]
 struct JobOnGpu<'a> {
-    job: String,
+    job: Token,
     owner: &'a str,
     gpu: &'a str,
 }
@@ -35,27 +34,22 @@ impl<'a> Overlaps<'a> {
         stretches.sort_by_key(|stretch| (stretch.ended_ago, stretch.start));
         let mut groups: BTreeMap<JobOnGpu, Vec<Stretch>> = BTreeMap::new();
         for stretch in stretches {
-            let key = JobOnGpu::of(stretch.grant, stretch.added_to, stretch.gpu);
+            let key = JobOnGpu::of(stretch.grant, stretch.job, stretch.gpu);
             groups.entry(key).or_default().push(stretch);
         }
         Self(groups)
     }
 
     /// The date from which another grant of the job is charged for the GPU, if one is.
-    pub fn taken_over(
-        &self,
-        grant: &'a GrantKey,
-        added_to: Option<Token>,
-        gpu: &'a str,
-    ) -> Option<u64> {
-        let stretches = self.0.get(&JobOnGpu::of(grant, added_to, gpu))?;
+    pub fn taken_over(&self, grant: &'a GrantKey, job: Token, gpu: &'a str) -> Option<u64> {
+        let stretches = self.0.get(&JobOnGpu::of(grant, job, gpu))?;
         let outlasting = stretches.iter().take_while(|stretch| stretch.grant != grant);
         outlasting.map(|stretch| stretch.start).min()
     }
 }
 
 impl<'a> JobOnGpu<'a> {
-    fn of((lease, owner): &'a GrantKey, added_to: Option<Token>, gpu: &'a str) -> Self {
-        Self { job: added_to.map_or(lease.clone(), |job| job.to_string()), owner, gpu }
+    fn of((_, owner): &'a GrantKey, job: Token, gpu: &'a str) -> Self {
+        Self { job, owner, gpu }
     }
 }

@@ -9,8 +9,8 @@ use super::line::Line;
 use super::unwritten::Unwritten;
 use super::{collect_if_root, files};
 use crate::config::WHOLE;
-use crate::lease::job;
 use crate::lease::ledger::Ledger;
+use crate::lease::naming::Match;
 
 #[derive(Default)]
 pub struct Query {
@@ -77,12 +77,11 @@ impl History {
     /// The line that ended last of those with this name or id, or else with a container's id that
     /// begins so.
     pub fn last_named(&self, name: &str) -> Result<Option<Line>> {
-        let mut last: Option<((bool, u64), Line)> = None;
+        let mut last: Option<((Match, u64), Line)> = None;
         self.each(&Query::default(), |line| {
-            let is_called = line.holder == name || line.job() == name || line.short_id() == name;
-            let has_id = line.id.as_ref().is_some_and(|id| job::begins_id(name, id));
-            let rank = (is_called, line.end);
-            if (is_called || has_id) && last.as_ref().is_none_or(|(best, _)| *best <= rank) {
+            if let Some(rank) = line.names().matches(name).map(|how| (how, line.end))
+                && last.as_ref().is_none_or(|(best, _)| *best <= rank)
+            {
                 last = Some((rank, line.clone()));
             }
             Ok(())

@@ -46,8 +46,8 @@ impl Unwritten {
     pub fn find(ledger: &Ledger) -> Result<Self> {
         let mut grants: BTreeMap<GrantKey, Vec<Part>> = BTreeMap::new();
         let mut add = |token: Token, owner: &Owner, part: Part| {
-            let grant = part.record.joined_run().unwrap_or(token);
-            grants.entry((grant.to_string(), owner.name.clone())).or_default().push(part);
+            let grant = part.record.grant(token);
+            grants.entry((grant, owner.name.clone())).or_default().push(part);
         };
         // In this order: a record that moves between the two is then seen twice, and not missed.
         let running = ledger.entries(|name| !name.is_waiting())?;
@@ -57,7 +57,7 @@ impl Unwritten {
         for entry in running {
             let token = entry.token();
             let Ok(record) = entry.record else {
-                damaged.insert(token.to_string());
+                damaged.insert(token);
                 continue;
             };
             let part = Part {
@@ -125,28 +125,29 @@ fn lines_of<'a>(grant: &'a GrantKey, parts: &'a [Part], overlaps: &Overlaps<'a>)
     for uuid in gpus {
         let on_it = Vec::from_iter(parts.iter().filter(|part| part.record.devices.contains(uuid)));
         let (mut end, ended) = end_of(&on_it);
-        if let Some(taken_over) = overlaps.taken_over(grant, first.record.added_to(), uuid) {
+        if let Some(taken_over) = overlaps.taken_over(grant, first.record.job, uuid) {
             end = end.min(taken_over.max(start));
         }
         by_end.entry((end, ended)).or_default().push(uuid);
     }
 
-    let job = first.record.added_to().map(|job| job.to_string()).filter(|job| job != lease);
-    let mut wait = first.record.terms().waited;
+    let job = Some(first.record.job).filter(|job| job != lease);
+    let mut wait = first.record.terms.waited;
     let mut lines = Vec::new();
     for ((end, ended), gpus) in by_end {
         // People know a job by its container, if it has one.
-        let mut containers = parts.iter().map(|part| &part.record).filter(|record| !record.is_run);
+        let mut containers =
+            parts.iter().map(|part| &part.record).filter(|record| !record.is_run());
         let named =
             containers.rfind(|record| gpus.iter().any(|uuid| record.devices.contains(uuid)));
         let named = named.unwrap_or(&first.record);
         lines.push(Line {
             version: VERSION,
-            lease: lease.clone(),
+            lease: *lease,
             owner: owner.clone(),
             holder: cut(&named.label, 256),
             id: named.id.as_ref().map(|id| cut(id, 256)),
-            vendor: first.record.terms().vendor,
+            vendor: first.record.terms.vendor,
             gpus: gpus.iter().map(|uuid| cut(uuid, 64)).collect(),
             weight: first.record.weight(),
             wait: std::mem::take(&mut wait),
@@ -157,9 +158,9 @@ fn lines_of<'a>(grant: &'a GrantKey, parts: &'a [Part], overlaps: &Overlaps<'a>)
                 .iter()
                 .filter(|part| part.ending == ended)
                 .find_map(|part| part.reason.clone()),
-            exit_status: first.record.terms().exit_status,
-            slurm_job: named.terms().slurm_job,
-            job: job.clone(),
+            exit_status: first.record.terms.exit_status,
+            slurm_job: named.terms.slurm_job,
+            job,
         });
     }
     lines
@@ -169,11 +170,11 @@ fn stretches(grants: &BTreeMap<GrantKey, Vec<Part>>) -> Vec<Stretch<'_>> {
     let mut stretches = Vec::new();
     for (grant, parts) in grants {
         let Some(first) = first_of(parts) else { continue };
-        let added_to = first.record.added_to();
+        let job = first.record.job;
         let start = first.record.start_date();
         for part in parts {
             for gpu in &part.record.devices {
-                stretches.push(Stretch { grant, added_to, gpu, start, ended_ago: part.ago });
+                stretches.push(Stretch { grant, job, gpu, start, ended_ago: part.ago });
             }
         }
     }
@@ -182,7 +183,7 @@ fn stretches(grants: &BTreeMap<GrantKey, Vec<Part>>) -> Vec<Stretch<'_>> {
 
 /// The lease that the others of its grant have joined.
 fn first_of(parts: &[Part]) -> Option<&Part> {
-    parts.iter().find(|part| part.record.is_run).or(parts.first())
+    parts.iter().find(|part| part.record.is_run()).or(parts.first())
 }
 
 /// When and how the last of these leases on one GPU ended.

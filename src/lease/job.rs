@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::ledger::{Entry, Record};
+use super::naming::{self, Match, Names};
 use super::owner::Owner;
 use crate::request::Token;
 
@@ -19,10 +20,11 @@ pub struct Job<'a> {
 /// What two entries of one job have in common.
 #[derive(Eq, Ord, PartialEq, PartialOrd)]
 enum Tie<'a> {
-    /// A run's token, and the key of its owner: a record cannot make itself part of another
+    /// The id of a run, and the key of its owner. A member's record cannot make itself part of another
     /// owner's job.
     Run(Token, String),
-    /// The user whose file it is, and the container's processes.
+    /// The user whose file it is, and the container's processes. So GPUs that were attached for
+    /// another owner belong to the container, as do those of a hook that was run twice.
     Container(u32, u128),
     /// The same user, and the id of a container for which `attach` waits.
     Attaching(u32, &'a str),
@@ -56,48 +58,19 @@ fn ties_of(entry: &Entry) -> Vec<Tie<'_>> {
         let container = record.id.as_deref().filter(|_| entry.is_attached());
         return Vec::from_iter(container.map(|id| Tie::Attaching(entry.uid, id)));
     }
-    if record.is_run {
-        return vec![Tie::Run(entry.token(), entry.owner.key())];
+    let mut ties = Vec::new();
+    if !record.is_run() {
+        ties.push(Tie::Container(entry.uid, record.life.fingerprint()));
     }
-    let mut ties = vec![Tie::Container(entry.uid, record.life.fingerprint())];
-    if let Some(run) = record.run() {
-        ties.push(Tie::Run(run, entry.owner.key()));
+    if record.role.is_in_run() {
+        ties.push(Tie::Run(record.job, entry.owner.key()));
     }
     ties
 }
 
-/// The jobs that a person may mean by `name`: those that are called so, or else those whose
-/// container's id begins so.
-pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> Vec<Job<'a>> {
-    let entries = Vec::from_iter(jobs.iter().flat_map(Job::leases));
-    let found = entries_named(&entries, name);
-    let is_found = |lease: &Entry| found.iter().any(|entry| std::ptr::eq(*entry, lease));
-    jobs.iter().filter(|job| job.leases().any(is_found)).cloned().collect()
-}
-
-/// The same for single entries, where it matters which container of a job is meant.
-pub fn entries_named<'a>(entries: &[&'a Entry], name: &str) -> Vec<&'a Entry> {
-    let mut found = entries.to_vec();
-    found.retain(|entry| is_called(entry, name));
-    if found.is_empty() {
-        let has_id = |entry: &&'a Entry| entry.container_id().is_some_and(|id| begins_id(name, id));
-        found.extend(entries.iter().copied().filter(has_id));
-    }
-    found
-}
-
-/// Whether this is its name, its container's whole id, its token, or its job's short id.
-pub fn is_called(entry: &Entry, name: &str) -> bool {
-    entry.label() == name
-        || entry.container_id() == Some(name)
-        || entry.token().to_string() == name
-        || Job::of_one(entry).short_id() == name
-}
-
-/// Whether a person may mean this id by typing its start. A small number is more likely a GPU.
-pub fn begins_id(typed: &str, id: &str) -> bool {
-    let may_be_gpu = typed.len() <= 3 && typed.bytes().all(|byte| byte.is_ascii_digit());
-    !may_be_gpu && id.starts_with(typed)
+/// The jobs that a person may mean by `name`, and how well they match it.
+pub fn named<'a>(jobs: &[Job<'a>], name: &str) -> (Vec<Job<'a>>, Option<Match>) {
+    naming::best(jobs.iter().cloned(), |job| job.matches(name))
 }
 
 impl<'a> Job<'a> {
@@ -116,7 +89,7 @@ impl<'a> Job<'a> {
 
     /// It stays the same while leases come and go, and the history has it too.
     pub fn id(&self) -> Token {
-        self.first.record().and_then(Record::added_to).unwrap_or(self.first.token())
+        self.first.job_id()
     }
 
     pub fn short_id(&self) -> String {
@@ -135,6 +108,10 @@ impl<'a> Job<'a> {
 
     pub fn label(&self) -> &'a str {
         self.main().label()
+    }
+
+    pub fn matches(&self, name: &str) -> Option<Match> {
+        self.leases().filter_map(|lease| Names::of(lease).matches(name)).max()
     }
 
     pub fn owner(&self) -> &'a Owner {

@@ -157,7 +157,7 @@ impl<'a> Limiter<'a> {
         let stored =
             [lease.key()].into_iter().chain(keys).find_map(|key| self.watch.quotas.get(&key));
         let before = stored.cloned().unwrap_or_else(|| SeenQuota {
-            time: Seen::at_grant(record.terms().max_time.map(Duration::from_secs)),
+            time: Seen::at_grant(record.terms.max_time.map(Duration::from_secs)),
             idle: Seen::default(),
         });
         if self.doubt_about(lease).is_some() {
@@ -179,7 +179,7 @@ impl<'a> Limiter<'a> {
         let mut idle = before.idle.then(max_idle, self.now, Duration::ZERO);
         // Nobody could be warned while the config was broken, so a limit that has passed is new.
         if self.watch.was_config_broken {
-            if time.runs_out(record.began()) <= self.now {
+            if time.runs_out(record.terms.began) <= self.now {
                 time = Seen::default().then(max_time, self.now, Duration::ZERO);
             }
             idle = Seen::default().then(max_idle, self.now, Duration::ZERO);
@@ -193,7 +193,7 @@ impl<'a> Limiter<'a> {
         let is_reserved = |uuid: &String| {
             self.restrictions.current.get(uuid).is_some_and(|it| it.is_for(&lease.owner))
         };
-        let asked = lease.record().and_then(|record| record.terms().time);
+        let asked = lease.record().and_then(|record| record.terms.time);
         Duration::from_secs(asked.filter(|_| lease.devices().iter().all(is_reserved)).unwrap_or(0))
     }
 
@@ -216,11 +216,11 @@ impl<'a> Limiter<'a> {
     }
 
     fn times_of(&self, job: &Job, lease: &Entry, record: &Record, quota: &Seen) -> Vec<Term> {
-        let began = record.began();
+        let began = record.terms.began;
         let by_root = self.roots_extension(job);
         let by_user = self.users_extension(job);
         let mut terms = Vec::new();
-        if let Some(seconds) = record.terms().container_time {
+        if let Some(seconds) = record.terms.container_time {
             let began = self.now.saturating_sub(record.life.age());
             let term = self.term(began, Duration::from_secs(seconds), Source::Asked, Outcome::End);
             terms.push(term.lengthened(by_user).lengthened(by_root));
@@ -235,7 +235,7 @@ impl<'a> Limiter<'a> {
             terms.push(self.term_until(began, extension.until(), Source::Root, outcome));
             return terms;
         }
-        if let Some(seconds) = record.terms().time {
+        if let Some(seconds) = record.terms.time {
             let asked = Duration::from_secs(seconds);
             let term = self.term(began, asked, Source::Asked, outcome.clone());
             terms.push(term.lengthened(by_user).lengthened(by_root));
@@ -256,7 +256,7 @@ impl<'a> Limiter<'a> {
                 continue;
             }
             let mut term = self.term_until(
-                record.began(),
+                record.terms.began,
                 self.now.saturating_add(booking.starts_in),
                 Source::Booking { owner: booking.owner.clone() },
                 Outcome::of_part(lease, booked),

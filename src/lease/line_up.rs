@@ -61,7 +61,7 @@ fn forecast(
         }
     }
     let waiter = |&(entry, turn): &(&Entry, Turn)| {
-        let asked = entry.record().and_then(|it| it.terms().time).map(Duration::from_secs);
+        let asked = entry.record().and_then(|it| it.terms.time).map(Duration::from_secs);
         let time = match asked {
             Some(asked) => Some(with_slack(asked, false)),
             None => entry.owner.limits(config).time.map(|allowed| with_slack(allowed, true)),

@@ -10,6 +10,7 @@
 //! owner     whom a lease is charged to
 //! rules     who gets which GPUs, without any I/O
 //! ledger    the records, and reading and changing them
+//! naming    which job a person means
 //! job       which leases belong together
 //! limits    how long a job may run
 //! line_up   the queue, with its forecast
@@ -20,6 +21,7 @@ pub mod job;
 pub mod ledger;
 pub mod limits;
 pub mod line_up;
+pub mod naming;
 mod owner;
 pub mod rules;
 pub mod wait;

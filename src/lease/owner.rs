@@ -21,14 +21,13 @@ pub struct Owner {
 pub enum Basis {
     /// They started the job, as themselves or through `sudo`.
     User,
-    /// Their client has asked Docker for it. Earlier releases read this as `Unknown`, and keep the
-    /// name.
+    /// Their client has asked Docker for it.
     Found,
     /// Only a variable or a label says so.
     Declared,
     /// It is a namespace of Kubernetes, to which quotas do not apply.
     Namespace,
-    #[serde(other)]
+
     Unknown,
 }
 

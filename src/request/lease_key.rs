@@ -13,10 +13,11 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
-use super::claim::{COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME, Token};
+use super::claim::{COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME};
 use super::devices::DeviceList;
 use super::environment::Environment;
 use super::selection::Selection;
+use super::token::Token;
 use crate::gpu::Vendor;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,9 +58,9 @@ impl LeaseKey {
         }
     }
 
-    /// Whether it is the key to a lease that stores this hash, or none.
+    /// Whether it is the key to a lease that stores this hash.
     pub fn opens(&self, stored: Option<&str>) -> bool {
-        stored.is_none() || self.secret.map(hash).as_deref() == stored
+        self.secret.is_some_and(|secret| stored == Some(&hash(secret)))
     }
 
     /// The vendor of the run's GPUs. A key of the first release does not say.

@@ -13,6 +13,7 @@ pub mod requirement;
 mod selection;
 #[cfg(test)]
 mod tests;
+mod token;
 
 use std::path::PathBuf;
 
@@ -23,7 +24,7 @@ use requirement::Requirement;
 
 pub use capabilities::Capabilities;
 pub use claim::{COUNT, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT};
-pub use claim::{Claim, Hold, Token, Wait, misspellings};
+pub use claim::{Claim, Hold, Wait, misspellings};
 pub use claim::{declared_owner, parse_count, parse_share, time_limit};
 pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
 pub use devices::{DeviceList, Selector, is_cdi_name};
@@ -33,6 +34,7 @@ pub use lease_key::{LeaseKey, hash as hash_secret};
 pub use list::List;
 pub use policy::{CDI_PREFIX, Policy};
 pub use selection::Selection;
+pub use token::Token;
 
 /// How a container's request is read. Bundles store this, so its names must stay.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]

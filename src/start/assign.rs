@@ -13,7 +13,7 @@ use crate::config::{Config, Loaded};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Minor};
 use crate::lease::Owner;
-use crate::lease::ledger::{Holder, Lease, Ledger, Phase, Record, containers};
+use crate::lease::ledger::{Draft, Lease, Ledger, Phase, Record, containers};
 use crate::lease::rules::{Policy, Want};
 use crate::lease::wait::{self, Granted, Ticket, View};
 use crate::linux::device_filter::{self, DeviceNumber};
@@ -58,16 +58,17 @@ impl Resolved {
         {
             self.refuse_count()?;
         }
-        let (holder, owner) = self.holder(life)?;
+        let draft = self.draft(life)?;
+        let owner = draft.terms.owner.clone();
         self.check_owner(&owner)?;
         let view = View { host: &self.host, config: &self.requested.config };
-        let want = self.want(view, &holder.life, &owner)?;
+        let want = self.want(view, &draft.life, &owner)?;
         if !caller.follows_shim() {
             self.warn_of_shortfalls(&want);
         }
         let count = want.count.unwrap_or(want.candidates.len());
         let among = Device::list(&want.candidates);
-        log::debug!("{} asks for {count} of GPUs {among}, {}", holder.label, want.hold);
+        log::debug!("{} asks for {count} of GPUs {among}, {}", draft.label, want.hold);
 
         let lease_need = self.lease_need(&want)?;
         if lease_need == LeaseNeed::Never {
@@ -76,15 +77,15 @@ impl Resolved {
         }
         let ledger = if caller.is_preview() { Ledger::open_to_read()? } else { Ledger::open()? };
         if want.candidates.is_empty() && lease_need != LeaseNeed::Always {
-            self.remember(&holder, &want);
+            self.remember(&draft, &want);
             return Ok((Vec::new(), None));
         }
         let granted = match &self.run {
             Some(run) => {
                 let policy = self.policy(view.config, &owner);
-                outcome(wait::join(&ledger, run, &holder, &want, &policy)?)
+                outcome(wait::join(&ledger, run, &draft, &want, &policy)?)
             }
-            None => self.queue(&ledger, holder, want, newer_host)?,
+            None => self.queue(&ledger, draft, want, newer_host)?,
         };
         if let (_, Some(lease)) = &granted {
             history::collect_if_overdue(&ledger, lease.token());
@@ -95,14 +96,13 @@ impl Resolved {
     fn queue(
         &self,
         ledger: &Ledger,
-        holder: Holder,
+        draft: Draft,
         first: Want,
         newer_host: &mut Option<Host>,
     ) -> Result<Outcome> {
-        let life = holder.life.clone();
+        let life = draft.life.clone();
         let owner = first.owner.clone();
-        let mut ticket =
-            Ticket::new(ledger.clone(), holder, &first, self.requested.caller.waiting)?;
+        let mut ticket = Ticket::new(ledger.clone(), draft, &first, self.requested.caller.waiting)?;
         let view = View { host: &self.host, config: &self.requested.config };
         if let Some(outcome) = self.attempt(&mut ticket, first, view)? {
             return Ok(outcome);
@@ -218,13 +218,11 @@ impl Resolved {
     }
 
     /// Keeps a container that gets the driver and no GPU findable for `attach`.
-    fn remember(&self, holder: &Holder, want: &Want) {
+    fn remember(&self, draft: &Draft, want: &Want) {
         // The shim leaves this to its hook, since only that knows the container's process.
-        let knows_its_process = matches!(holder.phase, Some(Phase::Held { .. }));
-        if knows_its_process && holder.id.is_some() {
-            let record = Record::new(holder, want, &[]);
-            let job = record.added_to().unwrap_or(Token(holder.life.fingerprint()));
-            containers::remember(&record, job);
+        let knows_its_process = matches!(draft.phase, Some(Phase::Held { .. }));
+        if knows_its_process && draft.id.is_some() {
+            containers::remember(&Record::new(Token::of_life(&draft.life), draft, want, &[]));
         }
     }
 

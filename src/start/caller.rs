@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use super::checkpoint::Note;
 use crate::lease::Owner;
+use crate::lease::ledger::Role;
 use crate::lease::wait::Waiting;
 use crate::oci::grant::Grant;
 use crate::oci::runtime::Action;
@@ -39,8 +40,7 @@ pub(super) struct Addition {
     /// The container's, unless we have never served it.
     pub owner: Option<Owner>,
     pub job: Token,
-    /// Whether that job is a `rungpuctl run`.
-    pub job_is_run: bool,
+    pub role: Role,
 }
 
 impl Caller {

@@ -41,7 +41,7 @@ pub fn note(id: &str, dir: &Path, loaded: &Loaded) -> Result<bool> {
     let served = Served::find(|record| record.id.as_deref() == Some(id))
         .context("cannot tell which GPUs the container has, so it could not be restored")?;
     let Some(served) = served else { return Ok(false) };
-    let host = makes::discover(served.record().terms().vendor, loaded.strict()?, Refresh::Never)?;
+    let host = makes::discover(served.record().terms.vendor, loaded.strict()?, Refresh::Never)?;
     let devices = select::by_uuids(&served.devices(), &host)?;
     let devices = devices.iter().map(|device| (device.uuid().into(), device.gpu.minor.0)).collect();
     let note = Note { driver: host.driver.clone(), devices };

@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
-use crate::lease::Owner;
-use crate::lease::job;
 use crate::lease::ledger::ended::End;
 use crate::lease::ledger::{Entry, Lease, Ledger, Phase, Record, containers};
+use crate::lease::naming::{self, Names};
+use crate::lease::{Owner, job};
 use crate::linux::life::Life;
-use crate::request::Token;
 use crate::text::Quoted;
 
 /// A running container of root's that we have given the driver to.
@@ -18,7 +17,6 @@ pub struct Served {
     /// The one of its records that the others were added to.
     record: Record,
     pub owner: Owner,
-    pub job: Token,
     pub leases: Vec<Lease>,
 }
 
@@ -27,7 +25,7 @@ impl Served {
     pub fn named(name: &str) -> Result<Self> {
         let ledger = Ledger::open()?;
         let entries = roots_containers(&ledger)?;
-        let named = job::entries_named(&Vec::from_iter(&entries), name);
+        let (named, _) = naming::best(&entries, |entry| Names::of(entry).matches(name));
         let lives = named.iter().filter_map(|entry| Some(entry.record()?.life.fingerprint()));
         let lives = Vec::from_iter(BTreeSet::from_iter(lives));
         let shown = Quoted(name);
@@ -71,18 +69,13 @@ impl Served {
         Some(Self {
             record: container.main().record()?.clone(),
             owner: container.owner().clone(),
-            job: container.id(),
+
             leases: with_gpus.filter_map(|entry| Lease::of(ledger, entry)).collect(),
         })
     }
 
     pub fn record(&self) -> &Record {
         &self.record
-    }
-
-    /// Whether its job is a `rungpuctl run` that it has joined.
-    pub fn job_is_run(&self) -> bool {
-        self.record.run().is_some()
     }
 
     /// The UUIDs of all that it holds.
@@ -93,7 +86,7 @@ impl Served {
 
     /// Shrinks its leases by these devices, and keeps it findable.
     pub fn give_back(self, uuids: &[String], end: End) -> Result<()> {
-        containers::remember(&self.record, self.job);
+        containers::remember(&self.record);
         for lease in self.leases {
             lease.give_back(uuids, end)?;
         }

@@ -7,51 +7,49 @@ use anyhow::{Result, ensure};
 use super::caller::Leasing;
 use super::{Resolved, Subject, owner};
 use crate::gpu::Device;
-use crate::lease::ledger::{Holder, Origin, Phase, Terms, restrictions};
+use crate::lease::ledger::{Draft, Origin, Phase, Role, Terms, restrictions};
 use crate::lease::rules::Restriction;
 use crate::lease::{Basis, Owner};
 use crate::linux::life::Life;
 use crate::oci::engine::{self, Identity, restarts};
-use crate::request::{Capabilities, Container, DeviceList, LEASE, hash_secret, time_limit};
+use crate::request::{Capabilities, DeviceList, LEASE, hash_secret, time_limit};
 
 impl Resolved {
-    /// The holder of a lease for as long as `life` lasts, and its owner.
-    pub(super) fn holder(&self, life: Life) -> Result<(Holder, Owner)> {
-        let time = self.selection.claim.time.map(|time| time.as_secs());
-        let slurm_job = self.slurm_job()?;
+    /// The record of a lease for as long as `life` lasts, as far as that is known now.
+    pub(super) fn draft(&self, life: Life) -> Result<Draft> {
         let phase = match &self.requested.caller.leasing {
             Leasing::Preview => None,
             Leasing::Reserve(spec) => Some(Phase::reserving(spec)),
             Leasing::Hold | Leasing::Add(_) | Leasing::Adopt(_) => Some(Phase::FIRST),
         };
-        match &self.requested.subject {
+        let slurm_job = self.slurm_job()?;
+        let terms_for = |owner| Terms {
+            time: self.selection.claim.time.map(|time| time.as_secs()),
+            slurm_job,
+            ..Terms::new(self.host.vendor, owner)
+        };
+        let container = match &self.requested.subject {
+            Subject::Container(container) => container,
             Subject::Command { name, secret } => {
-                let terms = Terms {
-                    time,
-                    slurm_job,
-                    secret: secret.map(hash_secret),
-                    ..Terms::new(self.host.vendor)
-                };
-                Ok((
-                    Holder { label: name.clone(), id: None, life, terms, phase },
-                    self.owner(None)?,
-                ))
+                let terms =
+                    Terms { secret: secret.map(hash_secret), ..terms_for(self.owner(None)?) };
+                return Ok(Draft {
+                    label: name.clone(),
+                    id: None,
+                    job: None,
+                    role: Role::Run,
+                    life,
+                    terms,
+                    phase,
+                });
             }
-            Subject::Container(container) => {
-                let identity = engine::identity(container);
-                let owner = self.owner(Some(&identity))?;
-                let mut terms = Terms { time, slurm_job, ..self.terms_of(container) };
-                if owner.basis == Basis::Unknown {
-                    terms.hint = owner::hint(container, &identity);
-                }
-                let id = container.id.clone();
-                Ok((Holder { label: identity.name, id, life, terms, phase }, owner))
-            }
-        }
-    }
+        };
 
-    fn terms_of(&self, container: &Container) -> Terms {
-        let mut terms = Terms::new(self.host.vendor);
+        let identity = engine::identity(container);
+        let mut terms = terms_for(self.owner(Some(&identity))?);
+        if terms.owner.basis == Basis::Unknown {
+            terms.hint = owner::hint(container, &identity);
+        }
         let can_be_stored = container.spec.is_absolute() && container.spec.to_str().is_some();
         if can_be_stored {
             terms.origin = Some(Origin {
@@ -60,13 +58,15 @@ impl Resolved {
                 reading: self.requested.request.reading,
             });
         }
-        if let Some(addition) = self.requested.caller.addition() {
-            terms.is_attached = true;
-            terms.job = Some(addition.job.to_string());
-            terms.job_is_run = addition.job_is_run;
+        let (job, role) = if let Some(addition) = self.requested.caller.addition() {
             terms.container_time = time_limit(&container.env).ok().flatten().map(|it| it.as_secs());
-        }
-        terms
+            (Some(addition.job), addition.role)
+        } else if self.run.is_some() {
+            (None, Role::Joined)
+        } else {
+            (None, Role::Container)
+        };
+        Ok(Draft { label: identity.name, id: container.id.clone(), job, role, life, terms, phase })
     }
 
     fn owner(&self, identity: Option<&Identity>) -> Result<Owner> {

@@ -16,6 +16,7 @@ use crate::lease::job::{self, Job};
 use crate::lease::ledger::{Entry, Ledger, restrictions};
 use crate::lease::limits::Limiter;
 use crate::lease::line_up::line_up;
+use crate::lease::naming::{self, Names};
 use crate::lease::rules::{Restrictions, Usage};
 use crate::linux::user;
 use crate::start::failures::{self, Failure};
@@ -177,7 +178,7 @@ impl<'a> Status<'a> {
         let all = found.clone();
         found.retain(|job| !all.iter().any(|other| job.waits_to_attach_to(other)));
         let job = choosing::only_one(found, name, "")?;
-        let named = job::entries_named(&Vec::from_iter(job.leases()), name);
+        let (named, _) = naming::best(job.leases(), |lease| Names::of(lease).matches(name));
         let is_among = |entries: &[&Entry], holder: &Listed| {
             entries.iter().any(|entry| std::ptr::eq(*entry, holder.entry))
         };

@@ -113,7 +113,7 @@ impl Listing {
                 "exit_status": line.exit_status,
                 "slurm_job": line.slurm_job,
                 "vendor": line.vendor,
-                "short_id": line.short_id(),
+                "short_id": line.job().short_id(),
             }))
         })?;
         list.end()
@@ -168,7 +168,7 @@ impl Listing {
                 &span(line.wait),
                 &in_local_time(line.start),
                 &span(line.end.saturating_sub(line.start)),
-                &line.short_id(),
+                &line.job().short_id(),
                 &line.ended.name(),
                 &why(line).unwrap_or_default(),
             ])

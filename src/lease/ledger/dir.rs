@@ -28,6 +28,7 @@ use rustix::io::Errno;
 
 use super::name::{ENDING, Name};
 use super::record::Record;
+use super::stored;
 use crate::linux::clock::since_boot;
 use crate::linux::tree::Node;
 use crate::linux::{file, user};
@@ -164,7 +165,7 @@ impl Ledger {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
         };
-        Some((node.stat.st_uid, Record::read(&node)))
+        Some((node.stat.st_uid, stored::read(&node, Some(name.token))))
     }
 
     /// The file gets its name only when it is whole, and leaves nothing behind if we are killed.
@@ -173,7 +174,7 @@ impl Ledger {
             let dir = self.dir.as_deref().ok_or(ErrorKind::NotFound)?;
             let flags = OFlags::WRONLY | OFlags::TMPFILE | OFlags::CLOEXEC;
             let mut file = File::from(rustix::fs::openat(dir, ".", flags, Mode::empty())?);
-            file.write_all(&serde_json::to_vec(record)?)?;
+            file.write_all(&stored::to_bytes(record)?)?;
             file.set_permissions(fs::Permissions::from_mode(0o644))?;
             let unnamed = format!("/proc/self/fd/{}", file.as_raw_fd());
             Ok(rustix::fs::linkat(CWD, unnamed, dir, name.to_string(), AtFlags::SYMLINK_FOLLOW)?)

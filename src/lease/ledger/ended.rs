@@ -20,6 +20,7 @@ use super::dir::ENDED_AT;
 use super::name::{Name, Phase};
 use super::notes::Note;
 use super::record::Record;
+use super::stored;
 use crate::lease::owner::Owner;
 use crate::linux::clock::{self, since_boot};
 use crate::linux::file;
@@ -115,7 +116,7 @@ fn read(file_name: &str) -> Option<Ended> {
     let (name, ended_at) = file_name.split_once(ENDED_AT).unwrap_or((file_name, ""));
     let name = Name::parse(name)?;
     let file = Node::child_of(Node::at(CWD, ENDED).ok()?, file_name).ok()??;
-    let record = Record::read(&file).ok()?;
+    let record = stored::read(&file, Some(name.token)).ok()?;
     let uid = file.stat.st_uid;
     let usual = match name.phase {
         Phase::Reserved { .. } => Ending::FailedToStart,
@@ -133,7 +134,7 @@ fn read(file_name: &str) -> Option<Ended> {
     Some(Ended {
         token,
         reason: Note::Reason(token).read(uid),
-        owner: Owner::of_file(uid, record.terms().owner.as_ref()),
+        owner: Owner::of_file(uid, Some(&record.terms.owner)),
         ending: noted_ending(token, uid).unwrap_or(usual),
         record,
         ago,

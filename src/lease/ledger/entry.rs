@@ -55,7 +55,7 @@ impl Ledger {
     pub fn everyone(&self) -> Result<Vec<Entry>> {
         let mut entries = self.entries(|_| true)?;
         entries.sort_by_cached_key(|entry| {
-            let began = entry.record().map(|record| (record.terms().began, record.since));
+            let began = entry.record().map(|record| record.terms.began);
             (entry.name.arrival().time, began, entry.token())
         });
         self.tidy();
@@ -98,7 +98,7 @@ impl Ledger {
             self.retire(&name);
             return None;
         };
-        let stated_owner = record.as_ref().ok().and_then(|record| record.terms().owner.as_ref());
+        let stated_owner = record.as_ref().ok().map(|record| &record.terms.owner);
         Some(Entry { owner: Owner::of_file(uid, stated_owner), state, name, uid, record })
     }
 
@@ -127,6 +127,11 @@ impl Entry {
     /// What root remembers it by. A member can write a record with anybody's token.
     pub fn key(&self) -> String {
         format!("{} {}", self.token(), self.uid)
+    }
+
+    /// The id of its job. A damaged record is a job by itself.
+    pub fn job_id(&self) -> Token {
+        self.record().map_or(self.token(), |record| record.job)
     }
 
     pub fn hold(&self) -> Hold {
@@ -158,20 +163,20 @@ impl Entry {
     }
 
     pub fn is_run(&self) -> bool {
-        self.record().is_some_and(|record| record.is_run)
+        self.record().is_some_and(Record::is_run)
     }
 
     pub fn is_container(&self) -> bool {
-        self.record().is_some_and(|record| !record.is_run)
+        self.record().is_some_and(|record| !record.is_run())
     }
 
     pub fn is_attached(&self) -> bool {
         // Only root attaches. A member could otherwise say so to be spared at a limit.
-        self.uid == 0 && self.record().is_some_and(|record| record.terms().is_attached)
+        self.uid == 0 && self.record().is_some_and(|record| record.role.is_attached())
     }
 
     pub fn slurm_job(&self) -> Option<u32> {
-        self.record()?.terms().slurm_job
+        self.record()?.terms.slurm_job
     }
 
     /// The UUIDs of what it has or wants.
@@ -198,7 +203,7 @@ impl Entry {
 
     /// The token under which its GPUs were granted: that of the run that it joined, or its own.
     pub fn grant(&self) -> Token {
-        self.record().and_then(Record::joined_run).unwrap_or(self.token())
+        self.record().map_or(self.token(), |record| record.grant(self.token()))
     }
 
     /// As [`Self::claimant`], with the GPUs that have been opened to a waiter since it last looked.
@@ -206,8 +211,8 @@ impl Entry {
     pub fn claimant_under(&self, restrictions: &Restrictions, host: &Host) -> Claimant {
         let mut claimant = self.claimant();
         let Some(record) = self.record().filter(|_| self.is_waiting()) else { return claimant };
-        let time = record.terms().time.map(Duration::from_secs);
-        for device in record.terms().kept_from.iter().filter_map(|uuid| host.device(uuid)) {
+        let time = record.terms.time.map(Duration::from_secs);
+        for device in record.terms.kept_from.iter().filter_map(|uuid| host.device(uuid)) {
             if restrictions.obstacle(&device, &self.owner, time).is_none() {
                 claimant.units.push(Unit::of(&device));
             }
@@ -230,10 +235,10 @@ impl Entry {
             units: self.units(),
             reserved: Vec::new(),
             stage,
-            share: record.and_then(|record| record.terms().share),
+            share: record.and_then(|record| record.terms.share),
             owner: self.owner.key(),
             weight: record.map_or(0, Record::weight),
-            max_gpus: record.and_then(|record| record.terms().max_gpus),
+            max_gpus: record.and_then(|record| record.terms.max_gpus),
             grant: self.grant(),
             arrival: self.name.arrival(),
             is_overdue: self.name.is_overdue,

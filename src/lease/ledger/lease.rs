@@ -6,7 +6,7 @@ use super::dir::Ledger;
 use super::ended::End;
 use super::entry::Entry;
 use super::name::{self, Name, Phase};
-use super::record::{Holder, Record, Terms};
+use super::record::{Draft, Record, Terms};
 use crate::gpu::{Device, Minor};
 use crate::lease::owner::Owner;
 use crate::linux::life::Life;
@@ -29,7 +29,7 @@ impl Lease {
     /// Its owner is the one that counts, whatever the record says.
     pub fn of(ledger: &Ledger, entry: &Entry) -> Option<Self> {
         let mut record = entry.record()?.clone();
-        record.terms_mut().owner = Some(entry.owner.clone());
+        record.terms.owner = entry.owner.clone();
         Some(Self::new(ledger, entry.name.clone(), record))
     }
 
@@ -68,16 +68,16 @@ impl Lease {
     }
 
     /// The record for a container that joins this run with these of its devices.
-    pub fn record_for_joining(&self, container: &Holder, devices: &[Device]) -> Record {
+    pub fn record_for_joining(&self, container: &Draft, devices: &[Device]) -> Record {
         let mut record =
             self.record.with_devices(|uuid| devices.iter().any(|device| device.uuid() == uuid));
         record.label = cut(&container.label, 128);
         record.id = container.id.clone();
         record.life = container.life.clone();
-        record.is_run = false;
+        record.job = self.token();
+        record.role = container.role;
         record.wants_all = false;
-        let terms = record.terms_mut();
-        terms.joins = Some(self.token().to_string());
+        let terms = &mut record.terms;
         terms.secret = None;
         terms.slurm_job = container.terms.slurm_job;
         terms.origin = container.terms.origin.clone();
@@ -103,7 +103,7 @@ impl Lease {
 
     pub fn change_terms(&mut self, change: impl FnOnce(&mut Terms)) -> Result<()> {
         let mut record = self.record.clone();
-        change(record.terms_mut());
+        change(&mut record.terms);
         self.replace(record)
     }
 
@@ -134,9 +134,7 @@ impl Lease {
             return Ok(());
         }
         // For the history they become a lease of their own in the same job, which ends at once.
-        let terms = given_back.terms_mut();
-        terms.job = Some(self.record.added_to().unwrap_or(self.token()).to_string());
-        terms.waited = 0;
+        given_back.terms.waited = 0;
         let token = name::new_token(&self.owner(), self.terms().share.is_some())?;
         let given_back = self.write_next(token, &given_back)?;
         let replaced = self.replace(kept);
@@ -167,7 +165,7 @@ impl Lease {
     }
 
     pub fn owner(&self) -> Owner {
-        self.terms().owner.clone().unwrap_or_default()
+        self.terms().owner.clone()
     }
 
     pub fn life(&self) -> &Life {
@@ -175,7 +173,7 @@ impl Lease {
     }
 
     pub fn terms(&self) -> &Terms {
-        self.record.terms()
+        &self.record.terms
     }
 
     /// The UUIDs of its GPUs.

@@ -10,10 +10,13 @@ mod name;
 pub mod notes;
 mod record;
 pub mod restrictions;
+mod role;
+mod stored;
 pub mod watch;
 
 pub use dir::{GROUP, Ledger};
 pub use entry::{Entry, State};
 pub use lease::Lease;
 pub use name::{Name, OwnerTag, Phase, new_token};
-pub use record::{Holder, Origin, Record, Terms};
+pub use record::{Draft, Origin, Record, Terms};
+pub use role::Role;

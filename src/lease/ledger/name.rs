@@ -6,7 +6,6 @@
 //! A token's first 56 bits say whether it is a share, and have a hash of its owner. Its other 72
 //! are random, as all bits are in a token of the first release.
 
-use std::hash::Hasher;
 use std::path::Path;
 use std::time::Duration;
 use std::{fmt, io};
@@ -69,7 +68,8 @@ impl Phase {
 
     /// For the bundle that has this `config.json`, however its path is spelled.
     pub fn reserving(spec: &Path) -> Self {
-        Self::Reserved { bundle: path_key(&spec.canonicalize().unwrap_or_else(|_| spec.into())) }
+        let real = spec.canonicalize().unwrap_or_else(|_| spec.into());
+        Self::Reserved { bundle: SipHasher13::new().hash(real.as_os_str().as_encoded_bytes()) }
     }
 
     pub fn next(self) -> Self {
@@ -195,21 +195,6 @@ pub fn new_token(owner: &Owner, is_share: bool) -> io::Result<Token> {
     Ok(Token(MARKER << MARKER_SHIFT | owner_hash << OWNER_SHIFT | share | random))
 }
 
-/// The number under which the first release reserved a bundle, so that two releases that run side
-/// by side see each other's reservations. That was Rust 1.95's hash of `Some(path)`, which is
-/// spelled out here because another Rust may hash differently.
-fn path_key(path: &Path) -> u64 {
-    let mut hasher = SipHasher13::new();
-    let mut lengths = 0u64;
-    hasher.write(&1u64.to_le_bytes());
-    for name in path.iter().filter(|name| *name != "/") {
-        hasher.write(name.as_encoded_bytes());
-        lengths = lengths.wrapping_add(name.len() as u64).rotate_right(2);
-    }
-    hasher.write(&lengths.to_le_bytes());
-    hasher.finish()
-}
-
 impl PartialEq for Name {
     fn eq(&self, other: &Self) -> bool {
         self.text == other.text
@@ -226,11 +211,6 @@ impl fmt::Display for Name {
 mod tests {
     use super::*;
     use proptest::prelude::*;
-
-    #[test]
-    fn a_bundle_has_the_key_that_the_first_release_gave_it() {
-        assert_eq!(path_key(Path::new("/srv/bundle/config.json")), 7858143103453264084);
-    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

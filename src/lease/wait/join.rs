@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use super::ticket::{Granted, back_off};
 use super::{bundle, refusal};
 use crate::gpu::Device;
-use crate::lease::ledger::{Entry, Holder, Lease, Ledger, Name, Phase, new_token};
+use crate::lease::ledger::{Draft, Entry, Lease, Ledger, Name, Phase, Role, new_token};
 use crate::lease::rules::{Policy, Unit, Want};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
@@ -18,7 +18,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(50);
 pub fn join<'a>(
     ledger: &Ledger,
     run: &Lease,
-    holder: &Holder,
+    draft: &Draft,
     want: &Want<'a>,
     policy: &Policy,
 ) -> Result<Granted<'a>> {
@@ -36,8 +36,8 @@ pub fn join<'a>(
             continue;
         }
         let devices = want.choose(&free, &[], policy);
-        let Some(phase) = holder.phase else { return Ok(Granted { devices, lease: None }) };
-        if let Some(lease) = take(ledger, run, holder, phase, &devices, part.is_some())? {
+        let Some(phase) = draft.phase else { return Ok(Granted { devices, lease: None }) };
+        if let Some(lease) = take(ledger, run, draft, phase, &devices, part.is_some())? {
             return Ok(Granted { devices, lease: Some(lease) });
         }
     }
@@ -47,14 +47,16 @@ pub fn join<'a>(
 fn take(
     ledger: &Ledger,
     run: &Lease,
-    holder: &Holder,
+    draft: &Draft,
     phase: Phase,
     devices: &[Device],
     divides_run: bool,
 ) -> Result<Option<Lease>> {
     ledger.require_access()?;
-    let mut record = run.record_for_joining(holder, devices);
-    record.terms_mut().divides_run = divides_run;
+    let mut record = run.record_for_joining(draft, devices);
+    if divides_run {
+        record.role = Role::JoinedWithCount;
+    }
     let token = new_token(&run.owner(), run.terms().share.is_some())?;
     let name = Name::new(token, run.hold(), phase, &record.units);
     bundle::wait_until_free(ledger, &name)?;
@@ -86,8 +88,8 @@ fn dividers(ledger: &Ledger, run: &Lease) -> Result<Vec<Entry>> {
     let owner = run.owner().key();
     let mut entries = ledger.entries(|name| !name.is_waiting() && name.hold == run.hold())?;
     entries.retain(|entry| {
-        let divides = entry.record().is_some_and(|record| record.terms().divides_run);
-        divides && entry.grant() == run.token() && entry.owner.key() == owner
+        let divides = entry.record().is_some_and(|record| record.role == Role::JoinedWithCount);
+        divides && entry.job_id() == run.token() && entry.owner.key() == owner
     });
     Ok(entries)
 }

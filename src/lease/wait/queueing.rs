@@ -13,7 +13,7 @@ use super::view::View;
 use crate::config::Order;
 use crate::gpu::Device;
 use crate::lease::ledger::notes::Note;
-use crate::lease::ledger::{Entry, Holder, Ledger, Name, Record, restrictions};
+use crate::lease::ledger::{Draft, Entry, Ledger, Name, Record, restrictions};
 use crate::lease::limits::Limiter;
 use crate::lease::line_up::line_up;
 use crate::lease::rules::{Cause, Claimant, Obstacle, Unit, Want};
@@ -70,7 +70,7 @@ impl Queued {
 
     /// Joins the queue, or keeps the place and changes what it waits for.
     pub fn enter(&mut self, survey: &Survey, want: &Want) -> Result<()> {
-        let Survey { own, me, holder, policy, .. } = *survey;
+        let Survey { own, me, draft, policy, .. } = *survey;
         let is_current = |(name, then): &(Name, Claimant)| {
             name == own
                 && then.units == me.units
@@ -80,15 +80,15 @@ impl Queued {
         if !self.ledger.is_writable() || self.recorded.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let mut record = Record::new(holder, want, &want.admitted(policy));
+        let mut record = Record::new(own.token, draft, want, &want.admitted(policy));
         // A waiter lives as long as the process that waits, whatever it waits on behalf of.
         record.life = Life::ours()?;
-        record.terms_mut().container_pid = container_pid(holder);
+        record.terms.container_pid = container_pid(draft);
         record.count = want.needed(policy);
         record.since = clock::date_of(me.arrival.time);
-        record.terms_mut().began = Some(me.arrival.time);
-        record.terms_mut().max_gpus = policy.max_gpus;
-        record.terms_mut().kept_from =
+        record.terms.began = me.arrival.time;
+        record.terms.max_gpus = policy.max_gpus;
+        record.terms.kept_from =
             want.kept_from(policy).iter().map(|device| device.uuid().into()).collect();
         if let Some((old, _)) = &self.recorded {
             self.ledger.rewrite(old, own, &record)?;
@@ -157,7 +157,7 @@ impl Queued {
     pub fn sleep_through(
         &mut self,
         fault: &anyhow::Error,
-        holder: &Holder,
+        draft: &Draft,
         limit: Duration,
     ) -> Result<()> {
         let reason = format!("{fault:#}");
@@ -167,15 +167,15 @@ impl Queued {
             (self.tell)(&line);
             self.last_told = news;
         }
-        let go_on = || self.ensure_is_still_wanted(holder).map(|()| true);
+        let go_on = || self.ensure_is_still_wanted(draft).map(|()| true);
         sleep::sleep(&self.ledger, &[], self.bell.as_ref(), &[], limit.min(LOOK_EVERY), go_on)?;
         Ok(())
     }
 
-    fn ensure_is_still_wanted(&self, holder: &Holder) -> Result<()> {
+    fn ensure_is_still_wanted(&self, draft: &Draft) -> Result<()> {
         let is_orphan = self.parent.is_some() && getppid() != self.parent;
         ensure!(!is_orphan, "gave up waiting for GPUs: the caller is gone");
-        let has_ended = container_pid(holder).is_some() && !holder.life.goes_on();
+        let has_ended = container_pid(draft).is_some() && !draft.life.goes_on();
         ensure!(!has_ended, "gave up waiting for GPUs: the container is gone");
         Ok(())
     }
@@ -189,7 +189,7 @@ impl Queued {
         seen: &[Entry],
         limit: Duration,
     ) -> Result<()> {
-        let Survey { me, holder, .. } = *survey;
+        let Survey { me, draft, .. } = *survey;
         let in_the_way = in_the_way(obstacle, seen);
         let mut waiters = in_the_way.clone();
         waiters.retain(|entry| entry.is_waiting());
@@ -223,11 +223,11 @@ impl Queued {
             (None, None) => (in_the_way, LOOK_EVERY),
         };
 
-        let container = container_pid(holder);
+        let container = container_pid(draft);
         let parent = self.parent.map(|pid| pid.as_raw_pid().unsigned_abs());
         let kept_from = want.kept_from(survey.policy);
         let go_on = || {
-            self.ensure_is_still_wanted(holder)?;
+            self.ensure_is_still_wanted(draft)?;
             Ok(!has_opened(&kept_from, want))
         };
         let pids = Vec::from_iter(parent.into_iter().chain(container));
@@ -282,6 +282,6 @@ fn in_the_way<'a>(obstacle: &Obstacle, seen: &'a [Entry]) -> Vec<&'a Entry> {
 }
 
 /// `None` if the GPUs are for this very process.
-fn container_pid(holder: &Holder) -> Option<u32> {
-    holder.life.pid().filter(|pid| *pid != std::process::id())
+fn container_pid(draft: &Draft) -> Option<u32> {
+    draft.life.pid().filter(|pid| *pid != std::process::id())
 }

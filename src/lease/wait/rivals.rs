@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use crate::config::Order;
 use crate::driver::Host;
-use crate::lease::ledger::{Entry, Holder, Ledger, Name, OwnerTag, State};
+use crate::lease::ledger::{Draft, Entry, Ledger, Name, OwnerTag, State};
 use crate::lease::rules::{Claimant, Place, Policy, Turn, Usage, line_up};
 use crate::request::{Hold, Token};
 
@@ -19,7 +19,7 @@ pub struct Survey<'a> {
     /// The name that the request has, or would have, as a waiter.
     pub own: &'a Name,
     pub me: &'a Claimant,
-    pub holder: &'a Holder,
+    pub draft: &'a Draft,
     pub policy: &'a Policy,
     pub host: &'a Host,
 }
@@ -221,8 +221,8 @@ impl Survey<'_> {
         // A stopped waiter cannot take its turn. It keeps its place, but holds up nobody.
         let is_asleep = entry.is_waiting() && entry.state == State::Stopped;
         // A hook that failed half-way can be run again for the same container.
-        let is_earlier_attempt = !self.holder.terms.is_attached
-            && entry.record().is_some_and(|record| record.life.is_same_as(&self.holder.life));
+        let is_earlier_attempt = !self.draft.role.is_attached()
+            && entry.record().is_some_and(|record| record.life.is_same_as(&self.draft.life));
         (!is_asleep && !is_earlier_attempt).then_some(entry)
     }
 }

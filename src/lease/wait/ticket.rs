@@ -17,7 +17,7 @@ use super::view::View;
 use super::{bundle, sleep};
 use crate::config::Order;
 use crate::gpu::Device;
-use crate::lease::ledger::{Holder, Lease, Ledger, Name, Phase, Record, new_token, restrictions};
+use crate::lease::ledger::{Draft, Lease, Ledger, Name, Phase, Record, new_token, restrictions};
 use crate::lease::rules::{Arrival, Decision, Policy, Snapshot, Unit, Want, decide};
 use crate::linux::clock::since_boot;
 use crate::logging::TO_USER;
@@ -47,17 +47,17 @@ pub struct Granted<'a> {
 /// A request's place in the queue. Dropping it gives the place up.
 pub struct Ticket {
     ledger: Ledger,
-    holder: Holder,
+    draft: Draft,
     arrival: Arrival,
     queued: Queued,
 }
 
 impl Ticket {
-    pub fn new(ledger: Ledger, holder: Holder, want: &Want, waiting: Waiting) -> Result<Self> {
+    pub fn new(ledger: Ledger, draft: Draft, want: &Want, waiting: Waiting) -> Result<Self> {
         let token = new_token(&want.owner, want.share.is_some())?;
         let arrival = Arrival { time: since_boot(), token };
         let queued = Queued::new(&ledger, waiting.ends_with_parent, waiting.tell);
-        Ok(Self { ledger, holder, arrival, queued })
+        Ok(Self { ledger, draft, arrival, queued })
     }
 
     /// Takes the GPUs. If they are not free, it waits until that may have changed, and returns
@@ -74,7 +74,7 @@ impl Ticket {
         let own = Name::new(self.arrival.token, want.hold, Phase::waiting(self.arrival), &units);
         let has_quota = policy.max_gpus.is_some() && !want.only_watches;
         // Those who share by name seldom meet a rival, and would only slow each other down.
-        let competes = self.holder.phase.is_some()
+        let competes = self.draft.phase.is_some()
             && (want.hold == Hold::Exclusive || want.count.is_some() || has_quota);
         if competes {
             self.ledger.require_access()?;
@@ -92,7 +92,7 @@ impl Ticket {
                 names: &names,
                 own: &own,
                 me: &me,
-                holder: &self.holder,
+                draft: &self.draft,
                 policy,
                 host: view.host,
             };
@@ -110,8 +110,8 @@ impl Ticket {
                     let Some(phase) = self.phase_to_record() else {
                         return Ok(Some(Granted { devices, lease: None }));
                     };
-                    let record = self.record(want, &devices);
-                    let Some(lease) = self.take(record, want, phase, has_quota, &names, lock)?
+
+                    let Some(lease) = self.take(&devices, want, phase, has_quota, &names, lock)?
                     else {
                         continue;
                     };
@@ -149,7 +149,7 @@ impl Ticket {
     pub fn wait_out(&mut self, fault: anyhow::Error, policy: &Policy) -> Result<()> {
         self.queued.ensure_not_dismissed()?;
         match policy.patience().checked_sub(self.waited()) {
-            Some(time_left) => self.queued.sleep_through(&fault, &self.holder, time_left),
+            Some(time_left) => self.queued.sleep_through(&fault, &self.draft, time_left),
             None => Err(fault),
         }
     }
@@ -166,23 +166,17 @@ impl Ticket {
                 "{LEASES} is read-only, so this container has no lease, and a count may take its GPUs"
             );
         }
-        let phase = self.holder.phase.filter(|_| self.ledger.is_writable());
+        let phase = self.draft.phase.filter(|_| self.ledger.is_writable());
         if phase.is_none() {
-            log::debug!("not recording a lease for {}", self.holder.label);
+            log::debug!("not recording a lease for {}", self.draft.label);
         }
         phase
-    }
-
-    fn record(&self, want: &Want, devices: &[Device]) -> Record {
-        let mut record = Record::new(&self.holder, want, devices);
-        record.terms_mut().waited = self.waited().as_secs();
-        record
     }
 
     /// Writes the lease. `None` if a request that is not among those `known` got in between.
     fn take(
         &self,
-        record: Record,
+        devices: &[Device],
         want: &Want,
         phase: Phase,
         has_quota: bool,
@@ -192,6 +186,8 @@ impl Ticket {
         let ledger = &self.ledger;
         let token =
             new_token(&want.owner, want.share.is_some())?.with_short_id_of(self.arrival.token);
+        let mut record = Record::new(token, &self.draft, want, devices);
+        record.terms.waited = self.waited().as_secs();
         let name = Name::new(token, want.hold, phase, &record.units);
         if bundle::rival(ledger, known, &name).is_some() {
             drop(lock);
@@ -220,7 +216,7 @@ impl Ticket {
     }
 
     fn log_grant(&self, want: &Want, devices: &[Device]) {
-        log::debug!("{} gets GPUs {}, {}", self.holder.label, Device::list(devices), want.hold);
+        log::debug!("{} gets GPUs {}, {}", self.draft.label, Device::list(devices), want.hold);
         log::debug!("granted in {} us", self.waited().as_micros());
         if want.hold == Hold::Exclusive {
             for gpu in want.busy.iter().filter(|gpu| devices.contains(gpu)) {

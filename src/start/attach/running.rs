@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::container::{self, Target};
 use crate::gpu::Vendor;
 use crate::lease::Owner;
+use crate::lease::ledger::Role;
 use crate::linux::device_filter::{self, DeviceNumber};
 use crate::linux::life::Life;
 use crate::linux::{processes, user};
@@ -31,7 +32,7 @@ pub struct Running {
     /// The one that we have served it for.
     pub(super) vendor: Option<Vendor>,
     job: Token,
-    job_is_run: bool,
+    role: Role,
 }
 
 impl Running {
@@ -62,7 +63,7 @@ impl Running {
 
     fn new(pid: u32, served: Option<Served>) -> Result<Self> {
         let record = served.as_ref().map(Served::record);
-        let origin = record.and_then(|record| record.terms().origin.as_ref());
+        let origin = record.and_then(|record| record.terms.origin.as_ref());
         // `runc run` needs its bundle only to start, so that may be gone.
         let bundle = origin.and_then(|origin| Bundle::open(&origin.bundle, &origin.spec).ok());
         let mut container = match bundle.and_then(|bundle| bundle.container("").ok()) {
@@ -76,9 +77,9 @@ impl Running {
         let life = Target::running(pid, &container)?.life()?;
         Ok(Self {
             reading: origin.map_or(Reading::Plain, |origin| origin.reading),
-            job: served.as_ref().map_or(Token(life.fingerprint()), |served| served.job),
-            job_is_run: served.as_ref().is_some_and(Served::job_is_run),
-            vendor: record.map(|record| record.terms().vendor),
+            job: record.map_or(Token::of_life(&life), |record| record.job),
+            role: record.map_or(Role::Container, |record| record.role),
+            vendor: record.map(|record| record.terms.vendor),
             owner: served.map(|served| served.owner),
             container,
             life,
@@ -91,7 +92,7 @@ impl Running {
     }
 
     pub(super) fn addition(&self) -> Addition {
-        Addition { owner: self.owner.clone(), job: self.job, job_is_run: self.job_is_run }
+        Addition { owner: self.owner.clone(), job: self.job, role: self.role.of_addition() }
     }
 
     /// Fails unless this vendor's GPUs can be given to it and taken again.

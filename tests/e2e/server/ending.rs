@@ -84,7 +84,7 @@ fn a_forged_record_ends_nobody_elses_process_and_charges_nobody_else() {
         let mut forged: serde_json::Value = serde_json::from_str(&sh(&format!("cat {real}"))).unwrap();
         let token = &real.rsplit('/').next().unwrap()[..32];
         (forged["label"], forged["since"], forged["units"][0]["minor"]) = ("forged".into(), 1.into(), 9.into());
-        (forged["terms"]["time"], forged["terms"]["joins"]) = (1.into(), token.into());
+        (forged["terms"]["time"], forged["job"], forged["role"]) = (1.into(), token.into(), "joined".into());
         forged["terms"]["began"]["secs"] = 0.into();
         write("/run/forged", forged.to_string());
         let name = format!("{}00000000.held-0.exclusive.9", &token[..24]);

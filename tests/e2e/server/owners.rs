@@ -73,7 +73,7 @@ fn a_container_joins_with_the_secret_is_one_job_and_asks_anew_once_the_run_has_e
 }
 
 #[test]
-fn a_lease_of_the_first_release_holds_and_takes_a_bare_token() {
+fn a_lease_of_the_first_release_holds_and_cannot_be_joined_without_a_secret() {
     Host::with_minors(&[0, 1]).run(|sim| {
         let start = sh(&format!("cut -d' ' -f22 /proc/{}/stat", std::process::id()));
         let (boot, namespace) = (sh("cat /proc/sys/kernel/random/boot_id"), sh("stat -Lc %i /proc/self/ns/pid"));
@@ -87,7 +87,7 @@ fn a_lease_of_the_first_release_holds_and_takes_a_bare_token() {
         sim.status();
         write(format!("/run/rungpu/leases/{token}.held-1.exclusive.1"), record);
         of(sim, "ann").count(2).refused(Way::Shim, &["1 is held by old"]);
-        assert_eq!(sim.bundle().env(&format!("RUNGPU_LEASE={token}")).output(Way::Shim, "gpus"), "1");
+        sim.bundle().env(&format!("RUNGPU_LEASE={token}")).refused(Way::Shim, &["lacks the secret"]);
     });
 }
 

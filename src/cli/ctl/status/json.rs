@@ -77,7 +77,7 @@ pub fn lease(listed: &Listed) -> Value {
     json!({
         "name": record.map(|record| &record.label),
         "container_id": record.map(|record| &record.id),
-        "pid": record.map(|record| record.terms().container_pid.or(record.life.pid())),
+        "pid": record.map(|record| record.terms.container_pid.or(record.life.pid())),
         "uid": listed.job.uid(),
         "user": state::user_name(listed.job.uid()),
         "hold": entry.hold().name(),
@@ -88,7 +88,7 @@ pub fn lease(listed: &Listed) -> Value {
         "record": entry.path(),
         "owner": entry.owner.name,
         "owner_is_declared": entry.owner.basis == Basis::Declared,
-        "owner_hint": record.map(|record| &record.terms().hint),
+        "owner_hint": record.map(|record| &record.terms.hint),
         "share_bytes": listed.share(),
         "memory_used_bytes": listed.memory_used,
         "over_share": listed.is_over_share(),
@@ -102,7 +102,7 @@ pub fn lease(listed: &Listed) -> Value {
             json!({"reason": text, "time_left_seconds": limit.left.as_secs()})
         }),
         "slurm_job": listed.entry.slurm_job(),
-        "vendor": record.map(|record| record.terms().vendor),
+        "vendor": record.map(|record| record.terms.vendor),
     })
 }
 

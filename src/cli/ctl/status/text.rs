@@ -206,7 +206,7 @@ fn notes_on_holder(holder: &Listed) -> Vec<String> {
             notes.push(format!("{path} is damaged ({why:#}). `rungpuctl doctor` says what to do."));
         }
         Ok(record) => {
-            if let Some(hint) = &record.terms().hint {
+            if let Some(hint) = &record.terms.hint {
                 notes.push(format!("The owner of {name} is unknown. A hint: {hint}."));
             }
         }
