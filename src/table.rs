@@ -3,8 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-
-use crate::text::OneLine;
+use rungpu_runtime::text::OneLine;
 
 pub struct Table<const N: usize> {
     rows: Vec<[String; N]>,

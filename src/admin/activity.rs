@@ -4,15 +4,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rungpu_linux::clock::since_boot;
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::Device;
+use rungpu_runtime::select;
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::state;
+use rungpu_runtime::state::json::{self, Format};
 use serde::{Deserialize, Serialize};
-
-use crate::driver::Host;
-use crate::gpu::Device;
-use crate::lease::job::Job;
-use crate::linux::clock::since_boot;
-use crate::select;
-use crate::state;
-use crate::state::json::{self, Format};
 
 /// Samples that are further apart say nothing of the time between them.
 const MAX_GAP: Duration = Duration::from_secs(600);

@@ -1,16 +1,16 @@
 //! Which jobs a person means, and which they may end or extend.
 
 use anyhow::{Result, bail};
+use rungpu_linux::user;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::makes;
+use rungpu_runtime::share::lease::Owner;
+use rungpu_runtime::share::lease::job::{self, Job};
+use rungpu_runtime::share::lease::naming::Match;
+use rungpu_runtime::text::Quoted;
 
-use crate::config::Config;
-use crate::driver::Host;
-use crate::history::History;
-use crate::lease::Owner;
-use crate::lease::job::{self, Job};
-use crate::lease::naming::Match;
-use crate::linux::user;
-use crate::makes;
-use crate::text::Quoted;
+use super::history::History;
 
 /// Those that a person means by this name or id. If some of them are the caller's own, only those
 /// are meant.

@@ -3,20 +3,21 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-
-use crate::config::Config;
-use crate::driver::Refresh;
-use crate::lease::job;
-use crate::lease::ledger::Ledger;
-use crate::lease::ledger::restrictions::{self, Stored, StoredBooking, StoredRestriction};
-use crate::lease::limits::Limiter;
-use crate::lease::rules::{Booking, Restriction, Restrictions};
-use crate::linux::{clock, user};
-use crate::request::{DeviceList, Hold};
-use crate::start::owner;
-use crate::text::Quoted;
-use crate::typed::Owners;
-use crate::{makes, select};
+use rungpu_linux::{clock, user};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::request::{DeviceList, Hold};
+use rungpu_runtime::share::lease::job;
+use rungpu_runtime::share::lease::ledger::Ledger;
+use rungpu_runtime::share::lease::ledger::restrictions::{
+    self, Stored, StoredBooking, StoredRestriction,
+};
+use rungpu_runtime::share::lease::limits::Limiter;
+use rungpu_runtime::share::lease::rules::{Booking, Restriction, Restrictions};
+use rungpu_runtime::start::owner;
+use rungpu_runtime::text::Quoted;
+use rungpu_runtime::typed::Owners;
+use rungpu_runtime::{makes, select};
 
 /// A GPU that an admin has named.
 #[derive(Clone)]

@@ -1,22 +1,21 @@
 //! Ending jobs, for `evict` and `enforce`.
 
-use crate::linux::processes::KILL_PATIENCE;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rungpu_linux::processes::{self, KILL_PATIENCE};
+use rungpu_runtime::config::{Config, Loaded};
+use rungpu_runtime::logging;
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::ledger::notes::Note;
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
+use rungpu_runtime::share::lease::wait;
+use rungpu_runtime::text::OneLine;
 
 use super::notices;
 use super::outbox::{Event, Outbox};
 use super::signals::{self, Force};
-use crate::config::{Config, Loaded};
-use crate::lease::job::Job;
-use crate::lease::ledger::ended::Ending;
-use crate::lease::ledger::notes::Note;
-use crate::lease::ledger::{Entry, Ledger};
-use crate::lease::wait;
-use crate::linux::processes;
-use crate::logging;
-use crate::text::OneLine;
 
 /// Nothing would come of waiting long for a job whose processes we may not signal.
 const POWERLESS_PATIENCE: Duration = Duration::from_secs(2);

@@ -5,23 +5,23 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rungpu_linux::user;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::share::history;
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::ledger::watch::Watch;
+use rungpu_runtime::share::lease::ledger::{Ledger, restrictions};
+use rungpu_runtime::share::lease::limits::{Limit, Limiter, Outcome, Source, TIMER_PERIOD};
+use rungpu_runtime::share::lease::rules::deadline::Action;
+use rungpu_runtime::state::Lock;
 
 use super::activity::Activity;
 use super::ending::{Grace, Manner, Verdict};
 use super::looking::{self, Breach, Sight};
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
-use crate::config::Loaded;
-use crate::history;
-use crate::lease::job::Job;
-use crate::lease::ledger::ended::Ending;
-use crate::lease::ledger::watch::Watch;
-use crate::lease::ledger::{Ledger, restrictions};
-use crate::lease::limits::{Limit, Limiter, Outcome, Source, TIMER_PERIOD};
-use crate::lease::rules::deadline::Action;
-use crate::linux::user;
-use crate::start::attach::Running;
-use crate::state::Lock;
+use crate::ways::attach::Running;
 
 pub fn enforce(manner: &Manner) -> Result<()> {
     if manner.is_dry_run {

@@ -6,16 +6,16 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rungpu_linux::cgroup::CgroupId;
+use rungpu_linux::cgroupfs::CGROUPS;
+use rungpu_linux::{processes, user};
+use rungpu_runtime::share::history;
+use rungpu_runtime::share::lease::job;
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
 
 use super::ending::{self, Manner, Verdict};
 use super::outbox::Outbox;
-use crate::history;
-use crate::lease::job;
-use crate::lease::ledger::ended::Ending;
-use crate::lease::ledger::{Entry, Ledger};
-use crate::linux::cgroup::CgroupId;
-use crate::linux::cgroupfs::CGROUPS;
-use crate::linux::{processes, user};
 
 /// Returns once the GPUs of that job's containers are free.
 pub fn end_slurm_job(number: u32, why: Option<&str>, manner: &Manner) -> Result<()> {

@@ -3,18 +3,18 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::share::history;
+use rungpu_runtime::share::lease;
+use rungpu_runtime::share::lease::job::{self, Job};
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::ledger::{Ledger, Record};
+use rungpu_runtime::share::lease::naming::Match;
+use rungpu_runtime::text::Quoted;
 
 use super::choosing::{self, is_callers};
 use super::ending::{self, Manner, Verdict};
 use super::outbox::Outbox;
-use crate::config::Config;
-use crate::history;
-use crate::lease;
-use crate::lease::job::{self, Job};
-use crate::lease::ledger::ended::Ending;
-use crate::lease::ledger::{Ledger, Record};
-use crate::lease::naming::Match;
-use crate::text::Quoted;
 
 /// Which jobs to end. It has a name, an owner, or both.
 pub struct Eviction<'a> {

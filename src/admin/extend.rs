@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use rungpu_linux::clock::since_boot;
+use rungpu_linux::user;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::share::lease::job::{self, Job};
+use rungpu_runtime::share::lease::ledger::{Ledger, extensions, restrictions};
+use rungpu_runtime::share::lease::limits::Limiter;
+use rungpu_runtime::share::lease::rules::Restrictions;
+use rungpu_runtime::text::{Quoted, Span};
 
 use super::{choosing, notices};
-use crate::config::Config;
-use crate::lease::job::{self, Job};
-use crate::lease::ledger::{Ledger, extensions, restrictions};
-use crate::lease::limits::Limiter;
-use crate::lease::rules::Restrictions;
-use crate::linux::clock::since_boot;
-use crate::linux::user;
-use crate::text::{Quoted, Span};
 
 pub struct Wish<'a> {
     pub name: &'a str,

@@ -5,25 +5,25 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
+use rungpu_linux::user::Lookup;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::makes;
+use rungpu_runtime::oci::bundle::Bundle;
+use rungpu_runtime::oci::engine::restarts;
+use rungpu_runtime::share::lease::job::{self, Job};
+use rungpu_runtime::share::lease::ledger::extensions::{self, Extension};
+use rungpu_runtime::share::lease::ledger::watch::{Warning, Watch};
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger, restrictions};
+use rungpu_runtime::share::lease::limits::{Limit, Limiter, Outcome};
+use rungpu_runtime::share::lease::rules::Restrictions;
+use rungpu_runtime::share::lease::rules::deadline::Action;
+use rungpu_runtime::text::Span;
 
 use super::activity::Activity;
 use super::ending::Manner;
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
-use crate::config::Config;
-use crate::driver::Refresh;
-use crate::lease::job::{self, Job};
-use crate::lease::ledger::extensions::{self, Extension};
-use crate::lease::ledger::watch::{Warning, Watch};
-use crate::lease::ledger::{Entry, Ledger, restrictions};
-use crate::lease::limits::{Limit, Limiter, Outcome};
-use crate::lease::rules::Restrictions;
-use crate::lease::rules::deadline::Action;
-use crate::linux::user::Lookup;
-use crate::makes;
-use crate::oci::bundle::Bundle;
-use crate::oci::engine::restarts;
-use crate::text::Span;
 
 /// The holders, and how long they have been idle.
 pub struct Sight {

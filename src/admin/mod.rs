@@ -9,6 +9,7 @@ pub mod enforce;
 pub mod epilog;
 pub mod evict;
 pub mod extend;
+pub mod history;
 mod looking;
 mod notices;
 mod outbox;

@@ -1,11 +1,11 @@
 //! Telling a job of its fate, in the places where its owner looks.
 
-use crate::lease::job::Job;
-use crate::lease::ledger::Entry;
-use crate::lease::ledger::ended::{End, Ending};
-use crate::lease::ledger::notes::Note;
-use crate::linux::{processes, stderr};
-use crate::text::{self, OneLine};
+use rungpu_linux::{processes, stderr};
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::ledger::Entry;
+use rungpu_runtime::share::lease::ledger::ended::{End, Ending};
+use rungpu_runtime::share::lease::ledger::notes::Note;
+use rungpu_runtime::text::{self, OneLine};
 
 /// Writes a line to the stderr of the containers that have these leases, so that `docker logs` has
 /// it. Any process can stand in a member's record, so only root's count.

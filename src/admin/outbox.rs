@@ -3,8 +3,6 @@
 //! A notice is a file in `/run/rungpu/notices` from before it is due until it has been delivered, so
 //! it outlives a command that fails and an `enforce` that is killed. Whoever delivers one locks it.
 
-use crate::state::NOTICES;
-use crate::state::json::{self, Format};
 use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{Seek, Write};
@@ -14,18 +12,20 @@ use std::process::{Child, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_linux::clock::since_boot;
+use rungpu_linux::{file, user};
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::ledger::watch::Watch;
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
+use rungpu_runtime::share::lease::limits::TIMER_PERIOD;
+use rungpu_runtime::state::NOTICES;
+use rungpu_runtime::state::json::{self, Format};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::notices;
-use crate::config::Loaded;
-use crate::lease::job::Job;
-use crate::lease::ledger::watch::Watch;
-use crate::lease::ledger::{Entry, Ledger};
-use crate::lease::limits::TIMER_PERIOD;
-use crate::linux::clock::since_boot;
-use crate::linux::{file, user};
 
 /// How long the command may take for one notice.
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -5,11 +5,10 @@
 
 use anyhow::Result;
 use nix::unistd::{Uid, setresuid};
+use rungpu_linux::processes;
+use rungpu_linux::sys::child;
+use rungpu_runtime::share::lease::ledger::{Entry, Record};
 use rustix::process::Signal;
-
-use crate::lease::ledger::{Entry, Record};
-use crate::linux::processes;
-use crate::linux::sys::child;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Force {

@@ -3,15 +3,15 @@
 use std::rc::Rc;
 
 use anyhow::Result;
+use rungpu_linux::clock;
+use rungpu_runtime::gpu::MissingGpu;
+use rungpu_runtime::request::Hold;
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::rules::{Booking, Restriction};
 use serde::{Serialize, Serializer};
 
+use super::history::{History, Query};
 use super::status::{Listed, Status};
-use crate::gpu::MissingGpu;
-use crate::history::{History, Query};
-use crate::lease::ledger::ended::Ending;
-use crate::lease::rules::{Booking, Restriction};
-use crate::linux::clock;
-use crate::request::Hold;
 
 /// The names of these fields are JSON keys, and a promise to scripts. Times are in seconds since
 /// 1970.

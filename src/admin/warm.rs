@@ -1,16 +1,17 @@
 //! Doing what the first container after a boot would otherwise wait for.
 
 use anyhow::{Context, Result};
+use rungpu_linux::{file, user};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::plan::Inputs;
+use rungpu_runtime::request::{DeviceList, Request};
+use rungpu_runtime::share::history;
+use rungpu_runtime::share::lease::ledger::Ledger;
+use rungpu_runtime::{makes, select};
 
-use crate::cdi::{self, Shape};
-use crate::config::Config;
-use crate::driver::Refresh;
-use crate::gpu::Vendor;
-use crate::lease::ledger::Ledger;
-use crate::linux::{file, user};
-use crate::plan::Inputs;
-use crate::request::{DeviceList, Request};
-use crate::{history, makes, select};
+use crate::specs::{self, Shape};
 
 pub fn warm(config: &Config) -> Result<()> {
     for vendor in makes::served(config) {
@@ -38,19 +39,19 @@ pub fn prepare_devices(vendor: Vendor, config: &Config) -> Result<()> {
 
 fn refresh_cdi_specs(config: &Config) -> Result<()> {
     let dirs = &config.policy.cdi_spec_dirs;
-    let kept = cdi::kept_by_us(dirs);
+    let kept = specs::kept_by_us(dirs);
     for vendor in makes::served(config) {
         let own = kept.iter().filter(|(_, its)| *its == vendor).map(|(path, _)| path.clone());
         let mut paths = Vec::from_iter(own);
         if vendor == Vendor::Nvidia {
-            paths.extend(cdi::nvidia::in_toolkits_place(dirs)?);
+            paths.extend(specs::nvidia::in_toolkits_place(dirs)?);
         }
         if paths.is_empty() {
             continue;
         }
-        let spec = cdi::generate(config, &Shape::usual(vendor))?;
+        let spec = specs::generate(config, &Shape::usual(vendor))?;
         for path in paths {
-            cdi::ensure_no_clash(&spec, &path, dirs)?;
+            specs::ensure_no_clash(&spec, &path, dirs)?;
             file::save(&path, spec.to_text()?.as_bytes())
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }

@@ -1,8 +1,8 @@
 //! What a job's owner is told of a limit.
 
-use crate::lease::job::Job;
-use crate::lease::limits::{Limit, Outcome, Source};
-use crate::text::{Span, shell_word};
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::limits::{Limit, Outcome, Source};
+use rungpu_runtime::text::{Span, shell_word};
 
 /// Why the job is ended, or loses GPUs.
 pub fn reached(limit: &Limit) -> String {

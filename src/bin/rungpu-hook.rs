@@ -1,4 +1,4 @@
-//! The OCI hook that puts the NVIDIA driver into a container.
+//! The OCI hook that puts GPUs and their driver into a container.
 
 // See `sys::start`.
 #![no_main]
@@ -7,5 +7,5 @@
 // SAFETY: under `no_main` nothing else has this name.
 #[unsafe(no_mangle)]
 extern "C" fn main() -> std::ffi::c_int {
-    rungpu::hook()
+    rungpu_runtime::programs::hook()
 }

@@ -1,4 +1,4 @@
-//! An OCI runtime with runc's command line that gives containers NVIDIA GPUs.
+//! An OCI runtime with runc's command line that gives containers GPUs.
 
 // See `sys::start`.
 #![no_main]
@@ -7,5 +7,5 @@
 // SAFETY: under `no_main` nothing else has this name.
 #[unsafe(no_mangle)]
 extern "C" fn main() -> std::ffi::c_int {
-    rungpu::shim()
+    rungpu_runtime::programs::shim()
 }

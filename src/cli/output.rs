@@ -1,30 +1,15 @@
-//! Writing to stdout.
+//! Writing JSON to stdout, and text to stdout or a file.
 
-use std::io::{self, BufWriter, ErrorKind, Write};
+pub use rungpu_runtime::programs::output::{print, print_with};
+
+use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rungpu_linux::file;
+use rungpu_runtime::text;
 use serde::Serialize;
 use serde_json::Value;
-
-use crate::linux::file;
-use crate::text;
-
-/// A reader such as `head` may stop early, which is no error.
-pub fn print_with(write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    let is_closed = |error: &anyhow::Error| {
-        error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
-    };
-    match write(&mut out).and_then(|()| Ok(out.flush()?)) {
-        Err(error) if is_closed(&error) => Ok(()),
-        written => written,
-    }
-}
-
-pub fn print(text: &str) -> Result<()> {
-    print_with(|out| Ok(out.write_all(text.as_bytes())?))
-}
 
 pub fn print_json(value: &impl Serialize) -> Result<()> {
     print_with(|out| {

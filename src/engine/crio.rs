@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use rungpu_runtime::oci::runtime;
 use toml_edit::{Item, Table, value};
 
 use super::layers::{Keys, Layers, drop_ins};
 use super::toml_text::merge;
 use super::{Edited, Registration, is_like_runc};
-use crate::oci::runtime;
 
 /// Where CRI-O has its built-in crun keep its state.
 const CRUN_ROOT: &str = "/run/crun";

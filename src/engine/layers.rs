@@ -5,12 +5,12 @@ use std::ops::{Index, IndexMut};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rungpu_linux::file;
 use toml_edit::{Array, Item, Table, Value};
 
 use super::toml_file::{TomlFile, mark_values};
 use super::toml_text::merge;
 use super::{Edited, Registration, ensure_is_ours};
-use crate::linux::file;
 
 /// The settings that `register` writes into a runtime's table without copying them from another.
 const OWN_SETTINGS: [&str; 5] =

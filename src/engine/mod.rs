@@ -21,10 +21,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use rungpu_linux::user;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::oci::runtime;
 
-use crate::gpu::Vendor;
-use crate::linux::user;
-use crate::oci::runtime;
 use containerd::k3s;
 use saved::Change;
 use toml_text::TomlText;

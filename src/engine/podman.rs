@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use rungpu_linux::user;
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::version::Version;
 use toml_edit::{Array, value};
 
 use super::layers::{Keys, Layers, drop_ins, is_same_place};
 use super::{Edited, Registration, is_like_runc, names_shim};
-use crate::linux::user;
-use crate::oci::runtime;
-use crate::version::Version;
 
 const MAIN: &str = "containers/containers.conf";
 const DROP_INS: &str = "containers/containers.conf.d";

@@ -5,13 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_linux::{file, user};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::oci::runtime;
 
 use super::saved::{self, Change};
 use super::toml_text::TomlText;
 use super::{Edited, Engine, Registration, has_containerd_2};
-use crate::config::Config;
-use crate::linux::{file, user};
-use crate::oci::runtime;
 
 /// Which runtime of which engine is meant.
 pub struct Target<'a> {
@@ -47,7 +47,7 @@ pub fn register(
         [path] | [path, _] => path,
         _ => bail!("this host has both k3s and RKE2; name the template of one with --config"),
     };
-    let shim = crate::installation::sibling(program)?;
+    let shim = rungpu_runtime::installation::sibling(program)?;
     let link = RefCell::new(None);
     let shim_over = |theirs: &str| {
         options.runtime_path.clone().unwrap_or_else(|| {

@@ -5,9 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-
-use crate::linux::file;
-use crate::text;
+use rungpu_linux::file;
+use rungpu_runtime::text;
 
 const MAX_SIZE: usize = 4 << 20;
 const BYTE_ORDER_MARK: &str = "\u{feff}";

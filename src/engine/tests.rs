@@ -98,7 +98,7 @@ impl Dir {
     }
 
     fn write(&self, name: &str, text: &str) {
-        crate::linux::file::save(&self.path(name), text.as_bytes()).unwrap();
+        rungpu_linux::file::save(&self.path(name), text.as_bytes()).unwrap();
     }
 
     fn text(&self, name: &str) -> String {
@@ -386,7 +386,7 @@ fn a_crio_drop_in_takes_the_monitor_from_the_files_before_it() {
     dir.register(Engine::Crio, "crio.conf.d/05-early.conf", AS_DEFAULT).unwrap();
     assert_eq!(dir.toml(theirs, &["crio", "runtime", "default_runtime"]), NAME.into());
     dir.unregister(Engine::Crio, ours, NAME);
-    assert_eq!(crate::linux::file::names(dir.path("crio.conf.d")), ["10-crio.conf"]);
+    assert_eq!(rungpu_linux::file::names(dir.path("crio.conf.d")), ["10-crio.conf"]);
     assert_eq!(dir.text(theirs), CRIO);
 }
 

@@ -6,9 +6,8 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, bail};
+use rungpu_runtime::text::line_at;
 use toml_edit::{Array, Document, InlineTable, Item, Key, Table, TableLike, Value};
-
-use crate::text::line_at;
 
 pub struct TomlText(Document<String>);
 

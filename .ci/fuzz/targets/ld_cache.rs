@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| rungpu::fuzz::ld_cache(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| rungpu_linux::fuzz::ld_cache(input));

@@ -1,17 +1,18 @@
 //! A lease or a waiter, with what is shown of it.
 
-use crate::makes::nvidia::libraries;
 use std::time::Duration;
 
+use rungpu_linux::mountinfo;
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::{Device, Minor};
+use rungpu_runtime::makes::nvidia::libraries;
+use rungpu_runtime::share::lease::job::Job;
+use rungpu_runtime::share::lease::ledger::{Entry, Phase, Record, State};
+use rungpu_runtime::share::lease::limits::{Limit, Limiter, Limits};
+use rungpu_runtime::share::lease::line_up::InLine;
+use rungpu_runtime::share::lease::rules::{Turn, Unit};
+
 use super::Facts;
-use crate::driver::Host;
-use crate::gpu::{Device, Minor};
-use crate::lease::job::Job;
-use crate::lease::ledger::{Entry, Phase, Record, State};
-use crate::lease::limits::{Limit, Limiter, Limits};
-use crate::lease::line_up::InLine;
-use crate::lease::rules::{Turn, Unit};
-use crate::linux::mountinfo;
 
 pub struct Listed<'a> {
     pub entry: &'a Entry,

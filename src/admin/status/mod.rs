@@ -6,21 +6,21 @@ mod row;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use rungpu_linux::user;
+use rungpu_runtime::config::{Config, Loaded};
+use rungpu_runtime::driver::{Host, Refresh};
+use rungpu_runtime::gpu::MissingGpu;
+use rungpu_runtime::share::lease::job::{self, Job};
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger, restrictions};
+use rungpu_runtime::share::lease::limits::Limiter;
+use rungpu_runtime::share::lease::line_up::line_up;
+use rungpu_runtime::share::lease::naming::{self, Names};
+use rungpu_runtime::share::lease::rules::{Restrictions, Usage};
+use rungpu_runtime::start::failures::{self, Failure};
+use rungpu_runtime::{makes, state};
 
 use super::activity::Activity;
 use super::choosing;
-use crate::config::{Config, Loaded};
-use crate::driver::{Host, Refresh};
-use crate::gpu::MissingGpu;
-use crate::lease::job::{self, Job};
-use crate::lease::ledger::{Entry, Ledger, restrictions};
-use crate::lease::limits::Limiter;
-use crate::lease::line_up::line_up;
-use crate::lease::naming::{self, Names};
-use crate::lease::rules::{Restrictions, Usage};
-use crate::linux::user;
-use crate::start::failures::{self, Failure};
-use crate::{makes, state};
 
 pub use listed::Listed;
 pub use row::Row;

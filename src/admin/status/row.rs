@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use rungpu_linux::processes;
+use rungpu_runtime::gpu::Device;
+use rungpu_runtime::request::Hold;
+use rungpu_runtime::select;
+use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
+
 use super::{Listed, Status};
-use crate::gpu::Device;
-use crate::lease::rules::{Booking, Restriction, Turn};
-use crate::linux::processes;
-use crate::request::Hold;
-use crate::select;
 
 pub struct Row<'a> {
     pub device: Device<'a>,

@@ -4,19 +4,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::unistd::{Gid, Group};
+use rungpu_linux::{file, user};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::{Host, Refresh};
+use rungpu_runtime::gpu::{Gpu, Vendor};
+use rungpu_runtime::makes::amd::nodes::KFD;
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::{makes, state, text};
 use rustix::fs::Access;
 use rustix::io::Errno;
 use serde_json::Value;
 
 use super::{Check, Findings};
-use crate::config::Config;
-use crate::driver::{Host, Refresh};
 use crate::engine::Engine;
-use crate::gpu::{Gpu, Vendor};
-use crate::linux::{file, user};
-use crate::makes::amd::nodes::KFD;
-use crate::oci::runtime;
-use crate::{makes, state, text};
 
 /// With one of these on its path, Docker takes `--gpus` to mean NVIDIA's.
 const HIDE_AMD_FROM_DOCKER: [&str; 2] = ["nvidia-container-runtime-hook", "nvidia-cdi-hook"];

@@ -2,14 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
+use rungpu_linux::cgroupfs::Cgroupfs;
+use rungpu_runtime::config::{Config, Loaded};
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::{Device, Vendor};
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::{cdi, makes, text};
+
 use super::findings::Check;
-use crate::config::{Config, Loaded};
-use crate::driver::Host;
 use crate::engine::Engine;
-use crate::gpu::{Device, Vendor};
-use crate::linux::cgroupfs::Cgroupfs;
-use crate::oci::runtime;
-use crate::{cdi, makes, text};
+use crate::specs;
 
 pub fn config(mut check: Check, loaded: &Loaded) {
     if let Some((path, error)) = loaded.error() {
@@ -107,7 +109,7 @@ pub fn cdi_specs(mut check: Check, config: &Config, hosts: &[Host]) {
         let shown = path.display();
         match spec {
             Ok(spec) => {
-                let Some(of) = cdi::vendor_of(&spec).filter(|it| served.contains(it)) else {
+                let Some(of) = specs::vendor_of(&spec).filter(|it| served.contains(it)) else {
                     continue;
                 };
                 count += 1;

@@ -2,9 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use rungpu_runtime::text::OneLine;
 use serde::Serialize;
-
-use crate::text::OneLine;
 
 const OK: &str = "ok";
 const WARNING: &str = "warning";

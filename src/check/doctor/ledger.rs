@@ -2,17 +2,18 @@
 
 use std::path::Path;
 
+use rungpu_linux::{processes, user};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::share::lease::ledger::{Entry, GROUP, Ledger, State, restrictions};
+use rungpu_runtime::state::{self, LEASES};
+use rungpu_runtime::text;
 use rustix::fs::StatVfsMountFlags;
 
 use super::findings::Check;
-use crate::config::Config;
-use crate::container::running::{self, Running};
-use crate::gpu::Vendor;
-use crate::lease::ledger::{Entry, GROUP, Ledger, State, restrictions};
-use crate::linux::{processes, user};
-use crate::oci::runtime;
-use crate::state::{self, LEASES};
-use crate::text;
+use super::spelling;
+use crate::ways::found::{self, Running};
 
 pub fn check(mut check: Check, vendors: &[Vendor]) {
     let run =
@@ -39,7 +40,7 @@ pub fn check(mut check: Check, vendors: &[Vendor]) {
         // Removing the directory would hand out GPUs that are in use.
         Err(error) => return check.error(error, format!("ls -la {}", LEASES)),
     };
-    let mut unleased = running::served(vendors);
+    let mut unleased = found::served(vendors);
     let is_leased = |pid| {
         entries.iter().flat_map(|entry| &entry.record).any(|record| record.life.includes(pid))
     };
@@ -101,7 +102,7 @@ pub fn sharing(mut check: Check, config: &Config) {
             check.warning(message, "df -h /var/lib");
         }
     }
-    for pitfall in config.quota_pitfalls() {
+    for pitfall in spelling::quota_pitfalls(config) {
         check.warning(pitfall, "sudoedit /etc/rungpu/config.toml");
     }
     if let Some(program) = config.allocator.notify.first()

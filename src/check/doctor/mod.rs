@@ -8,14 +8,15 @@ mod nvidia;
 mod podman;
 mod scheduler;
 mod selinux;
+mod spelling;
 
 use clap::ValueEnum;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::makes;
 
-use crate::config::{Loaded, Unclear};
-use crate::driver::Host;
 use crate::engine::Engine;
-use crate::gpu::Vendor;
-use crate::makes;
 
 pub use findings::{Check, Findings};
 
@@ -24,7 +25,7 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     let config = &loaded.lenient().without_loading();
     let mut found = Findings::default();
     checks::config(found.of("config"), loaded);
-    spelling(found.of("spelling"), loaded);
+    spelling::check(found.of("spelling"), loaded);
     checks::runtime(found.of("runtime"), config);
     checks::cgroups(found.of("cgroups"));
     let served = makes::served(config);
@@ -55,16 +56,6 @@ pub fn examine_spelling(loaded: &Loaded) -> Findings {
     if let Some((path, error)) = loaded.error() {
         found.of("config").error(error, checks::edit(path));
     }
-    spelling(found.of("spelling"), loaded);
+    spelling::check(found.of("spelling"), loaded);
     found
-}
-
-fn spelling(mut check: Check, loaded: &Loaded) {
-    let Some(path) = &loaded.path else { return };
-    for unclear in loaded.lenient().unclear_values() {
-        match unclear {
-            Unclear::Error(message) => check.error(message, checks::edit(path)),
-            Unclear::Warning(message) => check.warning(message, checks::edit(path)),
-        }
-    }
 }

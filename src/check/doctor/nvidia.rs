@@ -1,14 +1,15 @@
 //! What `rungpuctl doctor` checks of NVIDIA's driver, in the order in which a start depends on it.
 
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::{Host, Refresh};
+use rungpu_runtime::gpu::{Fault, Gpu, Vendor};
+use rungpu_runtime::makes;
+use rungpu_runtime::makes::nvidia::libraries::Mismatch;
+use rungpu_runtime::makes::nvidia::source::{Source, Unusable};
+use rungpu_runtime::makes::nvidia::{nodes, plan};
+use rungpu_runtime::request::{Capabilities, Request};
+
 use super::{Check, Findings};
-use crate::config::Config;
-use crate::driver::{Host, Refresh};
-use crate::gpu::{Fault, Gpu, Vendor};
-use crate::makes;
-use crate::makes::nvidia::libraries::Mismatch;
-use crate::makes::nvidia::source::{Source, Unusable};
-use crate::makes::nvidia::{nodes, plan};
-use crate::request::{Capabilities, Request};
 
 pub fn examine(found: &mut Findings, config: &Config) -> Option<Host> {
     if !module(found.of("module"), config) {

@@ -1,10 +1,11 @@
 //! Whether Podman's users get their GPUs on a server that is shared out. Where they do not, Podman
 //! starts their containers all the same, and says nothing.
 
+use rungpu_runtime::config::Config;
+use rungpu_runtime::{cdi, makes};
+
 use super::findings::Check;
-use crate::config::Config;
 use crate::engine::podman;
-use crate::{cdi, makes};
 
 /// Earlier releases take `--gpus` and do nothing with it.
 const FIRST_WITH_GPUS_FLAG: u32 = 5;

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use rungpu_linux::cgroupfs::Cgroupfs;
+use rungpu_linux::file;
+use rungpu_runtime::config::{Config, Scheduler};
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::text;
+
 use super::findings::Check;
-use crate::config::{Config, Scheduler};
 use crate::engine::{self, Engine};
-use crate::linux::cgroupfs::Cgroupfs;
-use crate::linux::file;
-use crate::oci::runtime;
-use crate::text;
 
 const MAX_SIZE: usize = 4 << 20;
 /// Slurm itself has no limit, and would go round in circles.

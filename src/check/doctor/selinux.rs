@@ -4,10 +4,11 @@
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
+use rungpu_linux::file;
+use rungpu_runtime::gpu::Vendor;
+
 use super::findings::Check;
 use crate::check::selinux::{self, ContainerLabels};
-use crate::gpu::Vendor;
-use crate::linux::file;
 
 const ANY_DEVICE: &str = "container_use_devices";
 const GPUS_ONLY: &str = "container_use_xserver_devices";

@@ -3,15 +3,15 @@
 use std::path::Path;
 
 use anyhow::Result;
+use rungpu_linux::elf::Abi;
+use rungpu_runtime::container::Rootfs;
+use rungpu_runtime::gpu::Device;
+use rungpu_runtime::makes::nvidia::image;
+use rungpu_runtime::makes::nvidia::plan::{Compat, compat};
+use rungpu_runtime::plan::Inputs;
+use rungpu_runtime::request::Capabilities;
 
 use super::report::Libcuda;
-use crate::container::Rootfs;
-use crate::gpu::Device;
-use crate::linux::elf::Abi;
-use crate::makes::nvidia::image;
-use crate::makes::nvidia::plan::{Compat, compat};
-use crate::plan::Inputs;
-use crate::request::Capabilities;
 
 /// Which one the loader takes, unless a program has an RPATH of its own.
 pub fn loaded(inputs: &Inputs, rootfs: Option<&Rootfs>) -> Result<Libcuda> {

@@ -6,16 +6,16 @@ mod report;
 use std::path::Path;
 
 use anyhow::Result;
+use rungpu_linux::life::Life;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::container::Rootfs;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::oci::bundle::{Bundle, SPEC_NAME};
+use rungpu_runtime::plan::{Action, Step};
+use rungpu_runtime::request::{COUNT, Container};
+use rungpu_runtime::select;
+use rungpu_runtime::start::{self, Assignment, Caller, Resolved};
 
-use crate::config::Loaded;
-use crate::container::Rootfs;
-use crate::gpu::Vendor;
-use crate::linux::life::Life;
-use crate::oci::bundle::{Bundle, SPEC_NAME};
-use crate::plan::{Action, Step};
-use crate::request::{COUNT, Container};
-use crate::select;
-use crate::start::{self, Assignment, Caller, Resolved};
 use report::{Gpu, Report, Requirement};
 
 /// For the bundle, or for an empty image, with these further variables. `None` if such a container

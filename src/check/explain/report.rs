@@ -1,17 +1,17 @@
 //! What `explain` prints. The names of these fields are its JSON keys, and a promise to scripts.
 
-use crate::makes::nvidia::table;
 use std::fmt;
 use std::path::Path;
 
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::{Device, Vendor};
+use rungpu_runtime::makes::nvidia::table;
+use rungpu_runtime::plan::{self, Access, Action};
+use rungpu_runtime::request::{Capabilities, Request};
+use rungpu_runtime::text::OneLine;
 use serde::Serialize;
 
-use crate::driver::Host;
-use crate::gpu::{Device, Vendor};
-use crate::plan::{self, Access, Action};
-use crate::request::{Capabilities, Request};
 use crate::table::Table;
-use crate::text::OneLine;
 
 #[derive(Serialize)]
 pub struct Report {

@@ -8,17 +8,17 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
+use rungpu_linux::device_filter::DeviceNumber;
+use rungpu_linux::file;
+use rungpu_runtime::config::{Config, Loaded};
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::makes;
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::start::failures;
+use rungpu_runtime::text::OneLine;
 
 use super::doctor;
-use crate::config::{Config, Loaded};
-use crate::driver::Host;
-use crate::linux::device_filter::DeviceNumber;
-use crate::linux::file;
-use crate::makes;
-use crate::oci::runtime;
-use crate::start::failures;
 use crate::table::Table;
-use crate::text::OneLine;
 
 /// A broken host is what it is for, so a part that cannot be read says so and the rest goes on.
 pub fn compose(loaded: &Loaded, list_driver: impl Fn(&Host) -> String) -> Result<String> {
@@ -56,7 +56,7 @@ fn versions(loaded: &Loaded) -> String {
         ("kernel", &format!("{release} {machine}")),
         ("runtime", &runtime.unwrap_or_default()),
         ("module", &read(makes::first(loaded.lenient()).names().version_file)),
-        ("run as", if crate::linux::user::is_rootless() { "an ordinary user" } else { "root" }),
+        ("run as", if rungpu_linux::user::is_rootless() { "an ordinary user" } else { "root" }),
     ];
     let line = |(name, text): (&str, &str)| {
         format!("{name:9}{}\n", OneLine(text.lines().next().unwrap_or("not found")))

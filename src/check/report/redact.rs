@@ -8,9 +8,8 @@ use std::{env, fs};
 use anyhow::Result;
 use nix::unistd::{Uid, User};
 use regex_lite::{Captures, Regex};
-
-use crate::linux::file;
-use crate::text;
+use rungpu_linux::file;
+use rungpu_runtime::text;
 
 /// Each is a placeholder's name, and a pattern whose second group is replaced.
 const PATTERNS: [(&str, &str); 6] = [

@@ -5,11 +5,11 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::oci::runtime;
 
 use super::probe::{self, Check};
 use super::{Skip, Trial, need};
-use crate::driver::Host;
-use crate::oci::runtime;
 
 /// ROCm's installer puts it on nobody's path.
 const ROCMINFO: [&str; 2] = ["rocminfo", "/opt/rocm/bin/rocminfo"];

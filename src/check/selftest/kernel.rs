@@ -7,9 +7,8 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
-
-use crate::cuda_call;
-use crate::makes::nvidia::cuda::Cuda;
+use rungpu_runtime::cuda_call;
+use rungpu_runtime::makes::nvidia::cuda::Cuda;
 
 const PTX: &str = concat!(include_str!("square.ptx"), "\0");
 

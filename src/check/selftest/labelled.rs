@@ -4,14 +4,14 @@ use std::fs;
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail};
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::oci::bundle::SPEC_NAME;
 use serde_json::{Value, json};
 
 use super::probe::{Check, Findings};
 use super::running::{self, PROGRAM, Through};
 use crate::check::selinux::{self, ContainerLabels};
-use crate::config::Loaded;
-use crate::gpu::Vendor;
-use crate::oci::bundle::SPEC_NAME;
 
 /// Where the probe leaves its findings, since not every policy lets it write to our pipe.
 const FINDINGS: &str = "findings";

@@ -1,6 +1,7 @@
 //! `rungpuctl selftest`: proves, step by step, that containers can compute on this host's GPUs.
 
 mod amd;
+mod dependencies;
 mod kernel;
 mod labelled;
 mod nvidia;
@@ -11,18 +12,18 @@ mod steps;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rungpu_linux::life::Life;
+use rungpu_linux::user;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::driver::{Host, Refresh};
+use rungpu_runtime::gpu::{Device, Minor, Vendor};
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::request::{COUNT, Claim, DeviceList, Selection, Selector, Wait};
+use rungpu_runtime::share::lease::ledger::Ledger;
+use rungpu_runtime::start::{Assignment, Caller, Requested};
+use rungpu_runtime::{makes, select};
 
 use super::selinux::ContainerLabels;
-use crate::config::Loaded;
-use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor, Vendor};
-use crate::lease::ledger::Ledger;
-use crate::linux::life::Life;
-use crate::linux::user;
-use crate::oci::runtime;
-use crate::request::{COUNT, Claim, DeviceList, Selection, Selector, Wait};
-use crate::start::{Assignment, Caller, Requested};
-use crate::{makes, select};
 use probe::Check;
 use running::Through;
 

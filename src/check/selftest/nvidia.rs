@@ -5,16 +5,16 @@ use std::ffi::OsStr;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_linux::elf::Abi;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::driver::{DriverFile, Host};
+use rungpu_runtime::gpu::{Device, Vendor};
+use rungpu_runtime::select;
+use rungpu_runtime::start::Caller;
 use tempfile::TempDir;
 
 use super::probe::{self, Check};
 use super::{Container, Probe, Skip, Trial, need, take};
-use crate::config::Loaded;
-use crate::driver::{DriverFile, Host};
-use crate::gpu::{Device, Vendor};
-use crate::linux::elf::Abi;
-use crate::select;
-use crate::start::Caller;
 
 /// The checks that a hang has spoilt. What hangs on the host would hang in each container too, and
 /// keep the reader waiting.

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use rungpu_linux::sys::child;
+use rungpu_runtime::gpu::{self, Vendor};
+use rungpu_runtime::makes::nvidia::cuda::Cuda;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use super::kernel;
-use crate::gpu::{self, Vendor};
-use crate::linux::sys::child;
-use crate::makes::nvidia::cuda::Cuda;
 
 pub const COMMAND: &str = "selftest-probe";
 /// For making a context, and for compiling and running the kernel.

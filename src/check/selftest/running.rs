@@ -9,20 +9,21 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail};
 use clap::ValueEnum;
+use rungpu_linux::elf::{self, Abi};
+use rungpu_linux::file::STANDARD_PATH;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::driver::{Library, Refresh};
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::installation::{HOOK_NAME, sibling};
+use rungpu_runtime::makes;
+use rungpu_runtime::oci::bundle::SPEC_NAME;
+use rungpu_runtime::oci::edit::Hook;
+use rungpu_runtime::oci::runtime;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::dependencies;
 use super::probe::{self, Check, Failure, Findings};
-use crate::config::Loaded;
-use crate::driver::{Library, Refresh};
-use crate::gpu::Vendor;
-use crate::installation::{HOOK_NAME, sibling};
-use crate::linux::elf::{self, Abi};
-use crate::linux::file::STANDARD_PATH;
-use crate::makes;
-use crate::oci::bundle::SPEC_NAME;
-use crate::oci::edit::Hook;
-use crate::oci::runtime;
 
 /// Where a test container has this program.
 pub const PROGRAM: &str = "/rungpuctl";
@@ -143,7 +144,11 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
     let for_driver = if through == Through::Runtime {
         BTreeMap::new()
     } else {
-        makes::discover(vendor, loaded.strict()?, Refresh::JustChecked)?.system_libraries()
+        dependencies::system_libraries(&makes::discover(
+            vendor,
+            loaded.strict()?,
+            Refresh::JustChecked,
+        )?)
     };
     mounts.extend(own_files(for_driver)?.into_iter().map(|(source, destination)| {
         json!({"destination": destination, "source": source, "options": ["bind", "ro"]})

@@ -3,9 +3,8 @@
 use std::fmt;
 
 use anyhow::Result;
+use rungpu_runtime::share::lease::wait::Refusal;
 use serde::Serialize;
-
-use crate::lease::wait::Refusal;
 
 /// An error that is no failure: it says why a step cannot be tried here.
 #[derive(Debug)]

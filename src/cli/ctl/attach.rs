@@ -5,17 +5,17 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rungpu_linux::sys::signals;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::makes;
+use rungpu_runtime::request::requirement::Requirement;
+use rungpu_runtime::request::{Claim, DeviceList, Selection, parse_count};
+use rungpu_runtime::text::OneLine;
+use rungpu_runtime::typed::{owners, span};
 
-use crate::cli::print;
-use crate::config::Config;
-use crate::driver::Refresh;
-use crate::linux::sys::signals;
-use crate::makes;
-use crate::request::requirement::Requirement;
-use crate::request::{Claim, DeviceList, Selection, parse_count};
-use crate::start::attach::Running;
-use crate::text::OneLine;
-use crate::typed::{owners, span};
+use crate::cli::output::print;
+use crate::ways::attach::Running;
 
 #[derive(clap::Args)]
 pub struct Which {

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::Result;
+use rungpu_runtime::cdi::Spec;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::makes;
 
-use crate::cdi::{self, Shape, Spec};
-use crate::cli::save_or_print;
-use crate::config::Config;
-use crate::gpu::Vendor;
-use crate::makes;
+use crate::cli::output::save_or_print;
+use crate::specs::{self, Shape};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,12 +30,12 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let vendor = args.vendor.unwrap_or_else(|| makes::first(config));
     makes::ensure_served(vendor, config)?;
     let shape = Shape { is_self_contained: args.self_contained, ..Shape::usual(vendor) };
-    write(&cdi::generate(config, &shape)?, args.output.as_deref(), config)
+    write(&specs::generate(config, &shape)?, args.output.as_deref(), config)
 }
 
 pub fn write(spec: &Spec, output: Option<&Path>, config: &Config) -> Result<()> {
     if let Some(path) = output {
-        cdi::ensure_no_clash(spec, path, &config.policy.cdi_spec_dirs)?;
+        specs::ensure_no_clash(spec, path, &config.policy.cdi_spec_dirs)?;
     }
     save_or_print(output, &spec.to_text()?)
 }

@@ -4,14 +4,14 @@ use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::text::OneLine;
 use serde_json::json;
 
 use super::list;
 use crate::check::selftest::{self, Step, Verdict, probe};
 use crate::check::{doctor, report};
-use crate::cli::{print, print_json};
-use crate::config::Loaded;
-use crate::text::OneLine;
+use crate::cli::output::{print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use rungpu_linux::clock::unix_time;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::request::DeviceList;
+use rungpu_runtime::share::lease::rules::Booking;
+use rungpu_runtime::text::{OneLine, Quoted, Span, shell_word};
+use rungpu_runtime::typed::{Owners, span};
 
 use super::moment::{self, in_local_time};
 use super::parse_reason;
 use crate::admin::drains::{self, Change, InTheWay, Overlap, Reservation};
-use crate::cli::print;
-use crate::config::Config;
-use crate::lease::rules::Booking;
-use crate::linux::clock::unix_time;
-use crate::request::DeviceList;
-use crate::text::{OneLine, Quoted, Span, shell_word};
-use crate::typed::{Owners, span};
+use crate::cli::output::print;
 
 const JOBS_GO_ON: &str = "Jobs that are running there go on; `rungpuctl status` shows them.";
 

@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use rungpu_linux::{clock, user};
+use rungpu_runtime::config::{Config, Loaded};
+use rungpu_runtime::text::{OneLine, Span};
+use rungpu_runtime::typed::{owners, span};
 
 use super::moment::in_local_time;
 use super::parse_reason;
@@ -10,11 +14,7 @@ use crate::admin::ending::Manner;
 use crate::admin::evict::{self, Eviction};
 use crate::admin::extend::{self, Extended, Wish};
 use crate::admin::{enforce, epilog};
-use crate::cli::print;
-use crate::config::{Config, Loaded};
-use crate::linux::{clock, user};
-use crate::text::{OneLine, Span};
-use crate::typed::{owners, span};
+use crate::cli::output::print;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::makes;
 use serde_json::json;
 
 use crate::check::explain::explain;
-use crate::cli::{print, print_json};
-use crate::config::Loaded;
-use crate::makes;
+use crate::cli::output::{print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,17 +5,18 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rungpu_linux::clock::unix_time;
+use rungpu_runtime::config::{WHOLE, in_gpus};
+use rungpu_runtime::share::history::Line;
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::text::{Quoted, Span};
+use rungpu_runtime::typed::owners;
 use serde_json::json;
 
 use super::moment::{self, in_local_time, in_utc};
-use crate::cli::{JsonList, print_with};
-use crate::config::{WHOLE, in_gpus};
-use crate::history::{History, Line, Query};
-use crate::lease::ledger::ended::Ending;
-use crate::linux::clock::unix_time;
+use crate::admin::history::{History, Query};
+use crate::cli::output::{JsonList, print_with};
 use crate::table::{self, Columns, Csv};
-use crate::text::{Quoted, Span};
-use crate::typed::owners;
 
 #[derive(clap::Args)]
 pub struct Args {

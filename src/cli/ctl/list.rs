@@ -3,17 +3,18 @@
 use std::path::Path;
 
 use anyhow::Result;
+use rungpu_linux::elf::Abi;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::{Host, Refresh};
+use rungpu_runtime::gpu::MissingGpu;
+use rungpu_runtime::makes;
+use rungpu_runtime::makes::nvidia::table;
+use rungpu_runtime::request::Capabilities;
+use rungpu_runtime::version::Version;
 use serde_json::{Value, json};
 
-use crate::config::Config;
-use crate::driver::{Host, Refresh};
-use crate::gpu::MissingGpu;
-use crate::linux::elf::Abi;
-use crate::makes;
-use crate::makes::nvidia::table;
-use crate::request::Capabilities;
+use crate::cli::output::{print, print_json};
 use crate::table::{Table, memory};
-use crate::version::Version;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,9 +31,9 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     if args.json {
         let driver = |part: &Host| json!({"vendor": part.vendor, "version": part.driver});
         let drivers = parts.iter().map(driver).collect();
-        return super::print_json(&as_json(&makes::joined(parts, config), drivers));
+        return print_json(&as_json(&makes::joined(parts, config), drivers));
     }
-    super::print(&Vec::from_iter(parts.iter().map(|part| render(part, args.files))).join("\n"))
+    print(&Vec::from_iter(parts.iter().map(|part| render(part, args.files))).join("\n"))
 }
 
 /// One vendor's part of the host.

@@ -19,11 +19,11 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{CommandFactory, Parser, Subcommand};
+use rungpu_runtime::config::Loaded;
 
-use super::{print, print_json};
+use super::output::print;
 use crate::admin;
 use crate::check::selftest::probe;
-use crate::config::Loaded;
 
 /// Shows and shares out the GPUs that rungpu gives to containers.
 #[derive(Parser)]

@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::makes;
 use serde_json::json;
 
-use crate::cli::print;
-use crate::config::Config;
+use crate::cli::output::{print, print_json};
 use crate::engine::register::{self, Options, Target};
 use crate::engine::saved::Change;
 use crate::engine::{Edited, Engine};
-use crate::makes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +70,7 @@ fn report(
     let diff = String::from_iter(edited.changes.iter().map(Change::diff));
     let reload = args.engine.reload_command(edited);
     if args.json {
-        return super::print_json(&json!({
+        return print_json(&json!({
             "engine": args.engine.name(),
             "runtime": args.name,
             "config": edited.file.to_string_lossy(),

@@ -7,16 +7,18 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_linux::sys::signals;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::request::requirement::Requirement;
+use rungpu_runtime::request::{
+    COUNT, Claim, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait, declared_owner,
+    parse_count, parse_share,
+};
+use rungpu_runtime::share::lease::wait::Refusal;
+use rungpu_runtime::text;
+use rungpu_runtime::typed::{Size, span};
 
-use crate::config::Config;
-use crate::lease::wait::Refusal;
-use crate::linux::sys::signals;
-use crate::request::requirement::Requirement;
-use crate::request::{COUNT, Claim, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait};
-use crate::request::{declared_owner, parse_count, parse_share};
-use crate::start::run;
-use crate::text;
-use crate::typed::{Size, span};
+use crate::ways::run;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,15 +4,15 @@ use std::io::IsTerminal;
 use std::rc::Rc;
 
 use anyhow::Result;
+use rungpu_linux::clock::unix_time;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::text::{self, OneLine};
 
 use super::moment::{self, in_local_time};
 use crate::admin::status::{Facts, Reader};
 use crate::admin::timeline::{Kind, Span, Timeline, Track};
-use crate::cli::{print, print_json};
-use crate::config::Loaded;
-use crate::linux::clock::unix_time;
+use crate::cli::output::{print, print_json};
 use crate::table::Table;
-use crate::text::{self, OneLine};
 
 const DAY: u64 = 24 * 3600;
 const WIDTHS: std::ops::RangeInclusive<usize> = 40..=400;

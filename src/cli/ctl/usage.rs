@@ -1,16 +1,16 @@
 //! `rungpuctl usage`. The names of its columns are a promise to scripts.
 
 use anyhow::Result;
+use rungpu_linux::clock::unix_time;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::makes;
 use serde_json::{Value, json};
 
 use super::history::{Args, covered, hours, span};
+use crate::admin::history::{History, Usage};
 use crate::check::selftest;
-use crate::cli::{print, print_json, print_with};
-use crate::config::Config;
-use crate::driver::Refresh;
-use crate::history::{History, Usage};
-use crate::linux::clock::unix_time;
-use crate::makes;
+use crate::cli::output::{print, print_json, print_with};
 use crate::table::{Csv, Table};
 
 pub fn run(args: &Args, config: &Config) -> Result<()> {

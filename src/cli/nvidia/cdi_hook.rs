@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use rungpu_runtime::oci::state::State;
 
-use crate::oci::state::State;
-use crate::start::nvidia_hooks::{self, Task};
+use crate::ways::nvidia_hooks::{self, Task};
 
 /// The flags of all the hooks together.
 #[derive(Parser)]

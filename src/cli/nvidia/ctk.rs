@@ -8,14 +8,15 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::FalseyValueParser;
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::makes::nvidia::module;
+use rungpu_runtime::makes::nvidia::nodes::{self, Need};
+use rungpu_runtime::programs::nvidia::version;
 
 use super::{cdi_hook, ctk_cdi, ctk_config, ctk_runtime};
 use crate::admin::warm;
-use crate::cli::print;
-use crate::config::Loaded;
-use crate::gpu::Vendor;
-use crate::makes::nvidia::module;
-use crate::makes::nvidia::nodes::{self, Need};
+use crate::cli::output::print;
 
 /// NVIDIA's container toolkit command, as rungpu provides it.
 #[derive(Parser)]
@@ -92,7 +93,7 @@ struct SystemFlags {
 pub fn run() -> Result<()> {
     let cli: Cli = super::parse()?;
     if cli.version {
-        return print(&format!("NVIDIA Container Toolkit CLI version {}\n", super::version()));
+        return print(&format!("NVIDIA Container Toolkit CLI version {}\n", version()));
     }
     if cli.debug || cli.quiet {
         log::set_max_level(if cli.debug { LevelFilter::Debug } else { LevelFilter::Error });

@@ -4,19 +4,22 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rungpu_linux::file;
+use rungpu_runtime::cdi::{self, Spec};
+use rungpu_runtime::config::nvidia::COMPAT_HOOK;
+use rungpu_runtime::config::{Config, Loaded, Platform, overrides};
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::installation::{HOOK_NAME, sibling};
+use rungpu_runtime::makes::nvidia::module::PROC;
+use rungpu_runtime::programs::nvidia::warn_of_variables;
+use rungpu_runtime::request::{DeviceList, Feature};
+use rungpu_runtime::text;
 use serde_json::Value;
 
 use super::places::Places;
-use crate::cdi::{self, Naming, Shape, Side, Spec};
-use crate::cli::{ctl, print, save_or_print};
-use crate::config::nvidia::COMPAT_HOOK;
-use crate::config::{Config, Loaded, Platform, overrides};
-use crate::gpu::Vendor;
-use crate::installation::{HOOK_NAME, sibling};
-use crate::linux::file;
-use crate::makes::nvidia::module::PROC;
-use crate::request::{DeviceList, Feature};
-use crate::text;
+use crate::cli::ctl;
+use crate::cli::output::{print, save_or_print};
+use crate::specs::{self, Naming, Shape, Side};
 
 /// The feature flags that ask for what we do anyway.
 const FEATURES_WE_HAVE: [&str; 3] =
@@ -188,7 +191,7 @@ pub fn run(command: Command, loaded: &Loaded) -> Result<()> {
             let input = input.unwrap_or("-".into());
             let mut spec =
                 read_spec(&input).with_context(|| format!("cannot read {}", input.display()))?;
-            cdi::move_paths(&mut spec, relative_to, &from, &to);
+            specs::move_paths(&mut spec, relative_to, &from, &to);
             save_or_print(output.as_deref(), &format!("{spec:#}\n"))
         }
     }
@@ -216,15 +219,15 @@ fn generate(args: Generate, config: &Config) -> Result<()> {
         overrides: overrides::to_arguments(Loaded::read_system().lenient(), config),
         is_self_contained: false,
     };
-    let only = |groups| cdi::nvidia::generate_for_nodes(&shape.kind, groups, config);
+    let only = |groups| specs::nvidia::generate_for_nodes(&shape.kind, groups, config);
     let spec = match args.mode {
-        Mode::Auto | Mode::Nvml | Mode::Wsl | Mode::Csv => cdi::generate(config, &shape)?,
+        Mode::Auto | Mode::Nvml | Mode::Wsl | Mode::Csv => specs::generate(config, &shape)?,
         Mode::Management => {
             shape.namings.clear();
             if Path::new(PROC).join("capabilities/mig").exists() {
                 shape.features = vec![Feature::MigConfig, Feature::MigMonitor];
             }
-            cdi::generate(config, &shape)?
+            specs::generate(config, &shape)?
         }
         Mode::Gds => only(&[("/dev", "nvidia-fs")])?,
         Mode::Mofed => only(&[("/dev/infiniband", "uverbs"), ("/dev/infiniband", "rdma_cm")])?,
@@ -301,7 +304,7 @@ impl Generate {
                 );
             }
         }
-        super::warn_of_variables(&CSV_VARIABLES);
+        warn_of_variables(&CSV_VARIABLES);
         Ok(())
     }
 }

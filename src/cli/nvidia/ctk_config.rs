@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rungpu_runtime::config::nvidia;
 use toml_edit::{Array, Item, Value};
 
 use super::ctk_runtime::go_bool;
-use crate::cli::save_or_print;
-use crate::config::nvidia;
+use crate::cli::output::save_or_print;
 use crate::engine::saved::{self, Saved};
 use crate::engine::toml_text::TomlText;
 

@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Subcommand, ValueEnum};
+use rungpu_linux::file::STANDARD_PATH;
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::installation::sibling;
+use rungpu_runtime::oci::runtime;
+use rungpu_runtime::programs::nvidia::RUNTIME;
 use serde_json::json;
 
 use crate::cli::ctl::register;
-use crate::cli::save_or_print;
-use crate::config::Loaded;
+use crate::cli::output::save_or_print;
 use crate::engine::Engine;
 use crate::engine::register::Options;
-use crate::installation::sibling;
-use crate::linux::file::STANDARD_PATH;
-use crate::oci::runtime;
 
 const HOOK: &str = "nvidia-container-runtime-hook";
 
@@ -152,7 +153,7 @@ fn configure_engine(args: &Configure) -> Result<()> {
         "--drop-in-config must be an absolute path"
     );
     // This is the default of NVIDIA's tool, which leaves the choice to us.
-    let runtime_path = given(&args.runtime_path).filter(|path| *path != super::RUNTIME);
+    let runtime_path = given(&args.runtime_path).filter(|path| *path != RUNTIME);
     if let Some(path) = runtime_path {
         ensure!(
             args.runtime == Engine::Docker || path.starts_with('/'),
@@ -179,7 +180,7 @@ fn configure_engine(args: &Configure) -> Result<()> {
         name: args.name.clone(),
         json: false,
     };
-    register::register_with(&common, super::RUNTIME, &options, Loaded::read().strict()?)
+    register::register_with(&common, RUNTIME, &options, Loaded::read().strict()?)
 }
 
 fn write_hook_file(args: &Configure) -> Result<()> {

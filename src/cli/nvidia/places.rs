@@ -4,10 +4,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-
-use crate::config::{Config, Platform, SearchPaths};
-use crate::makes::nvidia::discovery;
-use crate::makes::nvidia::source::Source;
+use rungpu_runtime::config::{Config, Platform, SearchPaths};
+use rungpu_runtime::makes::nvidia::discovery;
+use rungpu_runtime::makes::nvidia::source::Source;
 
 pub struct Places {
     pub root: Option<PathBuf>,

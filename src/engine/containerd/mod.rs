@@ -12,16 +12,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
+use rungpu_linux::user;
+use rungpu_runtime::oci::runtime;
 use toml_edit::{Array, Item, Table, value};
 
-pub use self::plugin::Plugin;
-pub use self::undo::unregister;
 use super::layers::{Layers, is_same_place, strings};
 use super::toml_file::TomlFile;
 use super::toml_text::merge;
 use super::{Edited, Registration, ensure_is_ours, is_like_runc};
-use crate::linux::user;
-use crate::oci::runtime;
+
+pub use self::plugin::Plugin;
+pub use self::undo::unregister;
 
 const RUNC_V2: &str = "io.containerd.runc.v2";
 /// The annotations in which the device plugin names CDI devices. containerd passes on no others.

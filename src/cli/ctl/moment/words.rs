@@ -4,10 +4,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use jiff::civil::{Date, Weekday};
 use jiff::{ToSpan, ZonedDateTime};
+use rungpu_runtime::text;
+use rungpu_runtime::typed::{Ambiguous, span};
 
 use super::seconds;
-use crate::text;
-use crate::typed::{Ambiguous, span};
 
 /// A time that has passed by less than this many seconds still counts as now.
 pub const A_MOMENT: u64 = 60;

@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use rungpu_runtime::share::lease::ledger::ended::Ending;
+use rungpu_runtime::share::lease::limits::Source;
+use rungpu_runtime::text::{OneLine, Quoted, Span};
 
 use super::json::{lease, with};
 use super::text::warning;
+use crate::admin::history::History;
 use crate::admin::status::Status;
 use crate::admin::wording;
 use crate::cli::ctl::{history, moment};
-use crate::cli::{print, print_json};
-use crate::history::History;
-use crate::lease::ledger::ended::Ending;
-use crate::lease::limits::Source;
-use crate::text::{OneLine, Quoted, Span};
+use crate::cli::output::{print, print_json};
 
 pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     let host = &status.facts.host;

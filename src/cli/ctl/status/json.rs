@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
+use rungpu_linux::clock;
+use rungpu_runtime::config::in_gpus;
+use rungpu_runtime::share::lease::Basis;
+use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
+use rungpu_runtime::start::failures::Failure;
+use rungpu_runtime::state;
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::admin::status::{Fault, Listed, Row, Status};
 use crate::cli::ctl::list::missing_as_json;
-use crate::config::in_gpus;
-use crate::lease::Basis;
-use crate::lease::rules::{Booking, Restriction, Turn};
-use crate::linux::clock;
-use crate::start::failures::Failure;
-use crate::state;
 
 pub fn render(status: &Status) -> Value {
     let facts = status.facts;

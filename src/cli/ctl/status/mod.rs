@@ -6,10 +6,10 @@ mod prometheus;
 mod text;
 
 use anyhow::Result;
+use rungpu_runtime::config::Loaded;
 
 use crate::admin::status::{Facts, Reader};
-use crate::cli::{print, print_json};
-use crate::config::Loaded;
+use crate::cli::output::{print, print_json};
 
 #[derive(clap::Args)]
 pub struct Args {

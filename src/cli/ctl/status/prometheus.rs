@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rungpu_runtime::config::in_gpus;
+use rungpu_runtime::state;
+use rungpu_runtime::text::OneLine;
+
 use crate::admin::status::{Listed, Status};
-use crate::config::in_gpus;
-use crate::state;
-use crate::text::OneLine;
 
 const STATES: [&str; 10] =
     ["free", "held", "kept", "drained", "reserved", "ending", "stuck", "damaged", "busy", "lost"];

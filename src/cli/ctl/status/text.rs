@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use rungpu_linux::clock::unix_time;
+use rungpu_runtime::gpu::Device;
+use rungpu_runtime::share::lease::ledger::State;
+use rungpu_runtime::share::lease::rules::Turn;
+use rungpu_runtime::text::{OneLine, Span};
+
 use crate::admin::status::{Fault, Listed, Row, Status};
 use crate::admin::wording;
 use crate::cli::ctl::{drain, history};
-use crate::gpu::Device;
-use crate::lease::ledger::State;
-use crate::lease::rules::Turn;
-use crate::linux::clock::unix_time;
 use crate::table::{Table, memory};
-use crate::text::{OneLine, Span};
 
 /// Older failures are in the system's log.
 const RECENT: Duration = Duration::from_secs(24 * 3600);

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::makes::nvidia::request;
+use rungpu_runtime::request::requirement::Requirement;
+use rungpu_runtime::request::{Capabilities, Claim, Container, Request};
 
 use super::devices::Devices;
-use crate::config::Config;
-use crate::makes::nvidia::request;
-use crate::request::requirement::Requirement;
-use crate::request::{Capabilities, Claim, Container, Request};
-use crate::start::configure::{Options, configure, container_at};
+use crate::ways::configure::{Options, configure, container_at};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,10 +2,9 @@
 //! the policy for variables does not apply to them.
 
 use anyhow::Result;
-
-use crate::makes::nvidia::request::{check_mig_right, parse_imex_channels};
-use crate::request::{Claim, Feature, Request, Selection};
-use crate::text;
+use rungpu_runtime::makes::nvidia::request::{check_mig_right, parse_imex_channels};
+use rungpu_runtime::request::{Claim, Feature, Request, Selection};
+use rungpu_runtime::text;
 
 #[derive(clap::Args)]
 pub struct Devices {

@@ -1,7 +1,7 @@
 //! `nvidia-container-cli info`.
 
-use crate::driver::Host;
-use crate::gpu::Gpu;
+use rungpu_runtime::driver::Host;
+use rungpu_runtime::gpu::Gpu;
 
 const OF_DRIVER: &str = "NVRM version,CUDA version";
 const OF_GPU: &str = "Device Index,Device Minor,Model,Brand,GPU UUID,Bus Location,Architecture";

@@ -3,15 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use rungpu_linux::elf::Abi;
+use rungpu_runtime::config::Config;
+use rungpu_runtime::driver::{Host, Kind};
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::makes::nvidia::{nodes, plan, table};
+use rungpu_runtime::request::{Capabilities, Claim, Request};
+use rungpu_runtime::select;
 
 use super::devices::Devices;
-use crate::config::Config;
-use crate::driver::{Host, Kind};
-use crate::gpu::Vendor;
-use crate::linux::elf::Abi;
-use crate::makes::nvidia::{nodes, plan, table};
-use crate::request::{Capabilities, Claim, Request};
-use crate::select;
 
 #[derive(clap::Args)]
 pub struct Args {

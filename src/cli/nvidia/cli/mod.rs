@@ -9,13 +9,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use rungpu_runtime::config::Loaded;
+use rungpu_runtime::driver::Refresh;
+use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::programs::nvidia::{INTERFACE, MPS_VARIABLE, warn_of_variables};
+use rungpu_runtime::{logging, makes};
 
-use super::INTERFACE;
-use crate::cli::print;
-use crate::config::Loaded;
-use crate::driver::Refresh;
-use crate::gpu::Vendor;
-use crate::{logging, makes};
+use crate::cli::output::print;
 
 /// NVIDIA's low-level container command, as rungpu provides it.
 #[derive(Parser)]
@@ -77,7 +77,7 @@ pub fn run() -> Result<()> {
             "--no-create-imex-channels is not honoured: a channel that is asked for is made"
         );
     }
-    super::warn_of_variables(&[super::MPS_VARIABLE]);
+    warn_of_variables(&[MPS_VARIABLE]);
 
     logging::add_debug_log(cli.debug.as_deref());
     let host = || makes::discover(Vendor::Nvidia, &config, Refresh::Always);

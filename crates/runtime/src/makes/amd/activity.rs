@@ -1,0 +1,53 @@
+//! What a GPU is doing, as far as sysfs says. A file that cannot be read leaves its part unknown.
+
+use std::path::Path;
+
+use rungpu_linux::file;
+
+use super::numbering::Place;
+use super::sysfs::{self, KFD, Node};
+use crate::gpu::Usage;
+use crate::text;
+
+pub fn read(sys: &Path, place: &Place) -> Usage {
+    let card = &place.card.dir;
+    let processes = place.node.map(|node| processes(sys, node)).unwrap_or_default();
+    let percent = busy_percent(card);
+    if place.partition.is_none() {
+        let memory = sysfs::number(&card.join("mem_info_vram_used"));
+        return Usage { percent, memory, processes, ..Usage::default() };
+    }
+    Usage {
+        // The driver measures only the whole card. If that is busy, it may be another partition.
+        percent: percent.filter(|percent| *percent == 0),
+        memory: Some(processes.iter().filter_map(|(_, bytes)| *bytes).fold(0, u64::saturating_add)),
+        processes,
+        ..Usage::default()
+    }
+}
+
+fn busy_percent(card: &Path) -> Option<u32> {
+    // Asking a card that sleeps would wake it, or fail.
+    let power = sysfs::read(&card.join("power/runtime_status")).unwrap_or_default();
+    if power.trim() == "suspended" {
+        return Some(0);
+    }
+    let percent = sysfs::number(&card.join("gpu_busy_percent"))?;
+    u32::try_from(percent).ok().filter(|percent| *percent <= 100)
+}
+
+/// KFD lists a process for every GPU that it can see. Those that use this one have memory on it.
+fn processes(sys: &Path, node: &Node) -> Vec<(u32, Option<u64>)> {
+    let Some(gpu_id) = sysfs::number(&node.dir.join("gpu_id")) else { return Vec::new() };
+    let all = sys.join(KFD).join("proc");
+    let mut processes = Vec::new();
+    for name in file::names(&all) {
+        if let Some(pid) = text::number(&name)
+            && let Some(bytes) = sysfs::number(&all.join(format!("{pid}/vram_{gpu_id}")))
+            && bytes > 0
+        {
+            processes.push((pid, Some(bytes)));
+        }
+    }
+    processes
+}

@@ -1,0 +1,4 @@
+//! Who may have which GPU.
+
+pub mod history;
+pub mod lease;

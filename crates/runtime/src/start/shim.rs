@@ -1,0 +1,93 @@
+//! The way in for the shim: it takes the lease, and writes the devices and its hook into the bundle.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use rungpu_linux::life::Life;
+use rungpu_linux::user;
+
+use super::checkpoint::Note;
+use super::{Assignment, Caller, cdi, failures, notices, read};
+use crate::config::Loaded;
+use crate::container::Rootfs;
+use crate::oci::bundle::Bundle;
+use crate::oci::edit::Hook;
+use crate::oci::grant::Grant;
+use crate::oci::runtime::{Action, Call};
+use crate::request::{Container, Reading};
+
+/// Makes every check that needs no live container, and only then changes `config.json`. `None` if
+/// the container wants nothing of us.
+pub fn prepare_bundle(
+    call: &Call,
+    runtime: &Path,
+    loaded: &Loaded,
+    reading: Reading,
+) -> Result<Option<Grant>> {
+    prepare(call, runtime, loaded, reading)
+        .inspect_err(|error| failures::record(&call.id, &call.bundle, &call.spec, loaded, error))
+}
+
+fn prepare(
+    call: &Call,
+    runtime: &Path,
+    loaded: &Loaded,
+    reading: Reading,
+) -> Result<Option<Grant>> {
+    let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
+    let was_granted_before = bundle.revoke()?;
+    let container = Container { was_granted_before, ..bundle.container(&call.id)? };
+    let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
+    let Some(mut requested) = read(&container, caller, loaded)? else {
+        bundle.save()?;
+        return Ok(None);
+    };
+    ensure_not_gvisor(runtime)?;
+    // The hook would refuse a root that is missing, or is the host's.
+    Rootfs::path(&container)?;
+    let hook = Hook::ours(loaded)?;
+    if call.action == Action::Restore {
+        // runc looks for a relative one in the bundle.
+        requested.caller.checkpoint = Some(Note::read(&call.bundle.join(&call.image))?);
+    }
+
+    // The lease is bound to this process, which becomes the runtime: if anything fails from here
+    // on, it ends by itself.
+    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    let plan = assignment.resolved.node_plan(&assignment.devices()?)?;
+    if !user::is_rootless() {
+        plan.nodes.link_for_systemd();
+    }
+    let mut grant = grant_for(assignment, call, &bundle);
+    grant.notices = notices::for_hook(&container);
+    bundle.grant(&container, &plan, grant.clone(), hook)?;
+    bundle.save()?;
+    Ok(Some(grant))
+}
+
+fn ensure_not_gvisor(runtime: &Path) -> Result<()> {
+    let runtime = runtime.canonicalize()?;
+    let name = runtime.file_name().unwrap_or_default();
+    ensure!(
+        !name.as_encoded_bytes().starts_with(b"runsc"),
+        "rungpu cannot give GPUs to a container under gVisor, whose files are not in a mount \
+         namespace of the host; register `runsc --nvproxy` with the engine itself, and install \
+         rungpu-nvidia-compat, whose nvidia-container-cli runsc then calls"
+    );
+    Ok(())
+}
+
+fn grant_for(assignment: Assignment, call: &Call, bundle: &Bundle) -> Grant {
+    let Assignment { resolved, uuids, lease } = assignment;
+    let reading = resolved.requested.request.reading;
+    let mut grant =
+        Grant::new(resolved.host.vendor, reading, bundle.spec_path.clone(), call.log.clone());
+    grant.devices = uuids;
+    grant.lease = lease.map(|lease| lease.token().to_string());
+    grant.is_restore = call.action == Action::Restore;
+    grant.add(&resolved.extras, cdi::foreign_hooks(&resolved.extras));
+    if resolved.selection.claim.assigns() && !grant.devices.is_empty() {
+        grant.announce();
+    }
+    grant
+}

@@ -1,5 +1,0 @@
-//! The command for people.
-
-fn main() -> std::process::ExitCode {
-    rungpu::ctl()
-}

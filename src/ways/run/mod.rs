@@ -1,0 +1,152 @@
+//! The way in for `rungpuctl run`: a lease for a program on the host.
+
+mod left_behind;
+
+use std::io;
+use std::path::Path;
+use std::process::{Command, ExitStatus};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rungpu_linux::life::Life;
+use rungpu_linux::sys::signals::{self, Relay};
+use rungpu_linux::{file, stderr};
+use rungpu_runtime::config::Config;
+use rungpu_runtime::makes::{self, Variable};
+use rungpu_runtime::request::{LEASE, LeaseKey, Selection, Token};
+use rungpu_runtime::share::lease::ledger::notes::Note;
+use rungpu_runtime::share::lease::ledger::{Lease, Ledger};
+use rungpu_runtime::start::{Caller, Requested};
+
+const LOOK_FOR_NOTES_EVERY: Duration = Duration::from_secs(1);
+
+/// GPUs that this process holds for a command that it is yet to start.
+pub struct Held {
+    name: String,
+    lease: Lease,
+    key: LeaseKey,
+    /// What shows the command its GPUs.
+    variables: Vec<Variable>,
+}
+
+/// The command, once it runs.
+pub struct Started {
+    held: Held,
+    relay: Relay,
+    /// The words of its command line.
+    words: Vec<String>,
+}
+
+/// Waits for the GPUs if need be.
+pub fn hold(name: String, selection: Selection, config: &Config) -> Result<Held> {
+    let secret = Token(file::random()?);
+    let caller = Caller::command();
+    let requested = Requested::for_command(name.clone(), Some(secret), selection, config, caller)?;
+    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    if assignment.lease.is_none() {
+        Ledger::open()?.require_access()?;
+    }
+    let vendor = assignment.resolved.host.vendor;
+    let variables = makes::of(vendor).variables(&assignment.devices()?);
+    let lease = assignment.lease.context("the lease could not be recorded")?;
+    let asked = &assignment.resolved.requested.request.selection;
+    let key = LeaseKey::new(lease.token(), secret, vendor, asked, &lease.owner().name);
+    Ok(Held { name, lease, key, variables })
+}
+
+impl Held {
+    pub fn start(mut self, mut command: Command) -> io::Result<Started> {
+        for (name, value) in &self.variables {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
+        command.env(LEASE, self.key.to_string());
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let words = Vec::from_iter(words.map(|word| word.to_string_lossy().into_owned()));
+        if let Some(engine) = engine_without_lease(&words) {
+            log::warn!(
+                "the container will not get this job's GPUs; add `-e {LEASE}` after `{engine} run`"
+            );
+        }
+        let relay = Relay::spawn(&mut command)?;
+        // SIGKILL for us does not reach the command, which then keeps the GPUs by itself.
+        self.pass_to(&[relay.pid, std::process::id()]);
+        Ok(Started { held: self, relay, words })
+    }
+
+    fn pass_to(&mut self, pids: &[u32]) {
+        if let Err(error) = Life::new(pids, None).and_then(|life| self.lease.pass_to(life)) {
+            log::warn!(
+                "the GPUs will be free when rungpuctl ends, even if the command's processes go on: \
+                 {error:#}"
+            );
+        }
+    }
+}
+
+impl Started {
+    /// Waits for the command to end. The lease then passes to what it has left running, or ends.
+    pub fn wait(mut self) -> Result<ExitStatus> {
+        let mut told = Told::new(self.held.lease.token());
+        let status = self.relay.wait_and(LOOK_FOR_NOTES_EVERY, || told.pass_on_news());
+        let status = status.context("cannot wait for the command")?;
+        told.pass_on_news();
+        let exit_status = Some(signals::shell_code(status));
+        if let Err(error) = self.held.lease.change_terms(|terms| terms.exit_status = exit_status) {
+            log::warn!("the history will lack the exit status: {error:#}");
+        }
+        let heirs =
+            left_behind::heirs(self.held.lease.terms().vendor, &self.held.name, &self.words);
+        if heirs.is_empty() {
+            self.held.lease.release();
+        } else {
+            self.held.pass_to(&heirs);
+        }
+        Ok(status)
+    }
+}
+
+/// The engine, if the command is its `run` and passes our variable on in none of the usual ways.
+fn engine_without_lease(words: &[String]) -> Option<&'static str> {
+    let may_pass_it = |word: &String| word.contains(LEASE) || word.starts_with("--env-");
+    if words.iter().any(may_pass_it) {
+        return None;
+    }
+    let is_run_of = |engine: &str, pair: &[String]| matches!(pair, [program, verb] if Path::new(program).ends_with(engine) && verb == "run");
+    ["docker", "podman"].into_iter().find(|engine| words.windows(2).any(|it| is_run_of(engine, it)))
+}
+
+/// What our user has been told of the notes that `enforce` and `evict` leave for a lease.
+struct Told {
+    lease: Token,
+    warning: Option<String>,
+    reason: Option<String>,
+}
+
+impl Told {
+    fn new(lease: Token) -> Self {
+        Self { lease, warning: None, reason: None }
+    }
+
+    fn pass_on_news(&mut self) {
+        // A write to a full pipe would keep us from seeing the command end.
+        if !stderr::has_room(io::stderr()) {
+            return;
+        }
+        let us = rustix::process::geteuid().as_raw();
+        if let Some(warning) = Note::Warning(self.lease).read(us)
+            && self.warning.as_ref() != Some(&warning)
+        {
+            log::warn!("{warning}");
+            self.warning = Some(warning);
+        }
+        if let Some(reason) = Note::Reason(self.lease).read(us)
+            && self.reason.as_ref() != Some(&reason)
+        {
+            log::warn!("this job is being ended: {reason}");
+            self.reason = Some(reason);
+        }
+    }
+}
