@@ -32,8 +32,8 @@ pub struct Verdict<'a> {
     pub reason: String,
 }
 
-/// How verdicts are carried out.
-pub struct Manner<'a> {
+/// The command that warns and ends jobs: its config, and where it reports.
+pub struct Enforcer<'a> {
     pub loaded: &'a Loaded,
     pub is_dry_run: bool,
     /// Shows the admin a line.
@@ -52,7 +52,7 @@ pub struct Grace<'a> {
 
 pub type Review<'a> = &'a dyn Fn(&[Verdict]) -> Vec<bool>;
 
-impl Manner<'_> {
+impl Enforcer<'_> {
     pub fn config(&self) -> &Config {
         self.loaded.lenient()
     }
@@ -78,26 +78,26 @@ impl Manner<'_> {
 pub fn carry_out(
     ledger: &Ledger,
     verdicts: Vec<Verdict>,
-    manner: &Manner,
+    enforcer: &Enforcer,
     outbox: &mut Outbox,
 ) -> Result<()> {
     let all_stand = |verdicts: &[Verdict]| vec![true; verdicts.len()];
-    Grace::begin(ledger, verdicts, manner, outbox, &all_stand)?.wait(&mut || outbox.go_on())
+    Grace::begin(ledger, verdicts, enforcer, outbox, &all_stand)?.wait(&mut || outbox.go_on())
 }
 
 impl<'a> Grace<'a> {
     pub fn begin(
         ledger: &'a Ledger,
         verdicts: Vec<Verdict<'a>>,
-        manner: &Manner,
+        enforcer: &Enforcer,
         outbox: &mut Outbox,
         review: Review<'a>,
     ) -> Result<Self> {
-        let length = manner.config().allocator.grace;
+        let length = enforcer.config().allocator.grace;
         let mut grace = Self { ledger, verdicts, began: Instant::now(), length, review };
-        if manner.is_dry_run || grace.verdicts.is_empty() {
+        if enforcer.is_dry_run || grace.verdicts.is_empty() {
             for verdict in std::mem::take(&mut grace.verdicts) {
-                manner.announce_ending(&verdict);
+                enforcer.announce_ending(&verdict);
             }
             return Ok(grace);
         }
@@ -109,7 +109,7 @@ impl<'a> Grace<'a> {
         }
         grace.review();
         for verdict in &grace.verdicts {
-            manner.announce_ending(verdict);
+            enforcer.announce_ending(verdict);
         }
 
         // Otherwise a waiter could start on the GPUs that we free, and then be killed.

@@ -17,28 +17,28 @@ use rungpu_runtime::share::lease::rules::deadline::Action;
 use rungpu_runtime::state::Lock;
 
 use super::activity::Activity;
-use super::ending::{Grace, Manner, Verdict};
-use super::looking::{self, Breach, Sight};
+use super::ending::{Enforcer, Grace, Verdict};
+use super::looking::{self, Breach, Holders};
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
 use crate::ways::attach::Running;
 
-pub fn enforce(manner: &Manner) -> Result<()> {
-    if manner.is_dry_run {
-        manner.loaded.strict()?;
+pub fn enforce(enforcer: &Enforcer) -> Result<()> {
+    if enforcer.is_dry_run {
+        enforcer.loaded.strict()?;
         let ledger = Ledger::open_to_read()?;
-        return apply_limits(&ledger, manner, &mut Outbox::new(manner.loaded, &ledger), None);
+        return apply_limits(&ledger, enforcer, &mut Outbox::new(enforcer.loaded, &ledger), None);
     }
     ensure!(user::is_admin(), "only root can enforce the limits; use sudo, or --dry-run");
     let ledger = Ledger::open()?;
-    let mut outbox = Outbox::new(manner.loaded, &ledger);
+    let mut outbox = Outbox::new(enforcer.loaded, &ledger);
     let applied = Lock::Enforce.take().and_then(|lock| {
-        if let Err(error) = manner.loaded.strict() {
+        if let Err(error) = enforcer.loaded.strict() {
             note_broken_config();
             return Err(error);
         }
         outbox.take_up_the_rest();
-        apply_limits(&ledger, manner, &mut outbox, Some(lock))
+        apply_limits(&ledger, enforcer, &mut outbox, Some(lock))
     });
     // A broken config must not keep the history from being written.
     history::collect_if_root(&ledger);
@@ -56,12 +56,12 @@ fn note_broken_config() {
 
 fn apply_limits(
     ledger: &Ledger,
-    manner: &Manner,
+    enforcer: &Enforcer,
     outbox: &mut Outbox,
     lock: Option<File>,
 ) -> Result<()> {
-    let sight = Sight::take(ledger, manner)?;
-    let breaches = sight.look(manner, outbox);
+    let holders = Holders::read(ledger, enforcer)?;
+    let breaches = holders.look(enforcer, outbox);
     outbox.go_on();
 
     // A fault with one job must not keep the others from being dealt with.
@@ -76,23 +76,23 @@ fn apply_limits(
                     reason: wording::reached(limit),
                 });
             }
-            None if manner.is_dry_run => outcomes.push(detach(&job, &limits, manner, outbox)),
+            None if enforcer.is_dry_run => outcomes.push(detach(&job, &limits, enforcer, outbox)),
             None => {
                 notices::mark_as_ours_to_end(&job);
                 let limits = passed_now(&[&job]).pop().unwrap_or_default();
-                outcomes.push(detach(&job, &limits, manner, outbox));
+                outcomes.push(detach(&job, &limits, enforcer, outbox));
                 notices::unmark(&job);
             }
         }
     }
-    let grace = Grace::begin(ledger, verdicts, manner, outbox, &review);
+    let grace = Grace::begin(ledger, verdicts, enforcer, outbox, &review);
     drop(lock);
     let mut last_look = Instant::now();
     let mut meanwhile = || {
         // The timer starts no other run while this one lasts, and a grace may be long.
         if last_look.elapsed() >= TIMER_PERIOD {
             last_look = Instant::now();
-            if let Err(error) = only_warn(ledger, manner, outbox) {
+            if let Err(error) = only_warn(ledger, enforcer, outbox) {
                 log::warn!("{error:#}");
             }
         }
@@ -102,12 +102,12 @@ fn apply_limits(
     outcomes.into_iter().collect()
 }
 
-fn only_warn(ledger: &Ledger, manner: &Manner, outbox: &mut Outbox) -> Result<()> {
+fn only_warn(ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Result<()> {
     let _lock = Lock::Enforce.take()?;
     let loaded = Loaded::read();
     loaded.strict()?;
-    let manner = Manner { loaded: &loaded, ..*manner };
-    Sight::take(ledger, &manner)?.look(&manner, outbox);
+    let enforcer = Enforcer { loaded: &loaded, ..*enforcer };
+    Holders::read(ledger, &enforcer)?.look(&enforcer, outbox);
     Ok(())
 }
 
@@ -143,7 +143,7 @@ fn passed_now(jobs: &[&Job]) -> Vec<Vec<Limit>> {
 }
 
 /// Takes GPUs from a container that goes on running, as `detach --force` does.
-fn detach(job: &Job, limits: &[Limit], manner: &Manner, outbox: &mut Outbox) -> Result<()> {
+fn detach(job: &Job, limits: &[Limit], enforcer: &Enforcer, outbox: &mut Outbox) -> Result<()> {
     let mut taken = BTreeSet::new();
     for limit in limits.iter().filter(|limit| limit.outcome != Outcome::End) {
         // Two limits may be about the same GPU.
@@ -158,15 +158,15 @@ fn detach(job: &Job, limits: &[Limit], manner: &Manner, outbox: &mut Outbox) -> 
         if losses.is_empty() {
             continue;
         }
-        let verb = if manner.is_dry_run { "Would detach" } else { "Detaching" };
+        let verb = if enforcer.is_dry_run { "Would detach" } else { "Detaching" };
         let name = job.label();
         let reason = wording::reached(limit);
-        manner.announce(&format!("{verb} GPUs from {name} of {}: {reason}.", job.owner().name));
-        if !manner.is_dry_run {
+        enforcer.announce(&format!("{verb} GPUs from {name} of {}: {reason}.", job.owner().name));
+        if !enforcer.is_dry_run {
             let sentence = format!("attached GPUs are being taken back: {reason}");
             notices::tell_containers(losses.iter().map(|(lease, _)| *lease), &sentence);
             for (lease, uuids) in &losses {
-                Running::take_back(lease, uuids, &reason, manner.config())
+                Running::take_back(lease, uuids, &reason, enforcer.config())
                     .with_context(|| format!("{name} keeps its GPUs"))?;
             }
             outbox.post(

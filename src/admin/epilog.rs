@@ -14,43 +14,43 @@ use rungpu_runtime::share::lease::job;
 use rungpu_runtime::share::lease::ledger::ended::Ending;
 use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
 
-use super::ending::{self, Manner, Verdict};
+use super::ending::{self, Enforcer, Verdict};
 use super::outbox::Outbox;
 
 /// Returns once the GPUs of that job's containers are free.
-pub fn end_slurm_job(number: u32, why: Option<&str>, manner: &Manner) -> Result<()> {
+pub fn end_slurm_job(number: u32, why: Option<&str>, enforcer: &Enforcer) -> Result<()> {
     ensure!(user::is_admin(), "only root can end the containers of a Slurm job; use scancel");
     let ledger = Ledger::open()?;
     let reason = match why {
         Some(why) => format!("its Slurm job {number} is over ({why})"),
         None => format!("its Slurm job {number} is over"),
     };
-    let mut outbox = Outbox::new(manner.loaded, &ledger);
-    let ended = end_leases(&ledger, number, &reason, manner, &mut outbox);
+    let mut outbox = Outbox::new(enforcer.loaded, &ledger);
+    let ended = end_leases(&ledger, number, &reason, enforcer, &mut outbox);
     outbox.finish();
     ended?;
-    if !manner.is_dry_run {
+    if !enforcer.is_dry_run {
         history::collect_if_root(&ledger);
     }
-    end_cgroups_beneath_steps(number, manner)
+    end_cgroups_beneath_steps(number, enforcer)
 }
 
 fn end_leases(
     ledger: &Ledger,
     number: u32,
     reason: &str,
-    manner: &Manner,
+    enforcer: &Enforcer,
     outbox: &mut Outbox,
 ) -> Result<()> {
     // These go first, so that no `rungpuctl run` is left for another container to join.
     let users = leases_of(ledger, number, |uid| uid != 0)?;
-    if let Err(error) = end(ledger, &users, reason, manner, outbox) {
+    if let Err(error) = end(ledger, &users, reason, enforcer, outbox) {
         log::warn!("{error:#}");
     }
     loop {
         let roots = leases_of(ledger, number, |uid| uid == 0)?;
-        end(ledger, &roots, reason, manner, outbox)?;
-        if roots.is_empty() || manner.is_dry_run {
+        end(ledger, &roots, reason, enforcer, outbox)?;
+        if roots.is_empty() || enforcer.is_dry_run {
             return Ok(());
         }
     }
@@ -58,13 +58,13 @@ fn end_leases(
 
 /// On cgroup v1 a step's cgroup is its user's, so a rootless runc makes one beneath it for the
 /// container. Slurm kills only what is in the step's own, and such a container has no lease.
-fn end_cgroups_beneath_steps(number: u32, manner: &Manner) -> Result<()> {
+fn end_cgroups_beneath_steps(number: u32, enforcer: &Enforcer) -> Result<()> {
     let pattern = format!("{CGROUPS}/freezer/slurm*/uid_*/job_{number}/step_*/*/");
     for path in glob::glob(&pattern)?.flatten() {
         let Some(cgroup) = CgroupId::at(&path).filter(CgroupId::is_populated) else { continue };
-        let verb = if manner.is_dry_run { "Would end" } else { "Ending" };
-        manner.announce(&format!("{verb} what Slurm has left in {}.", path.display()));
-        if !manner.is_dry_run {
+        let verb = if enforcer.is_dry_run { "Would end" } else { "Ending" };
+        enforcer.announce(&format!("{verb} what Slurm has left in {}.", path.display()));
+        if !enforcer.is_dry_run {
             kill_members(&cgroup, &path)?;
         }
     }
@@ -93,10 +93,10 @@ fn end(
     ledger: &Ledger,
     leases: &[Entry],
     reason: &str,
-    manner: &Manner,
+    enforcer: &Enforcer,
     outbox: &mut Outbox,
 ) -> Result<()> {
     let verdict = |job| Verdict { job, ending: Ending::Evicted, reason: reason.into() };
     let verdicts = job::jobs(leases).into_iter().map(verdict).collect();
-    ending::carry_out(ledger, verdicts, manner, outbox)
+    ending::carry_out(ledger, verdicts, enforcer, outbox)
 }

@@ -13,7 +13,7 @@ use rungpu_runtime::share::lease::naming::Match;
 use rungpu_runtime::text::Quoted;
 
 use super::choosing::{self, is_callers};
-use super::ending::{self, Manner, Verdict};
+use super::ending::{self, Enforcer, Verdict};
 use super::outbox::Outbox;
 
 /// Which jobs to end. It has a name, an owner, or both.
@@ -25,24 +25,24 @@ pub struct Eviction<'a> {
     pub reason: Option<&'a str>,
 }
 
-pub fn evict(eviction: &Eviction, manner: &Manner) -> Result<()> {
+pub fn evict(eviction: &Eviction, enforcer: &Enforcer) -> Result<()> {
     let ledger = Ledger::open()?;
-    let mut outbox = Outbox::new(manner.loaded, &ledger);
-    let evicted = eviction.carry_out(&ledger, manner, &mut outbox);
+    let mut outbox = Outbox::new(enforcer.loaded, &ledger);
+    let evicted = eviction.carry_out(&ledger, enforcer, &mut outbox);
     history::collect_if_root(&ledger);
     outbox.finish();
     evicted
 }
 
 impl Eviction<'_> {
-    fn carry_out(&self, ledger: &Ledger, manner: &Manner, outbox: &mut Outbox) -> Result<()> {
+    fn carry_out(&self, ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Result<()> {
         let began = Instant::now();
         let entries = ledger.everyone()?;
-        let chosen = self.choose(job::jobs(&entries), manner.config())?;
+        let chosen = self.choose(job::jobs(&entries), enforcer.config())?;
         let waiters = chosen.iter().filter(|job| job.is_waiting() && !job.is_notebook());
         let waiters = Vec::from_iter(waiters.map(|job| (job.short_id(), job.owner().key())));
-        self.end(ledger, chosen, manner, outbox)?;
-        if manner.is_dry_run {
+        self.end(ledger, chosen, enforcer, outbox)?;
+        if enforcer.is_dry_run {
             return Ok(());
         }
 
@@ -61,7 +61,7 @@ impl Eviction<'_> {
             let mut left = job::jobs(&entries);
             left.retain(was_meant);
             empty_looks = if left.is_empty() { empty_looks + 1 } else { 0 };
-            self.end(ledger, left, manner, outbox)?;
+            self.end(ledger, left, enforcer, outbox)?;
         }
         Ok(())
     }
@@ -70,7 +70,7 @@ impl Eviction<'_> {
         &self,
         ledger: &Ledger,
         jobs: Vec<Job>,
-        manner: &Manner,
+        enforcer: &Enforcer,
         outbox: &mut Outbox,
     ) -> Result<()> {
         let mut reason = format!("{} has evicted it", lease::who_asks());
@@ -80,7 +80,7 @@ impl Eviction<'_> {
         let verdict = |job| Verdict { job, ending: Ending::Evicted, reason: reason.clone() };
         let mut verdicts = Vec::from_iter(jobs.into_iter().map(verdict));
         verdicts.sort_by_key(|verdict| !verdict.job.is_waiting());
-        ending::carry_out(ledger, verdicts, manner, outbox)
+        ending::carry_out(ledger, verdicts, enforcer, outbox)
     }
 
     fn choose<'j>(&self, mut jobs: Vec<Job<'j>>, config: &Config) -> Result<Vec<Job<'j>>> {

@@ -14,7 +14,7 @@ use rungpu_runtime::text::{Quoted, Span};
 
 use super::{choosing, notices};
 
-pub struct Wish<'a> {
+pub struct MoreTime<'a> {
     pub name: &'a str,
     /// From now. `Duration::MAX` is forever.
     pub time: Duration,
@@ -31,31 +31,35 @@ pub struct Extended {
     pub idle_left: Option<Duration>,
 }
 
-pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
+pub fn extend(asked: &MoreTime, config: &Config) -> Result<Extended> {
     let ledger = Ledger::open()?;
     let entries = ledger.everyone()?;
-    let mut found = choosing::named(&job::jobs(&entries), wish.name, config)?;
+    let mut found = choosing::named(&job::jobs(&entries), asked.name, config)?;
     found.retain(|job| !job.is_waiting());
-    ensure!(!found.is_empty(), "{} is still waiting, so its time has not begun", Quoted(wish.name));
-    let job = choosing::only_one(found, wish.name, "")?;
+    ensure!(
+        !found.is_empty(),
+        "{} is still waiting, so its time has not begun",
+        Quoted(asked.name)
+    );
+    let job = choosing::only_one(found, asked.name, "")?;
     let restrictions = restrictions::read()?;
-    ensure_not_booked(&job, wish.time, &restrictions)?;
+    ensure_not_booked(&job, asked.time, &restrictions)?;
     let limiter = Limiter::new(config, &restrictions);
     if !user::is_admin() {
-        ensure_user_may(&job, wish, &limiter)?;
+        ensure_user_may(&job, asked, &limiter)?;
         ledger.require_access()?;
     }
     ensure_not_being_ended(&job)?;
 
     let before = limiter.limits_of(&job).times.first().map(|limit| limit.left);
-    let mut until = since_boot().saturating_add(wish.time);
-    let mut may_shorten = wish.may_shorten;
+    let mut until = since_boot().saturating_add(asked.time);
+    let mut may_shorten = asked.may_shorten;
     let earlier = if user::is_admin() {
         limiter.roots_extension(&job)
     } else {
         limiter.users_extension(&job)
     };
-    if let Some(earlier) = earlier.filter(|_| !wish.may_shorten) {
+    if let Some(earlier) = earlier.filter(|_| !asked.may_shorten) {
         until = until.max(earlier.until());
         // It would now also be for the GPUs that were attached since, and could shorten those.
         let covers_all = job.records().all(|record| record.terms.began <= earlier.granted());
@@ -77,7 +81,7 @@ pub fn extend(wish: &Wish, config: &Config) -> Result<Extended> {
     Ok(Extended {
         name: job.label().into(),
         time_left,
-        has_changed: wish.may_shorten || before.is_some_and(|before| before < wish.time),
+        has_changed: asked.may_shorten || before.is_some_and(|before| before < asked.time),
         idle_left: limiter.idle_limit(&job, since_boot()).map(|limit| limit.left),
     })
 }
@@ -109,15 +113,15 @@ fn ensure_not_booked(job: &Job, time: Duration, restrictions: &Restrictions) -> 
     Ok(())
 }
 
-fn ensure_user_may(job: &Job, wish: &Wish, limiter: &Limiter) -> Result<()> {
+fn ensure_user_may(job: &Job, asked: &MoreTime, limiter: &Limiter) -> Result<()> {
     let name = Quoted(job.label());
     ensure!(
         choosing::caller_may_extend(job),
         "you did not start {name} as yourself, so only root can extend it; ask your admin"
     );
-    ensure!(!wish.may_shorten, "only root can shorten a job; `rungpuctl evict` ends one of yours");
+    ensure!(!asked.may_shorten, "only root can shorten a job; `rungpuctl evict` ends one of yours");
     ensure!(
-        wish.time != Duration::MAX,
+        asked.time != Duration::MAX,
         "only root can give a job forever; give it a time, such as 8h"
     );
     ensure!(
@@ -133,11 +137,11 @@ fn ensure_user_may(job: &Job, wish: &Wish, limiter: &Limiter) -> Result<()> {
             quota.deadline.at.saturating_sub(since_boot())
         };
         ensure!(
-            wish.time <= most,
+            asked.time <= most,
             "the quota of {} is max-time = {}, so you can give {name} at most {} more; ask your \
              admin for longer",
             job.owner().name,
-            Span(job.owner().limits(limiter.config).time.unwrap_or(quota.allowed)),
+            Span(job.owner().allowance(limiter.config).time.unwrap_or(quota.allowed)),
             Span(most)
         );
     }

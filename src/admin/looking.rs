@@ -21,12 +21,12 @@ use rungpu_runtime::share::lease::rules::deadline::Action;
 use rungpu_runtime::text::Span;
 
 use super::activity::Activity;
-use super::ending::Manner;
+use super::ending::Enforcer;
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
 
 /// The holders, and how long they have been idle.
-pub struct Sight {
+pub struct Holders {
     entries: Vec<Entry>,
     activity: Activity,
     services: BTreeSet<String>,
@@ -40,9 +40,9 @@ pub struct Breach<'a> {
     pub limits: Vec<Limit>,
 }
 
-impl Sight {
-    pub fn take(ledger: &Ledger, manner: &Manner) -> Result<Self> {
-        let config = manner.config();
+impl Holders {
+    pub fn read(ledger: &Ledger, enforcer: &Enforcer) -> Result<Self> {
+        let config = enforcer.config();
         let extensions = extensions::read_all();
         let entries = holders(ledger)?;
         // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
@@ -50,7 +50,7 @@ impl Sight {
         let has_idle_limit = |lease: &Entry| {
             let had_one =
                 seen.get(&lease.key()).is_some_and(|quota| quota.idle.allowed().is_some());
-            had_one || lease.owner.limits(config).idle.is_some()
+            had_one || lease.owner.allowance(config).idle.is_some()
         };
         if !entries.iter().any(has_idle_limit) {
             return Ok(Self {
@@ -61,7 +61,7 @@ impl Sight {
             });
         }
         let activity = sample(&job::jobs(&entries), config);
-        if !manner.is_dry_run {
+        if !enforcer.is_dry_run {
             activity.save();
         }
         // The driver may have taken seconds.
@@ -71,12 +71,12 @@ impl Sight {
     }
 
     /// Gives the warnings that are due, and returns the jobs that are past a limit.
-    pub fn look(&self, manner: &Manner, outbox: &mut Outbox) -> Vec<Breach<'_>> {
+    pub fn look(&self, enforcer: &Enforcer, outbox: &mut Outbox) -> Vec<Breach<'_>> {
         let restrictions = restrictions::read().unwrap_or_else(|error| {
             log::warn!("no job is ended for a booking: {error:#}");
             Restrictions::default()
         });
-        let mut limiter = Limiter::new(manner.config(), &restrictions);
+        let mut limiter = Limiter::new(enforcer.config(), &restrictions);
         let before = limiter.watch.clone();
         limiter.watch.services = self.services.clone();
         let jobs = job::jobs(&self.entries);
@@ -91,7 +91,7 @@ impl Sight {
             let is_being_ended = notices::is_being_ended(&job);
             let may_warn = !is_at_its_end && !is_being_ended;
             let listener = may_warn.then_some(&mut *outbox);
-            for (limit, warning) in warn(&job, &limits, manner, listener) {
+            for (limit, warning) in warn(&job, &limits, enforcer, listener) {
                 let of_lease = watch.warnings.entry(limit.lease.clone()).or_default();
                 of_lease.entry(limit.subject.clone()).or_insert(warning);
             }
@@ -99,7 +99,7 @@ impl Sight {
                 breaches.push(Breach { job, limits: passed });
             }
         }
-        if !manner.is_dry_run {
+        if !enforcer.is_dry_run {
             extensions::tidy(&self.extensions, &Vec::from_iter(jobs.iter().map(Job::id)));
             if watch != before
                 && let Err(error) = watch.save()
@@ -177,7 +177,7 @@ fn seen_by(limiter: &Limiter, jobs: &[Job]) -> Watch {
 fn warn<'a>(
     job: &Job,
     limits: &'a [Limit],
-    manner: &Manner,
+    enforcer: &Enforcer,
     mut outbox: Option<&mut Outbox>,
 ) -> Vec<(&'a Limit, Warning)> {
     let mut warnings = Vec::new();
@@ -194,10 +194,10 @@ fn warn<'a>(
             continue;
         }
         let left = Span(limit.left);
-        let verb = if manner.is_dry_run { "Would warn" } else { "Warning" };
+        let verb = if enforcer.is_dry_run { "Would warn" } else { "Warning" };
         let whose = format!("{} of {}", job.label(), job.owner().name);
-        manner.announce(&format!("{verb} {whose}, which has {left} left: {reason}."));
-        if !manner.is_dry_run {
+        enforcer.announce(&format!("{verb} {whose}, which has {left} left: {reason}."));
+        if !enforcer.is_dry_run {
             notices::warn(
                 job,
                 &format!("this job will {} in {left}: {text}", wording::fate(limit)),

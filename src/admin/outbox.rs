@@ -76,6 +76,12 @@ struct Delivery {
     began: Instant,
 }
 
+#[derive(PartialEq)]
+enum Progress {
+    Running,
+    Over,
+}
+
 impl Outbox {
     pub fn new(loaded: &Loaded, ledger: &Ledger) -> Self {
         Self {
@@ -126,7 +132,7 @@ impl Outbox {
     /// Starts the deliveries that are due, and waits for none.
     pub fn go_on(&mut self) {
         let Some(command) = self.command.clone() else { return };
-        self.deliveries.retain_mut(|delivery| !delivery.is_over());
+        self.deliveries.retain_mut(|delivery| delivery.poll() == Progress::Running);
         for _ in 0..self.untried.len() {
             if self.deliveries.len() >= AT_ONCE {
                 break;
@@ -227,17 +233,18 @@ fn start(program: &str, arguments: &[String], notice: &Notice) -> Result<Child> 
 }
 
 impl Delivery {
-    fn is_over(&mut self) -> bool {
-        self.has_succeeded().unwrap_or_else(|error| {
+    fn poll(&mut self) -> Progress {
+        self.try_finish().unwrap_or_else(|error| {
             log::warn!("notify has not told {}, and will be tried again: {error:#}", self.owner);
-            true
+            Progress::Over
         })
     }
 
-    fn has_succeeded(&mut self) -> Result<bool> {
+    /// Removes the notice once the command has succeeded, and kills a command that takes too long.
+    fn try_finish(&mut self) -> Result<Progress> {
         let Some(status) = self.child.try_wait()? else {
             if self.began.elapsed() < PATIENCE {
-                return Ok(false);
+                return Ok(Progress::Running);
             }
             self.child.kill()?;
             bail!("it took longer than {}s", PATIENCE.as_secs());
@@ -247,6 +254,6 @@ impl Delivery {
         if is_in_outbox(&self.file) {
             fs::remove_file(&self.path)?;
         }
-        Ok(true)
+        Ok(Progress::Over)
     }
 }

@@ -75,8 +75,8 @@ pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
     host.warn_of_missing();
     // The 32-bit libraries would need a directory of their own, and the image is unknown.
     let capabilities = config.policy.allow_capabilities.difference(Capabilities::COMPAT32);
-    let request =
-        Request { features: shape.features.clone(), ..Request::for_host(vendor, capabilities) };
+    let mut request = Request::for_host(vendor, capabilities);
+    request.nvidia.features = shape.features.clone();
     let inputs = Inputs { request: &request, host: &host, config, devices: &[] };
     let nodes_for =
         |devices: &[Device]| makes::of(vendor).nodes(&Inputs { devices, ..inputs }, false);

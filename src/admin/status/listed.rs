@@ -13,6 +13,7 @@ use rungpu_runtime::share::lease::line_up::InLine;
 use rungpu_runtime::share::lease::rules::{Turn, Unit};
 
 use super::Facts;
+use super::states::LeaseState;
 
 pub struct Listed<'a> {
     pub entry: &'a Entry,
@@ -130,15 +131,15 @@ impl<'a> Listed<'a> {
         warned.min_by_key(|(limit, _)| limit.left)
     }
 
-    pub fn state(&self) -> &'static str {
+    pub fn state(&self) -> LeaseState {
         match (self.entry.state, self.entry.phase()) {
-            (State::Damaged, _) => "damaged",
-            (State::Stuck(_), _) => "stuck",
-            (State::Ending, _) => "ending",
-            (State::Stopped, Phase::Waiting { .. }) => "stopped",
-            (_, Phase::Waiting { .. }) => "waiting",
-            (_, Phase::Reserved { .. }) => "starting",
-            (_, Phase::Held { .. }) => "running",
+            (State::Damaged, _) => LeaseState::Damaged,
+            (State::Stuck(_), _) => LeaseState::Stuck,
+            (State::Ending, _) => LeaseState::Ending,
+            (State::Stopped, Phase::Waiting { .. }) => LeaseState::Stopped,
+            (_, Phase::Waiting { .. }) => LeaseState::Waiting,
+            (_, Phase::Starting { .. }) => LeaseState::Starting,
+            (_, Phase::Held { .. }) => LeaseState::Running,
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod listed;
 mod row;
+mod states;
 
 use std::collections::BTreeMap;
 
@@ -24,6 +25,7 @@ use super::choosing;
 
 pub use listed::Listed;
 pub use row::Row;
+pub use states::GpuState;
 
 /// All that a status is made from, read at one time.
 pub struct Facts {
@@ -125,7 +127,7 @@ impl Facts {
             if !seen.contains(&owner.key()) {
                 seen.push(owner.key());
                 let held = usage.total(&owner.key());
-                let account = Account { held, max_gpus: owner.limits(&self.config).gpus };
+                let account = Account { held, max_gpus: owner.allowance(&self.config).gpus };
                 owners.entry(owner.name.as_str()).or_insert(account);
             }
         }

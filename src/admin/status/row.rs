@@ -8,6 +8,7 @@ use rungpu_runtime::request::Hold;
 use rungpu_runtime::select;
 use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
 
+use super::states::{GpuState, LeaseState};
 use super::{Listed, Status};
 
 pub struct Row<'a> {
@@ -33,7 +34,7 @@ impl<'a> Row<'a> {
             }
         }
         let keeps_it = |waiter: &&Listed| {
-            waiter.state() == "waiting"
+            waiter.state() == LeaseState::Waiting
                 && waiter.turn == Some(Turn::Due)
                 && waiter.overlaps(&device)
         };
@@ -48,29 +49,20 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// What keeps a count from it, the most lasting reason first.
-    pub fn state(&self) -> &'static str {
+    pub fn state(&self) -> GpuState {
         let blockers = self.holders.iter().filter(|holder| holder.entry.hold() != Hold::Monitor);
-        let states = Vec::from_iter(blockers.map(|holder| holder.state()));
-        for (of_holder, of_gpu) in [
-            ("damaged", "damaged"),
-            ("stuck", "stuck"),
-            ("running", "held"),
-            ("starting", "held"),
-            ("ending", "ending"),
-        ] {
-            if states.contains(&of_holder) {
-                return of_gpu;
-            }
-        }
-        if let Some(restriction) = self.restriction {
-            restriction.state()
+        if let Some(state) = blockers.map(|holder| holder.state().of_its_gpus()).min() {
+            state
+        } else if self.drain().is_some() {
+            GpuState::Drained
+        } else if self.reservation().is_some() {
+            GpuState::Reserved
         } else if !self.outsiders.is_empty() {
-            "busy"
+            GpuState::Busy
         } else if self.kept_for.is_some() {
-            "kept"
+            GpuState::Kept
         } else {
-            "free"
+            GpuState::Free
         }
     }
 

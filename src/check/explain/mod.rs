@@ -46,7 +46,7 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
     let request = &resolved.requested.request;
     let devices = assignment.devices()?;
     let plan = resolved.whole_plan(&devices, rootfs)?;
-    let requirements = request.requirements.iter().map(|requirement| Requirement {
+    let requirements = request.nvidia.requirements.iter().map(|requirement| Requirement {
         variable: requirement.origin.clone(),
         holds_by: select::holds_by(requirement, host, devices.first().copied()).map(str::to_owned),
     });
@@ -54,10 +54,10 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
     Ok(Report {
         requested: true,
         vendor: request.vendor,
-        origin: if selection.claim.number().is_some() { COUNT } else { selection.origin },
+        origin: if selection.number().is_some() { COUNT } else { selection.origin },
         gpus: devices.iter().map(Gpu::of).collect(),
         hold: resolved.hold()?.name(),
-        capabilities: request.capabilities.to_string(),
+        capabilities: request.nvidia.capabilities.to_string(),
         requirements: requirements.collect(),
         libcuda: match request.vendor {
             Vendor::Nvidia => Some(libcuda::loaded(&resolved.inputs(&devices), rootfs)?),

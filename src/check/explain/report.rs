@@ -83,7 +83,7 @@ impl Step {
 /// Why a container gets this file of the driver.
 fn reason(source: &Path, request: &Request, host: &Host) -> Option<String> {
     let given_to = table::given_with(host, source)?;
-    Some(match given_to.intersection(request.capabilities) {
+    Some(match given_to.intersection(request.nvidia.capabilities) {
         _ if given_to == Capabilities::all() => "always".into(),
         some if some.is_empty() => "another library needs it".into(),
         some => some.to_string(),

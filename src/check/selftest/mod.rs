@@ -18,7 +18,7 @@ use rungpu_runtime::config::Loaded;
 use rungpu_runtime::driver::{Host, Refresh};
 use rungpu_runtime::gpu::{Device, Minor, Vendor};
 use rungpu_runtime::oci::runtime;
-use rungpu_runtime::request::{COUNT, Claim, DeviceList, Selection, Selector, Wait};
+use rungpu_runtime::request::{COUNT, DeviceList, Selection, Selector, Wait};
 use rungpu_runtime::share::lease::ledger::Ledger;
 use rungpu_runtime::start::{Assignment, Caller, Requested};
 use rungpu_runtime::{makes, select};
@@ -193,16 +193,11 @@ fn two_counts(host: &Host, loaded: &Loaded) -> Result<String> {
 
 /// This many of a vendor's GPUs, if they are free now.
 pub fn take(vendor: Vendor, caller: Caller, count: usize, loaded: &Loaded) -> Result<Assignment> {
-    let claim = Claim {
+    let selection = Selection {
         count: Some(count),
         wait: Some(Wait(Duration::ZERO)),
         owner: Some(OWNER.into()),
-        ..Claim::default()
-    };
-    let selection = Selection {
-        devices: DeviceList::These(vec![Selector::AllOf(vendor)]),
-        origin: COUNT,
-        claim,
+        ..Selection::new(DeviceList::These(vec![Selector::AllOf(vendor)]), COUNT)
     };
     let name = "rungpuctl selftest".into();
     Requested::for_command(name, None, selection, loaded.strict()?, caller)?

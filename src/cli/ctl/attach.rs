@@ -10,7 +10,7 @@ use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::makes;
 use rungpu_runtime::request::requirement::Requirement;
-use rungpu_runtime::request::{Claim, DeviceList, Selection, parse_count};
+use rungpu_runtime::request::{DeviceList, Selection, parse_count};
 use rungpu_runtime::text::OneLine;
 use rungpu_runtime::typed::{owners, span};
 
@@ -80,15 +80,14 @@ pub fn attach(args: &Attach, config: &Config) -> Result<ExitCode> {
     let matching = args.matching.as_deref().map(Requirement::of_flag).transpose()?;
     let (running, list) = args.which.find()?;
     let count = if list.is_none() { args.count.or(Some(1)) } else { args.count };
-    let claim = Claim {
+    let selection = Selection {
         count,
         wait,
         matching,
         time: args.time,
         owner: args.owner.clone(),
-        ..Claim::default()
+        ..Selection::typed("the list", list)?
     };
-    let selection = Selection::typed("the list", list, claim)?;
 
     if let Some((program, arguments)) = args.command.split_first() {
         let status = running.lend(&selection, Command::new(program).args(arguments), config)?;

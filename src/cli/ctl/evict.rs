@@ -10,9 +10,9 @@ use rungpu_runtime::typed::{owners, span};
 
 use super::moment::in_local_time;
 use super::parse_reason;
-use crate::admin::ending::Manner;
+use crate::admin::ending::Enforcer;
 use crate::admin::evict::{self, Eviction};
-use crate::admin::extend::{self, Extended, Wish};
+use crate::admin::extend::{self, Extended, MoreTime};
 use crate::admin::{enforce, epilog};
 use crate::cli::output::print;
 
@@ -58,14 +58,14 @@ pub struct Extend {
 }
 
 impl Enforce {
-    fn manner<'a>(&self, loaded: &'a Loaded) -> Manner<'a> {
-        Manner { loaded, is_dry_run: self.dry_run, tell: &print }
+    fn enforcer<'a>(&self, loaded: &'a Loaded) -> Enforcer<'a> {
+        Enforcer { loaded, is_dry_run: self.dry_run, tell: &print }
     }
 }
 
 pub fn evict(args: &Evict, loaded: &Loaded) -> Result<()> {
     if let Some(number) = args.job {
-        return epilog::end_slurm_job(number, args.reason.as_deref(), &args.how.manner(loaded));
+        return epilog::end_slurm_job(number, args.reason.as_deref(), &args.how.enforcer(loaded));
     }
     let eviction = Eviction {
         name: args.holder.as_deref(),
@@ -73,16 +73,16 @@ pub fn evict(args: &Evict, loaded: &Loaded) -> Result<()> {
         takes_all: args.all || args.owner.is_some(),
         reason: args.reason.as_deref(),
     };
-    evict::evict(&eviction, &args.how.manner(loaded))
+    evict::evict(&eviction, &args.how.enforcer(loaded))
 }
 
 pub fn enforce(args: &Enforce, loaded: &Loaded) -> Result<()> {
-    enforce::enforce(&args.manner(loaded))
+    enforce::enforce(&args.enforcer(loaded))
 }
 
 pub fn extend(args: &Extend, config: &Config) -> Result<()> {
-    let wish = Wish { name: &args.job, time: args.time, may_shorten: args.shorten };
-    let Extended { name, time_left, has_changed, idle_left } = extend::extend(&wish, config)?;
+    let asked = MoreTime { name: &args.job, time: args.time, may_shorten: args.shorten };
+    let Extended { name, time_left, has_changed, idle_left } = extend::extend(&asked, config)?;
     let name = OneLine(&name);
     let when =
         |left| format!("{}, which is in {}", in_local_time(clock::date_in(left)), Span(left));

@@ -11,7 +11,7 @@ use rungpu_linux::sys::signals;
 use rungpu_runtime::config::Config;
 use rungpu_runtime::request::requirement::Requirement;
 use rungpu_runtime::request::{
-    COUNT, Claim, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait, declared_owner,
+    COUNT, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait, declared_owner,
     parse_count, parse_share,
 };
 use rungpu_runtime::share::lease::wait::Refusal;
@@ -59,10 +59,11 @@ impl Args {
 
     fn selection(&self) -> Result<Selection> {
         self.ensure_list_is_no_count()?;
+        let origin = if self.gpus.is_some() { "--gpus" } else { "--count" };
         let matching = self.matching.as_deref().map(Requirement::of_flag);
         // The tasks of one Slurm job may each lease all of the job's GPUs.
         let is_exclusive = self.says_which_gpus() && self.memory.is_none();
-        let claim = Claim {
+        let selection = Selection {
             count: self.count,
             hold: is_exclusive.then_some(Hold::Exclusive),
             wait: self.wait,
@@ -70,10 +71,8 @@ impl Args {
             memory: self.memory,
             time: self.time,
             owner: declared_owner(&own_environment())?,
-            ..Claim::default()
+            ..Selection::typed(origin, self.gpus.as_deref())?
         };
-        let origin = if self.gpus.is_some() { "--gpus" } else { "--count" };
-        let selection = Selection::typed(origin, self.gpus.as_deref(), claim)?;
         ensure!(!selection.devices.is_none(), "--gpus names no GPU");
         Ok(selection)
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rungpu_linux::sys::signals::Relay;
 use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::Refresh;
-use rungpu_runtime::request::{Claim, DeviceList, Policy, Selection, time_limit};
+use rungpu_runtime::request::{DeviceList, Policy, Selection, time_limit};
 use rungpu_runtime::share::lease::ledger::Entry;
 use rungpu_runtime::share::lease::ledger::ended::End;
 use rungpu_runtime::start::caller::Caller;
@@ -98,7 +98,7 @@ impl Running {
             );
             let named = named_outright(&resolved)?;
             let asked = &resolved.selection;
-            let is_all = asked.devices == DeviceList::All && !asked.claim.assigns();
+            let is_all = asked.devices == DeviceList::All && !asked.assigns();
             let assignment = resolved.assign(self.life.clone())?;
             let granted = assignment.uuids.clone();
 
@@ -116,7 +116,7 @@ impl Running {
             loan::note(&self.life, token, if is_all { &held } else { &named }, borrower)?;
             new.extend(granted);
             if named.iter().all(|uuid| held.contains(uuid)) {
-                if selection.claim.time.is_some() && named.iter().any(|uuid| !new.contains(uuid)) {
+                if selection.time.is_some() && named.iter().any(|uuid| !new.contains(uuid)) {
                     log::warn!(
                         "--time is only for new GPUs; `rungpuctl extend` changes the others'"
                     );
@@ -147,9 +147,9 @@ impl Running {
             return Ok(());
         }
         // A monitor must not get the nodes to compute with for the GPUs that it keeps.
-        let hold = Claim::read(&self.container.env).ok().and_then(|claim| claim.hold);
-        let claim = Claim { hold, ..Claim::default() };
-        let none = Selection { devices: DeviceList::NONE, origin: "the list", claim };
+        let own = Selection::read(DeviceList::NONE, "the list", &self.container.env);
+        let hold = own.ok().and_then(|own| own.hold);
+        let none = Selection { hold, ..Selection::new(DeviceList::NONE, "the list") };
         deactivate(&self.resolve(none, config)?, served, withdrawal, &self.target()?)
     }
 
@@ -186,7 +186,7 @@ impl Running {
 /// The GPUs that the request names one by one, whether or not the container has them already.
 fn named_outright(resolved: &Resolved) -> Result<Vec<String>> {
     let selection = &resolved.selection;
-    if selection.claim.assigns() || selection.devices == DeviceList::All {
+    if selection.assigns() || selection.devices == DeviceList::All {
         return Ok(Vec::new());
     }
     let devices = select::named(&selection.devices, selection.origin, &resolved.host)?;

@@ -24,7 +24,7 @@ use allocator::Allocator;
 
 pub use allocator::Order;
 pub use load::{Loaded, VARIABLE};
-pub use quota::{Limits, Quota, WHOLE, in_gpus};
+pub use quota::{Allowance, Quota, WHOLE, in_gpus};
 pub use scheduler::Scheduler;
 pub use search::SearchPaths;
 pub use spelling::Written;

@@ -28,7 +28,7 @@ pub struct Quota {
 
 /// What the quotas allow one owner.
 #[derive(Clone, Copy, Default)]
-pub struct Limits {
+pub struct Allowance {
     /// In parts of [`WHOLE`].
     pub gpus: Option<u64>,
     pub time: Option<Duration>,
@@ -37,11 +37,11 @@ pub struct Limits {
 
 impl Config {
     /// The first table that matches applies. Of a user's own and the admin's, the stricter does.
-    pub fn limits_for(&self, owner: &str) -> Limits {
+    pub fn allowance_for(&self, owner: &str) -> Allowance {
         let tables = [&self.quota, &self.system_quota]
             .map(|tables| tables.iter().find(|quota| quota.owners.include(owner)));
         let tables = || tables.iter().flatten();
-        Limits {
+        Allowance {
             gpus: tables().filter_map(|quota| quota.max_gpus).min(),
             time: tables().filter_map(|quota| quota.max_time.as_ref()?.span()).min(),
             idle: tables().filter_map(|quota| quota.max_idle.as_ref()?.span()).min(),

@@ -17,7 +17,7 @@ use rustix::process::umask;
 
 use super::leftovers::Made;
 use super::mount::Mounter;
-use super::prepare::{Job, Task, Work};
+use super::prepare::{Operation, Task, Work};
 use super::rootfs::{Rootfs, is_on};
 use super::{labelled, overlay};
 
@@ -67,8 +67,10 @@ struct Site<'a> {
 impl Site<'_> {
     fn run_each(&mut self, tasks: Vec<Task>) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
-        for Task { path, optional, job } in tasks {
-            match self.run(&path, job).with_context(|| format!("cannot provide {}", path.display()))
+        for Task { path, optional, operation } in tasks {
+            match self
+                .run(&path, operation)
+                .with_context(|| format!("cannot provide {}", path.display()))
             {
                 Err(error) if optional => warnings.push(format!("{error:#}")),
                 done => done?,
@@ -77,10 +79,10 @@ impl Site<'_> {
         Ok(warnings)
     }
 
-    fn run(&mut self, path: &Path, job: Job) -> Result<()> {
+    fn run(&mut self, path: &Path, operation: Operation) -> Result<()> {
         let (parent, name) = split(path).context("it is not the name of a file")?;
-        match job {
-            Job::Bind(source) => {
+        match operation {
+            Operation::Bind(source) => {
                 let dir = self.dir(parent)?;
                 if source.is_dir() {
                     return self.mounter.bind(source, &dir, name, &subdirectory(&dir, name)?);
@@ -97,16 +99,16 @@ impl Site<'_> {
                 }
                 self.mounter.bind(source, &dir, name, &point)
             }
-            Job::Node(source) => {
+            Operation::Node(source) => {
                 let dir = self.dir(parent)?;
                 if let Some(node) = source.device()
                     && labelled::make_node(self.rootfs, &dir, name, &labelled::for_all(node))?
                 {
                     return Ok(());
                 }
-                self.run(path, Job::Bind(source))
+                self.run(path, Operation::Bind(source))
             }
-            Job::Link(target) => {
+            Operation::Link(target) => {
                 let dir = self.dir(parent)?;
                 let is_new = self.link(&dir, name, &target)?;
                 if is_new && self.rootfs.keeps(&dir) {
@@ -114,23 +116,23 @@ impl Site<'_> {
                 }
                 Ok(())
             }
-            Job::Write(contents) => {
+            Operation::Write(contents) => {
                 let dir = self.dir(parent)?;
                 self.write(&dir, name, &contents)
             }
-            Job::Remove => {
+            Operation::Remove => {
                 let dir = self.dir(parent)?;
                 // A rootless runtime, and our own hook, mount the host's node on an empty file.
                 let point = Path::new(&super::mount::path(&*dir)).join(name);
                 while unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
                 Ok(fs::unlinkat(&*dir, name, AtFlags::empty())?)
             }
-            Job::Unmount => {
+            Operation::Unmount => {
                 let dir = self.above_mount(parent)?;
                 let point = Path::new(&super::mount::path(&*dir)).join(name);
                 Ok(unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)?)
             }
-            Job::Tmpfs => {
+            Operation::Tmpfs => {
                 let dir = self.above_mount(parent)?;
                 // Never through a link, which would let the image choose what gets hidden.
                 let point = subdirectory(&dir, name)?;

@@ -16,7 +16,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::umask;
 
 use super::mount::{Mounter, Source};
-use super::prepare::{Job, Work};
+use super::prepare::{Operation, Work};
 use super::rootfs::{Rootfs, same_mount};
 use crate::plan::Access;
 
@@ -42,9 +42,9 @@ pub fn make_node(rootfs: &Rootfs, dir: &Node, name: &OsStr, like: &Stat) -> Resu
 pub fn bind_copies_of_nodes(work: &mut Work, mounter: &Mounter) -> Result<()> {
     let mut nodes = Vec::new();
     for task in &mut work.tasks {
-        let is_for_all = matches!(task.job, Job::Node(_));
+        let is_for_all = matches!(task.operation, Operation::Node(_));
         // Without the new mount API, only what the container's namespace shows can be bound.
-        if let Job::Bind(source) | Job::Node(source) = &mut task.job
+        if let Operation::Bind(source) | Operation::Node(source) = &mut task.operation
             && source.is_detached()
             && let Some(node) = source.device()
         {

@@ -26,17 +26,17 @@ pub struct Work {
 
 impl Work {
     pub fn has_nodes_for_all(&self) -> bool {
-        self.tasks.iter().any(|task| matches!(task.job, Job::Node(_)))
+        self.tasks.iter().any(|task| matches!(task.operation, Operation::Node(_)))
     }
 }
 
 pub struct Task {
     pub path: PathBuf,
     pub optional: bool,
-    pub job: Job,
+    pub operation: Operation,
 }
 
-pub enum Job {
+pub enum Operation {
     Bind(Source),
     /// A device node that everybody in the container is to open.
     Node(Source),
@@ -83,8 +83,8 @@ pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
         let present = present.transpose().with_context(context)?.flatten();
         let ours = parent.as_ref().is_none_or(|parent| parent.ours);
 
-        let job = match job(rootfs, &path, action, present, ours) {
-            Ok(Some(job)) => job,
+        let operation = match operation(rootfs, &path, action, present, ours) {
+            Ok(Some(operation)) => operation,
             Ok(None) => continue,
             Err(error) if optional && error.kind() == ErrorKind::NotFound => continue,
             Err(error) if optional => {
@@ -95,15 +95,15 @@ pub fn prepare(rootfs: &Rootfs, steps: Vec<Step>) -> Result<Work> {
         };
         if let Some(parent) = parent {
             let has_mount_point = present.is_some_and(|file| !kind(&file).is_symlink());
-            parent.needed |=
-                !(has_mount_point && matches!(job, Job::Bind(_) | Job::Tmpfs | Job::Unmount));
+            parent.needed |= !(has_mount_point
+                && matches!(operation, Operation::Bind(_) | Operation::Tmpfs | Operation::Unmount));
         }
-        if matches!(job, Job::Tmpfs) {
+        if matches!(operation, Operation::Tmpfs) {
             parents.retain(|dir, _| !Path::new(dir).starts_with(&path));
             covered.push(path.clone());
         }
         log::debug!("providing {}", path.display());
-        tasks.push(Task { path, optional, job });
+        tasks.push(Task { path, optional, operation });
     }
     let needed = parents.into_values().flatten().filter(|parent| parent.needed && parent.ours);
     let read_only =
@@ -124,13 +124,13 @@ fn parent_at(rootfs: &Rootfs, path: &Path) -> std::io::Result<Option<Parent>> {
 
 /// `None` if there is nothing to do. `present` is what the container has at `path`, and `ours`
 /// says whether we may change its directory.
-fn job(
+fn operation(
     rootfs: &Rootfs,
     path: &Path,
     action: Action,
     present: Option<Stat>,
     ours: bool,
-) -> std::io::Result<Option<Job>> {
+) -> std::io::Result<Option<Operation>> {
     let users = present.is_some_and(|file| rootfs.is_bound(&file))
         || action == Action::Tmpfs && rootfs.has_bound_beneath(path);
     if users && action != Action::Remove {
@@ -139,21 +139,23 @@ fn job(
     }
     Ok(Some(match action {
         Action::Bind { source, access: Access::Device } => {
-            return Ok(node(path, source, present, ours)?.map(Job::Bind));
+            return Ok(node(path, source, present, ours)?.map(Operation::Bind));
         }
-        Action::Node(source) => return Ok(node(path, source, present, ours)?.map(Job::Node)),
-        Action::Bind { source, access } => Job::Bind(Source::open(source, access)?),
+        Action::Node(source) => return Ok(node(path, source, present, ours)?.map(Operation::Node)),
+        Action::Bind { source, access } => Operation::Bind(Source::open(source, access)?),
         // Replacing a file would unmount it in a container that runs from the same root.
         Action::Link { source, .. } if present.is_some_and(|file| kind(&file).is_file()) => {
-            Job::Bind(Source::open(source, Access::ReadOnly)?)
+            Operation::Bind(Source::open(source, Access::ReadOnly)?)
         }
         Action::LinkIfMissing(_) if present.is_some() || !ours => return Ok(None),
-        Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => Job::Link(points_to),
-        Action::Write(contents) => Job::Write(contents),
+        Action::Link { points_to, .. } | Action::LinkIfMissing(points_to) => {
+            Operation::Link(points_to)
+        }
+        Action::Write(contents) => Operation::Write(contents),
         Action::Remove if present.is_none() => return Ok(None),
-        Action::Remove => Job::Remove,
-        Action::Unmount => Job::Unmount,
-        Action::Tmpfs => Job::Tmpfs,
+        Action::Remove => Operation::Remove,
+        Action::Unmount => Operation::Unmount,
+        Action::Tmpfs => Operation::Tmpfs,
     }))
 }
 

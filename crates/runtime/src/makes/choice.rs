@@ -1,5 +1,6 @@
 //! Which vendor's GPUs a container or a command asks for, and what it asks of that vendor.
 
+use crate::request;
 use anyhow::{Result, bail};
 
 use super::discovery;
@@ -9,7 +10,7 @@ use crate::driver::Refresh;
 use crate::gpu::Vendor;
 use crate::logging::TO_USER;
 use crate::request::{
-    Claim, Container, DeviceList, LeaseKey, Policy, Reading, Request, Selection, Selector,
+    Container, DeviceList, LeaseKey, Policy, Reading, Request, Selection, Selector,
 };
 use crate::select;
 
@@ -41,7 +42,7 @@ pub fn for_container(container: &Container, reading: Reading, config: &Config) -
         );
     }
     let has_bare_list = policy.device_variables.iter().any(|it| container.env.list(it).is_some());
-    if chosen.is_empty() && (has_bare_list || Claim::is_made(&container.env)) {
+    if chosen.is_empty() && (has_bare_list || request::asks_without_list(&container.env)) {
         chosen.push(first(config));
     }
     chosen
@@ -111,12 +112,10 @@ pub fn read(
     if reading != Reading::Cdi {
         return make.read(container, reading, policy);
     }
-    let selection = Selection {
-        devices: DeviceList::NONE,
-        origin: "the CDI spec",
-        claim: Claim::read(&container.env)?,
-    };
-    let request = make.request_for(container, selection, reading, policy)?;
+    let selection = Selection::read(DeviceList::NONE, "the CDI spec", &container.env)?;
+    let mut request = make.request_for(container, selection, reading, policy)?;
     // The spec has the channels among its nodes.
-    Ok(Some(Request { nodes: container.nodes.clone(), imex_channels: Vec::new(), ..request }))
+    request.nvidia.imex_channels.clear();
+    request.nodes = container.nodes.clone();
+    Ok(Some(request))
 }

@@ -1,5 +1,6 @@
 //! The parts of the driver that a container can ask for.
 
+use serde::Serialize;
 use std::fmt;
 
 use anyhow::{Context, Result};
@@ -8,8 +9,8 @@ use serde::Deserialize;
 use crate::text::Quoted;
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
-    #[serde(try_from = "Vec<String>")]
+    #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+    #[serde(into = "Vec<String>", try_from = "Vec<String>")]
     pub struct Capabilities: u8 {
         const COMPAT32 = 1;
         const COMPUTE = 1 << 1;
@@ -54,7 +55,13 @@ impl TryFrom<Vec<String>> for Capabilities {
 
 impl fmt::Display for Capabilities {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let names = Vec::from_iter(self.iter_names().map(|(name, _)| name.to_lowercase()));
+        let names = Vec::from(*self);
         f.write_str(&if names.is_empty() { "none".into() } else { names.join(",") })
+    }
+}
+
+impl From<Capabilities> for Vec<String> {
+    fn from(capabilities: Capabilities) -> Self {
+        capabilities.iter_names().map(|(name, _)| name.to_lowercase()).collect()
     }
 }

@@ -13,11 +13,12 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
-use super::claim::{COUNT, Claim, HOLD, Hold, LEASE, MATCH, MEMORY, OWNER, TIME};
 use super::devices::DeviceList;
 use super::environment::Environment;
+use super::hold::Hold;
 use super::selection::Selection;
 use super::token::Token;
+use super::variables::{COUNT, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME};
 use crate::gpu::Vendor;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -40,14 +41,13 @@ impl LeaseKey {
         asked: &Selection,
         owner: &str,
     ) -> Self {
-        let claim = &asked.claim;
         let values = [
-            (COUNT, claim.count.map(|count| count.to_string())),
+            (COUNT, asked.count.map(|count| count.to_string())),
             (vendor.names().variable, Some(asked.devices.to_string())),
-            (HOLD, claim.hold.map(|hold| hold.to_string())),
-            (MEMORY, claim.memory.map(|size| size.to_string())),
-            (MATCH, claim.matching.as_ref().map(ToString::to_string)),
-            (TIME, claim.time.map(|time| format!("{}s", time.as_secs()))),
+            (HOLD, asked.hold.map(|hold| hold.to_string())),
+            (MEMORY, asked.memory.map(|size| size.to_string())),
+            (MATCH, asked.matching.as_ref().map(ToString::to_string)),
+            (TIME, asked.time.map(|time| format!("{}s", time.as_secs()))),
             (OWNER, Some(owner.to_owned())),
         ];
         let variable = |(name, value): (&str, Option<String>)| Some(format!("{name}={}", value?));
@@ -90,10 +90,10 @@ impl LeaseKey {
             Some(items) => DeviceList::parse(LEASE, &items)?,
             None => DeviceList::All,
         };
-        let claim = Claim::read(&env)?;
+        let selection = Selection::read(devices, LEASE, &env)?;
         // An image could otherwise make itself a monitor that computes.
-        ensure!(claim.hold != Some(Hold::Monitor), "{LEASE} was not set by `rungpuctl run`");
-        Ok(Some(Selection { devices, origin: LEASE, claim }))
+        ensure!(selection.hold != Some(Hold::Monitor), "{LEASE} was not set by `rungpuctl run`");
+        Ok(Some(selection))
     }
 }
 
@@ -132,7 +132,7 @@ mod tests {
     fn the_bare_seconds_of_an_earlier_release_are_still_its_time() {
         let request = vec!["RUNGPU_COUNT=1".into(), "RUNGPU_TIME=7200".into()];
         let key = LeaseKey { token: Token(1), secret: Some(Token(2)), request };
-        assert_eq!(key.asked().unwrap().unwrap().claim.time.unwrap().as_secs(), 7200);
+        assert_eq!(key.asked().unwrap().unwrap().time.unwrap().as_secs(), 7200);
     }
 
     proptest! {

@@ -1,9 +1,9 @@
 //! Finding a container's list of GPUs among its variables.
 
-use super::claim::{COUNT, Claim};
 use super::container::Container;
 use super::devices::DeviceList;
 use super::policy::Policy;
+use super::variables::{self, COUNT};
 use crate::gpu::Vendor;
 
 pub struct List<'a> {
@@ -25,7 +25,7 @@ impl<'a> List<'a> {
         if let Some(items) = env.list(origin) {
             return Some(Self { origin, items });
         }
-        Claim::is_made(env).then(|| Self { origin: COUNT, items: vec!["all"] })
+        variables::asks_without_list(env).then(|| Self { origin: COUNT, items: vec!["all"] })
     }
 
     /// Whether a list from variables asks for anything, and the host accepts it from this container.

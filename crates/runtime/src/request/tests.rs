@@ -1,7 +1,7 @@
 use anyhow::Result;
 use proptest::prelude::*;
 
-use super::requirement::{Facts, GpuFacts};
+use super::requirement::{Facts, GpuFacts, Requirement};
 use super::*;
 use crate::makes;
 use crate::version::Version;
@@ -23,7 +23,7 @@ fn devices(value: &str) -> Result<Option<DeviceList>> {
 
 fn capabilities(value: &str) -> Result<String> {
     let env = ["NVIDIA_VISIBLE_DEVICES=0", &format!("NVIDIA_DRIVER_CAPABILITIES={value}")];
-    Ok(read(&env)?.unwrap().capabilities.to_string())
+    Ok(read(&env)?.unwrap().nvidia.capabilities.to_string())
 }
 
 fn holds(text: &str) -> bool {
@@ -93,10 +93,10 @@ fn capabilities_default_and_combine() {
 fn a_legacy_image_gets_everything_unless_it_is_told_otherwise() {
     let request = read(&["CUDA_VERSION=9.0.176"]).unwrap().unwrap();
     assert_eq!(
-        (request.selection.devices, request.capabilities),
+        (request.selection.devices, request.nvidia.capabilities),
         (DeviceList::All, Capabilities::all())
     );
-    assert_eq!(request.requirements[0].alternatives[0].text, "cuda>=9.0");
+    assert_eq!(request.nvidia.requirements[0].alternatives[0].text, "cuda>=9.0");
     assert!(read(&["CUDA_VERSION=9.0", "NVIDIA_VISIBLE_DEVICES="]).unwrap().is_none());
     assert!(read(&["CUDA_VERSION=12.4", "NVIDIA_REQUIRE_CUDA=cuda>=12.4"]).unwrap().is_none());
 }
@@ -106,7 +106,7 @@ fn policy_narrows_all_and_refuses_what_is_named() {
     let policy = Policy { allow_capabilities: Capabilities::UTILITY, ..Policy::default() };
     let asking = |value| read_with(&["NVIDIA_VISIBLE_DEVICES=0", value], &policy);
     for value in ["NVIDIA_DRIVER_CAPABILITIES=all", "NVIDIA_DRIVER_CAPABILITIES="] {
-        assert_eq!(asking(value).unwrap().unwrap().capabilities, Capabilities::UTILITY);
+        assert_eq!(asking(value).unwrap().unwrap().nvidia.capabilities, Capabilities::UTILITY);
     }
     let error = asking("NVIDIA_DRIVER_CAPABILITIES=utility,video").unwrap_err().to_string();
     assert!(error.contains("names video, but this host allows only utility"), "{error}");
@@ -156,8 +156,7 @@ fn a_claim_is_read_as_typed_or_refused_by_name() {
     let claim = read(&["RUNGPU_COUNT= '2' ", "RUNGPU_HOLD=Shared", "RUNGPU_WAIT=10M\r"])
         .unwrap()
         .unwrap()
-        .selection
-        .claim;
+        .selection;
     assert_eq!((claim.count, claim.hold), (Some(2), Some(Hold::Shared)));
     assert_eq!(claim.wait.unwrap().0.as_secs(), 600);
     assert!(read(&["RUNGPU_COUNT=1", "NVIDIA_VISIBLE_DEVICES="]).unwrap().is_none());

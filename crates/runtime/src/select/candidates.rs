@@ -17,7 +17,7 @@ pub fn candidates<'a>(
     settings: &Config,
     host: &'a Host,
 ) -> Result<Vec<Device<'a>>> {
-    let matching = selection.claim.matching.as_ref();
+    let matching = selection.matching.as_ref();
     let admitted = named(&without_missing(&selection.devices, host), selection.origin, host)?;
     // CUDA cannot use a GPU whole while MIG is on.
     let parts = |device: Device<'a>| match (device.mig, &device.gpu.migs) {
@@ -35,14 +35,11 @@ pub fn candidates<'a>(
     };
 
     // A share of a GPU that is named is no count.
-    if selection.claim.count.is_some() || selection.devices == DeviceList::All {
+    if selection.count.is_some() || selection.devices == DeviceList::All {
         narrow("the pool in rungpu's config", &mut found, &|device| is_in_pool(settings, device));
     }
     narrow("the size of the share", &mut found, &|device| {
-        selection
-            .claim
-            .memory
-            .is_none_or(|share| device.memory().is_some_and(|it| share.fits_in(it)))
+        selection.memory.is_none_or(|share| device.memory().is_some_and(|it| share.fits_in(it)))
     });
     // Nobody who asks for a GPU expects a seventh of one, unless there are no others.
     let asks_for_mig = selection.devices.names_mig() || matching.is_some_and(|m| m.names_profile());
@@ -53,25 +50,28 @@ pub fn candidates<'a>(
     if let Some(matching) = matching {
         narrow(&matching.origin, &mut found, &|device| matching.holds(&facts(host, Some(*device))));
     }
-    let meets = |device: &Device| check(&request.requirements, host, &[*device]);
+    let meets = |device: &Device| check(&request.nvidia.requirements, host, &[*device]);
     let fit = found.iter().filter(|device| meets(device).is_ok()).count();
-    if request.on_unmet == OnUnmet::Refuse || fit >= count {
+    if request.nvidia.on_unmet == OnUnmet::Refuse || fit >= count {
         found.first().filter(|_| fit == 0).map(meets).transpose()?;
         narrow("NVIDIA_REQUIRE_*", &mut found, &|device| meets(device).is_ok());
     }
     if found.len() < count {
         let plural = if count == 1 { "" } else { "s" };
-        let missing = |state| host.missing.iter().filter(|gpu| gpu.state() == state).count();
-        let missing = ["lost", "forbidden"].map(|state| (missing(state), state));
-        let missing = missing.iter().filter(|(number, _)| *number > 0);
-        let lost =
-            String::from_iter(missing.map(|(number, state)| format!(", and {number} {state}")));
+        let lost = host.lost().count();
+        let forbidden = host.missing.len() - lost;
+        let mut missing = String::new();
+        for (number, state) in [(lost, "lost"), (forbidden, "forbidden")] {
+            if number > 0 {
+                missing += &format!(", and {number} {state}");
+            }
+        }
         let limits = match limits.join(" and ").as_str() {
             "" => String::new(),
             limits => format!(" left after applying {limits}"),
         };
         bail!(
-            "{count} GPU{plural} requested, but this host has {}{limits}{lost} (see `rungpuctl \
+            "{count} GPU{plural} requested, but this host has {}{limits}{missing} (see `rungpuctl \
              list`)",
             found.len()
         );
@@ -106,7 +106,7 @@ pub fn within_lease<'a>(
         Device::list(&devices),
         Device::list(&leased)
     );
-    if let Some(count) = selection.claim.count.filter(|count| *count > devices.len()) {
+    if let Some(count) = selection.count.filter(|count| *count > devices.len()) {
         bail!(
             "{count} GPUs requested, but the lease in RUNGPU_LEASE gives this container {}; give \
              `rungpuctl run` a larger count, or drop this container's",

@@ -109,6 +109,12 @@ impl Assignment {
 
     fn cap(&self, share: Option<u64>) -> Result<Option<Cap<'_>>> {
         let Requested { request, config, .. } = &self.resolved.requested;
-        Ok(Cap::new(&self.resolved.host, config, &self.devices()?, request.memory_limits, share))
+        Ok(Cap::new(
+            &self.resolved.host,
+            config,
+            &self.devices()?,
+            request.nvidia.memory_limits,
+            share,
+        ))
     }
 }

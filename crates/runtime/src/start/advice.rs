@@ -63,7 +63,7 @@ impl Resolved {
 
     /// How long it asked to wait, unless that is not at all.
     fn has_waited(&self) -> Option<Duration> {
-        self.selection.claim.wait.map(|wait| wait.0).filter(|wait| !wait.is_zero())
+        self.selection.wait.map(|wait| wait.0).filter(|wait| !wait.is_zero())
     }
 
     fn how_a_command_waits(&self) -> &'static str {
@@ -118,7 +118,7 @@ impl Resolved {
 
     /// For a count that could not be kept to. It names where the count came from.
     pub(super) fn refuse_count(&self) -> Result<()> {
-        let own = &self.requested.request.selection.claim;
+        let own = &self.requested.request.selection;
         if own.count.is_some() {
             refuse_own_count()
         } else if own.memory.is_some() {

@@ -59,16 +59,15 @@ impl AllocatedBy {
     }
 
     pub fn hold_for(&self, selection: &Selection, config: &Config) -> Result<Hold> {
-        let claim = &selection.claim;
-        if matches!(self, Self::Kubelet { .. }) && claim.is_empty() {
+        if matches!(self, Self::Kubelet { .. }) && selection.is_only_a_list() {
             // It may have allocated in time slices. `all` is one of its own agents.
             let is_agent = selection.devices == DeviceList::All;
             return Ok(if is_agent { Hold::Monitor } else { Hold::Shared });
         }
-        let hold = match claim.hold {
+        let hold = match selection.hold {
             Some(hold) => hold,
-            None if claim.memory.is_some() => Hold::Shared,
-            None if claim.count.is_some() => Hold::Exclusive,
+            None if selection.memory.is_some() => Hold::Shared,
+            None if selection.count.is_some() => Hold::Exclusive,
             None => config.allocator.default_hold,
         };
         let allowed = &config.allocator.allow_holds;

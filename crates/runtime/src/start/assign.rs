@@ -20,7 +20,7 @@ use crate::request::{Container, DeviceList, Hold, OnUnmet, Token};
 use crate::share::history;
 use crate::share::lease::Owner;
 use crate::share::lease::ledger::{Draft, Lease, Ledger, Phase, Record, containers};
-use crate::share::lease::rules::{Policy, Want};
+use crate::share::lease::rules::{Constraints, Want};
 use crate::share::lease::wait::{self, Granted, Ticket, View};
 use crate::text::Span;
 use crate::{makes, select};
@@ -54,7 +54,7 @@ impl Resolved {
         if let Some(container) = self.requested.container()
             && caller.addition().is_none()
             && !self.selection.devices.is_none()
-            && self.selection.claim.number().is_some()
+            && self.selection.number().is_some()
             && self.reaches_gpus_anyway(container)?
         {
             self.refuse_count()?;
@@ -83,8 +83,8 @@ impl Resolved {
         }
         let granted = match &self.run {
             Some(run) => {
-                let policy = self.policy(view.config, &owner);
-                outcome(wait::join(&ledger, run, &draft, &want, &policy)?)
+                let constraints = self.constraints(view.config, &owner);
+                outcome(wait::join(&ledger, run, &draft, &want, &constraints)?)
             }
             None => self.queue(&ledger, draft, want, newer_host)?,
         };
@@ -116,7 +116,7 @@ impl Resolved {
             let host = match makes::discover(self.host.vendor, &config, freshness) {
                 Ok(host) => newer_host.insert(host),
                 Err(fault) => {
-                    ticket.wait_out(fault, &self.policy(&config, &owner))?;
+                    ticket.wait_out(fault, &self.constraints(&config, &owner))?;
                     continue;
                 }
             };
@@ -142,12 +142,12 @@ impl Resolved {
         if view.config.allocator.avoid_busy && want.count.is_some() {
             want.busy = busy(view);
         }
-        let mut policy = self.policy(view.config, &want.owner);
-        let attempted = ticket.attempt(&want, &mut policy, view);
+        let mut constraints = self.constraints(view.config, &want.owner);
+        let attempted = ticket.attempt(&want, &mut constraints, view);
         let Some(granted) = attempted.map_err(|error| self.with_advice(error, view.config))? else {
             return Ok(None);
         };
-        warn_of_restrictions(&want, &granted.devices, &policy);
+        warn_of_restrictions(&want, &granted.devices, &constraints);
         Ok(Some(outcome(granted)))
     }
 
@@ -156,12 +156,12 @@ impl Resolved {
         let request = &self.requested.request;
         let mut candidates = self.candidates(view)?;
         if self.requested.caller.addition().is_some() {
-            leave_out_what_it_has(&mut candidates, selection.claim.number(), life)?;
+            leave_out_what_it_has(&mut candidates, selection.number(), life)?;
         }
-        let max_time = owner.limits(view.config).time;
+        let max_time = owner.allowance(view.config).time;
         self.keep_to_max_time(&mut candidates, owner, max_time)?;
-        if request.on_unmet == OnUnmet::Refuse {
-            select::check(&request.requirements, view.host, &candidates)?;
+        if request.nvidia.on_unmet == OnUnmet::Refuse {
+            select::check(&request.nvidia.requirements, view.host, &candidates)?;
         }
         let hold =
             if candidates.is_empty() { Hold::Monitor } else { self.hold_under(view.config)? };
@@ -170,19 +170,15 @@ impl Resolved {
         let is_all = selection.devices == DeviceList::All || is_all_by_cdi;
         // A share of 80GB is the whole of a card that is sold as that, and has a little less.
         let smallest = candidates.iter().filter_map(Device::memory).min().unwrap_or(u64::MAX);
-        let share = selection.claim.memory.map(|size| size.bytes().min(smallest));
+        let share = selection.memory.map(|size| size.bytes().min(smallest));
         Ok(Want {
             hold,
             candidates,
             // The share of a container that joins is the run's, and says nothing of a count.
-            count: if self.run.is_some() {
-                selection.claim.count
-            } else {
-                selection.claim.number()
-            },
+            count: if self.run.is_some() { selection.count } else { selection.number() },
             share,
-            time: selection.claim.time,
-            is_all: is_all && !selection.claim.assigns(),
+            time: selection.time,
+            is_all: is_all && !selection.assigns(),
             only_watches: hold == Hold::Monitor && self.cannot_compute(),
             max_time,
             busy: Vec::new(),
@@ -199,22 +195,22 @@ impl Resolved {
         if let Some(run) = &self.run {
             return select::within_lease(selection, request, run.devices(), host);
         }
-        match selection.claim.number() {
+        match selection.number() {
             Some(count) => select::candidates(selection, request, count, config, host),
             None => select::named(&selection.devices, selection.origin, host),
         }
     }
 
     /// The ticket adds the restrictions, which it reads each time that it looks.
-    fn policy(&self, config: &Config, owner: &Owner) -> Policy {
+    fn constraints(&self, config: &Config, owner: &Owner) -> Constraints {
         let caller = &self.requested.caller;
-        let asked = self.selection.claim.wait.map(|wait| wait.0);
-        Policy {
+        let asked = self.selection.wait.map(|wait| wait.0);
+        Constraints {
             wait: if caller.is_preview() { Some(Duration::ZERO) } else { asked },
             max_wait: caller.waiting.is_capped.then_some(config.allocator.max_wait),
             order: config.allocator.order,
-            max_gpus: owner.limits(config).gpus,
-            ..Policy::default()
+            max_gpus: owner.allowance(config).gpus,
+            ..Constraints::default()
         }
     }
 
@@ -229,8 +225,9 @@ impl Resolved {
 
     fn warn_of_shortfalls(&self, want: &Want) {
         let request = &self.requested.request;
-        if request.on_unmet == OnUnmet::Warn
-            && let Err(unmet) = select::check(&request.requirements, &self.host, &want.candidates)
+        if request.nvidia.on_unmet == OnUnmet::Warn
+            && let Err(unmet) =
+                select::check(&request.nvidia.requirements, &self.host, &want.candidates)
         {
             log::warn!(target: TO_USER, "{unmet}");
         }
@@ -239,7 +236,7 @@ impl Resolved {
         }
         let max_wait = self.requested.config.allocator.max_wait;
         let is_cut_short = self.requested.caller.waiting.is_capped
-            && self.selection.claim.wait.is_some_and(|wait| wait.0 > max_wait);
+            && self.selection.wait.is_some_and(|wait| wait.0 > max_wait);
         // After a short wait, the refusal says the same soon enough.
         if is_cut_short && max_wait.as_secs() > 0 {
             log::warn!(
@@ -285,7 +282,7 @@ impl Assignment {
     /// Says what this host cannot do for the container.
     fn warn_of_limits(&self) -> Result<()> {
         let Resolved { requested, host, .. } = &self.resolved;
-        memory::warn_if_ignored(requested.request.memory_limits, host, &self.devices()?);
+        memory::warn_if_ignored(requested.request.nvidia.memory_limits, host, &self.devices()?);
         // `rungpuctl run` sets CUDA_VISIBLE_DEVICES itself.
         if requested.container().is_some()
             && let Some(warning) = host.isolation_warning(self.uuids.len())
@@ -296,11 +293,12 @@ impl Assignment {
     }
 }
 
-fn warn_of_restrictions(want: &Want, granted: &[Device], policy: &Policy) {
+fn warn_of_restrictions(want: &Want, granted: &[Device], constraints: &Constraints) {
     if want.is_all {
         for device in want.candidates.iter().filter(|device| !granted.contains(device)) {
-            let why = want.obstacle(device, policy).unwrap_or_default();
-            log::warn!(target: TO_USER, "leaving out GPU {device}, which is {why}");
+            if let Some(why) = want.closure(device, constraints) {
+                log::warn!(target: TO_USER, "leaving out GPU {device}, which is {why}");
+            }
         }
     }
     // A job with a time of its own gets only GPUs that are free for all of it.
@@ -308,7 +306,7 @@ fn warn_of_restrictions(want: &Want, granted: &[Device], policy: &Policy) {
         return;
     }
     let booking_of =
-        |device| Some((device, policy.restrictions.next_booking(device, &want.owner)?));
+        |device| Some((device, constraints.restrictions.next_booking(device, &want.owner)?));
     let first = granted.iter().filter_map(booking_of).min_by_key(|(_, booking)| booking.starts_in);
     if let Some((device, booking)) = first {
         log::warn!(

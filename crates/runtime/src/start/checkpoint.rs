@@ -93,10 +93,13 @@ impl Note {
             );
         }
         let uuids = Vec::from_iter(self.devices.iter().map(|(uuid, _)| uuid.as_str()));
-        let mut claim = resolved.selection.claim.clone();
-        claim.hold = Some(resolved.hold()?);
-        let was_counted = claim.number().is_some() && !uuids.is_empty();
-        claim.count = was_counted.then_some(uuids.len());
-        Ok(Selection { devices: DeviceList::parse(ORIGIN, &uuids)?, origin: ORIGIN, claim })
+        let was_counted = resolved.selection.number().is_some() && !uuids.is_empty();
+        Ok(Selection {
+            devices: DeviceList::parse(ORIGIN, &uuids)?,
+            origin: ORIGIN,
+            hold: Some(resolved.hold()?),
+            count: was_counted.then_some(uuids.len()),
+            ..resolved.selection.clone()
+        })
     }
 }

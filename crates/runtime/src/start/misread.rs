@@ -12,7 +12,7 @@ use crate::text::{self, plural};
 impl Resolved {
     /// Refuses a new container for it. One that exists cannot be corrected, and starts as it did.
     pub(super) fn check_spelling(&self, container: &Container) -> Result<()> {
-        let mut doubts = self.requested.request.selection.claim.ambiguities.clone();
+        let mut doubts = self.requested.request.selection.ambiguities.clone();
         doubts.extend(self.two_counts(container));
         doubts.extend(self.filter_that_hides_all(container));
         if let Some(first) = doubts.first()
@@ -27,7 +27,7 @@ impl Resolved {
     }
 
     fn two_counts(&self, container: &Container) -> Option<String> {
-        let own = self.requested.request.selection.claim.count?;
+        let own = self.requested.request.selection.count?;
         let engines = engine::gpu_number(container, self.host.vendor.name())?;
         (own != engines).then(|| {
             format!(
@@ -40,7 +40,7 @@ impl Resolved {
     /// A container numbers its GPUs from 0, whichever of the host's they are.
     fn filter_that_hides_all(&self, container: &Container) -> Option<String> {
         let of_run = self.run.as_ref().map(|run| run.devices().len());
-        let count = self.selection.claim.count.or(of_run).or(self.selection.claim.number())?;
+        let count = self.selection.count.or(of_run).or(self.selection.number())?;
         // These are the variables by which the make's libraries choose among the GPUs that they see.
         makes::of(self.host.vendor).variables(&[]).into_iter().find_map(|(variable, _)| {
             let value = container.env.filled(variable)?;

@@ -42,7 +42,7 @@ use crate::cdi::Edits;
 use crate::config::Config;
 use crate::driver::Host;
 use crate::makes;
-use crate::request::{Claim, Container, Hold, Request, Selection, Token};
+use crate::request::{Container, Hold, Request, Selection, Token};
 use crate::share::lease::ledger::Lease;
 use allocator::AllocatedBy;
 
@@ -130,7 +130,7 @@ impl Requested {
         allocated_by: AllocatedBy,
     ) -> Self {
         if let Subject::Container(container) = &subject
-            && may_only_watch(container, &request.selection.claim, config)
+            && may_only_watch(container, &request.selection, config)
         {
             request.confine_to_watching(&config.policy);
         }
@@ -148,12 +148,12 @@ impl Requested {
 
 /// A monitor gets past every hold, quota and drain, and an image can call itself one. So it must
 /// not be able to compute, unless someone other than the image has vouched for it.
-fn may_only_watch(container: &Container, claim: &Claim, config: &Config) -> bool {
+fn may_only_watch(container: &Container, selection: &Selection, config: &Config) -> bool {
     let is_vouched_for = container.privileged
         || container.pod().is_some()
         || config.allocator.default_hold == Hold::Monitor;
     // One that joins a run holds its GPUs as the run does.
-    claim.hold == Some(Hold::Monitor) && claim.lease.is_none() && !is_vouched_for
+    selection.hold == Some(Hold::Monitor) && selection.lease.is_none() && !is_vouched_for
 }
 
 impl Resolved {

@@ -99,8 +99,7 @@ impl Resolved {
 
         let given = resolve::own_selection(&self.requested.request, &self.host);
         let named = select::named(&given.devices, given.origin, &self.host);
-        let keeps_all =
-            !self.selection.claim.assigns() && named.is_ok_and(|named| named == devices);
+        let keeps_all = !self.selection.assigns() && named.is_ok_and(|named| named == devices);
         if !keeps_all && let Some(container) = self.requested.container() {
             let is_unchosen =
                 |node: &DeviceNode| container.nodes.contains(&node.path) && !is_planned(node);

@@ -1,5 +1,6 @@
 //! From a container to what it asks for.
 
+use crate::request;
 use anyhow::{Result, bail};
 
 use super::allocator::AllocatedBy;
@@ -9,7 +10,7 @@ use crate::config::{Config, Loaded, overrides};
 use crate::gpu::Vendor;
 use crate::installation::{CDI_FLAG, CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
-use crate::request::{CDI_PREFIX, COUNT, Claim, Container, Reading, Request, misspellings};
+use crate::request::{CDI_PREFIX, COUNT, Container, Reading, Request, misspellings};
 use crate::{cdi, makes};
 
 /// `None` if the container wants nothing of us. Only otherwise does the config have to be sound.
@@ -74,7 +75,7 @@ fn applied_cdi(container: &Container, may_narrow: bool, config: &Config) -> Appl
             && container.has_gpu_nodes(vendor)
             && makes::served(config).contains(&vendor)
     };
-    let may_choose = may_narrow || Claim::is_made(&container.env);
+    let may_choose = may_narrow || request::asks_without_list(&container.env);
     let has_choice = may_choose && Vendor::ALL.into_iter().any(is_given);
     let nvidias = Vec::from_iter(container.hooks.iter().filter(|hook| hook.is_one_of(&CDI_HOOKS)));
     if has_choice || nvidias.iter().any(|hook| !hook.path.exists()) {
@@ -120,7 +121,8 @@ fn request(
     }
     let request = requests.pop();
     match &request {
-        Some(Request { selection, capabilities, .. }) => {
+        Some(Request { selection, nvidia, .. }) => {
+            let capabilities = nvidia.capabilities;
             log::debug!("{} asks for {:?} with {capabilities}", selection.origin, selection.devices)
         }
         None => log::debug!("the container asks for no GPU"),

@@ -12,7 +12,7 @@ use crate::gpu::{Device, Gpu, MissingGpu};
 use crate::logging::TO_USER;
 use crate::makes::{self, nvidia};
 use crate::oci::engine;
-use crate::request::{COUNT, Claim, Container, DeviceList, LeaseKey, Request, Selection, Selector};
+use crate::request::{COUNT, Container, DeviceList, LeaseKey, Request, Selection, Selector};
 use crate::share::lease::ledger::Lease;
 use crate::text::plural;
 
@@ -26,7 +26,7 @@ impl Requested {
         }
         let mut run = None;
         let mut anew = None;
-        if !is_decided && let Some(key) = &self.request.selection.claim.lease {
+        if !is_decided && let Some(key) = &self.request.selection.lease {
             run = Lease::of_run(key)?;
             if run.is_none() {
                 ensure!(
@@ -61,7 +61,7 @@ impl Requested {
             }
         }
         ensure!(
-            is_decided || selection.claim.matching.is_none() || selection.claim.number().is_some(),
+            is_decided || selection.matching.is_none() || selection.number().is_some(),
             "RUNGPU_MATCH says which GPUs a count may take, but {COUNT} is not set"
         );
 
@@ -103,7 +103,7 @@ impl Requested {
         let settings = &self.config.allocator;
         // Within a run, the GPUs 0 and 1 that Docker makes of `--gpus 2` would mean nothing.
         let is_pod = matches!(self.allocated_by, AllocatedBy::Kubelet { .. });
-        let joins = selection.claim.lease.is_some() && !is_pod;
+        let joins = selection.lease.is_some() && !is_pod;
         if !joins && !self.allocated_by.gives_counts(&self.config) {
             return false;
         }
@@ -114,11 +114,11 @@ impl Requested {
             && (settings.engine_counts || joins)
         {
             selection.devices = DeviceList::All;
-            selection.claim.count.get_or_insert(count);
+            selection.count.get_or_insert(count);
         }
         let is_by_cdi = engines_count.is_none() && is_all_by_cdi(selection, &self.request, host);
         let is_all = selection.devices == DeviceList::All || is_by_cdi;
-        if !is_all || selection.claim.hold.is_some() || selection.claim.assigns() {
+        if !is_all || selection.hold.is_some() || selection.assigns() {
             return false;
         }
         let is_typed = flag.is_some() || is_by_cdi;
@@ -147,7 +147,7 @@ impl Requested {
                         count + 1
                     );
                 }
-                selection.claim.count = Some(count);
+                selection.count = Some(count);
             }
         }
         true
@@ -167,25 +167,21 @@ fn ask_anew(request: &Request, key: &LeaseKey, container: Option<&Container>) ->
     let engines_count = container.and_then(|it| engine::gpu_number(it, request.vendor.name()));
     let leaves_the_choice =
         own.devices == DeviceList::All || !request.nodes.is_empty() || engines_count.is_some();
-    let claim = Claim {
-        count: own.claim.count.or(engines_count).or(runs.claim.count),
-        time: own.claim.time.or(runs.claim.time),
-        owner: own.claim.owner.clone().or(runs.claim.owner),
-        wait: own.claim.wait,
-        ..runs.claim
-    };
     Ok(Selection {
         devices: if leaves_the_choice { runs.devices } else { own.devices.clone() },
         origin: own.origin,
-        claim,
+        count: own.count.or(engines_count).or(runs.count),
+        time: own.time.or(runs.time),
+        owner: own.owner.clone().or(runs.owner),
+        wait: own.wait,
+        ..runs
     })
 }
 
 /// MIG devices can change without a trace, so a request that may get some has NVML asked.
 pub fn freshness(selection: &Selection, request: &Request) -> Refresh {
-    let names_its_gpus = selection.devices != DeviceList::All
-        && !selection.claim.assigns()
-        && request.nodes.is_empty();
+    let names_its_gpus =
+        selection.devices != DeviceList::All && !selection.assigns() && request.nodes.is_empty();
     if selection.devices.names_mig() {
         Refresh::Always
     } else if names_its_gpus {

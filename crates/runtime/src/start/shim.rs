@@ -86,7 +86,7 @@ fn grant_for(assignment: Assignment, call: &Call, bundle: &Bundle) -> Grant {
     grant.lease = lease.map(|lease| lease.token().to_string());
     grant.is_restore = call.action == Action::Restore;
     grant.add(&resolved.extras, cdi::foreign_hooks(&resolved.extras));
-    if resolved.selection.claim.assigns() && !grant.devices.is_empty() {
+    if resolved.selection.assigns() && !grant.devices.is_empty() {
         grant.announce();
     }
     grant

@@ -19,12 +19,12 @@ impl Resolved {
     pub(super) fn draft(&self, life: Life) -> Result<Draft> {
         let phase = match &self.requested.caller.leasing {
             Leasing::Preview => None,
-            Leasing::Reserve(spec) => Some(Phase::reserving(spec)),
+            Leasing::Reserve(spec) => Some(Phase::starting_from(spec)),
             Leasing::Hold | Leasing::Add(_) | Leasing::Adopt(_) => Some(Phase::FIRST),
         };
         let slurm_job = self.slurm_job()?;
         let terms_for = |owner| Terms {
-            time: self.selection.claim.time.map(|time| time.as_secs()),
+            time: self.selection.time.map(|time| time.as_secs()),
             slurm_job,
             ..Terms::new(self.host.vendor, owner)
         };
@@ -70,7 +70,7 @@ impl Resolved {
     }
 
     fn owner(&self, identity: Option<&Identity>) -> Result<Owner> {
-        let declared = self.selection.claim.owner.as_deref();
+        let declared = self.selection.owner.as_deref();
         if let Some(run) = &self.run {
             self.ensure_may_join(&run.owner(), identity)?;
             return Ok(run.owner());
@@ -123,11 +123,11 @@ impl Resolved {
         owner: &Owner,
         max_time: Option<Duration>,
     ) -> Result<()> {
-        let Some(asked) = self.selection.claim.time else { return Ok(()) };
+        let Some(asked) = self.selection.time else { return Ok(()) };
         let Some(allowed) = max_time.filter(|allowed| asked > *allowed) else {
             return Ok(());
         };
-        let needed = match self.selection.claim.number() {
+        let needed = match self.selection.number() {
             Some(count) => count,
             None if self.selection.devices == DeviceList::All => 1,
             None => candidates.len().max(1),
@@ -147,6 +147,6 @@ impl Resolved {
 
     pub(super) fn cannot_compute(&self) -> bool {
         let request = &self.requested.request;
-        request.only_watches || request.capabilities == Capabilities::UTILITY
+        request.only_watches || request.nvidia.capabilities == Capabilities::UTILITY
     }
 }

@@ -32,7 +32,8 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
         return print_json(&with(with(object, "count", uuids.len()), "uuids", uuids));
     }
     let label = OneLine(named.entry.label());
-    let mut text = format!("{label} is {}, with the hold {}\n", named.state(), named.entry.hold());
+    let mut text =
+        format!("{label} is {}, with the hold {}\n", named.state().name(), named.entry.hold());
     text += &format!("Id: {}\n", named.job.short_id());
     if let Some(first) = named.first_limit().filter(|limit| limit.source == Source::MaxIdle) {
         let why = wording::approaching(first);

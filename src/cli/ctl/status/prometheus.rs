@@ -39,7 +39,7 @@ pub fn render(status: &Status) -> String {
         let index = row.device.to_string();
         let usage = row.device.usage();
         let gpu = [("gpu", index.as_str()), ("uuid", row.device.uuid())];
-        all.gpu(&gpu, row.state(), &row.holders);
+        all.gpu(&gpu, row.state().name(), &row.holders);
         all.set("gpu_outside_processes", &gpu, Some(row.outsiders.len()));
         let model = row.device.model();
         all.set("gpu_memory_bytes", &with(&gpu, "model", &model), row.device.memory());

@@ -8,7 +8,7 @@ use rungpu_runtime::share::lease::ledger::State;
 use rungpu_runtime::share::lease::rules::Turn;
 use rungpu_runtime::text::{OneLine, Span};
 
-use crate::admin::status::{Fault, Listed, Row, Status};
+use crate::admin::status::{Fault, GpuState, Listed, Row, Status};
 use crate::admin::wording;
 use crate::cli::ctl::{drain, history};
 use crate::table::{Table, memory};
@@ -114,11 +114,11 @@ fn hold(listed: &Listed) -> String {
 fn state(row: &Row) -> String {
     let state = row.state();
     for holder in &row.holders {
-        if let (State::Stuck(time), "stuck") = (holder.entry.state, state) {
+        if let (State::Stuck(time), GpuState::Stuck) = (holder.entry.state, state) {
             return format!("stuck {}", Span(time));
         }
     }
-    state.into()
+    state.name().into()
 }
 
 fn queue(status: &Status) -> String {
@@ -182,7 +182,7 @@ fn notes(status: &Status, rows: &[Row]) -> String {
     for booking in bookings {
         notes.push(format!("{} is {}.", name(&booking.gpu), drain::describe(booking)));
     }
-    for row in rows.iter().filter(|row| row.state() == "kept") {
+    for row in rows.iter().filter(|row| row.state() == GpuState::Kept) {
         if let Some(waiter) = row.kept_for {
             let name = waiter.entry.label();
             notes.push(format!("GPU {} is kept for the waiter {name}.", row.device));

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use rungpu_runtime::config::Config;
+use rungpu_runtime::gpu::Vendor;
 use rungpu_runtime::makes::nvidia::request;
 use rungpu_runtime::request::requirement::Requirement;
-use rungpu_runtime::request::{Capabilities, Claim, Container, Request};
+use rungpu_runtime::request::{Capabilities, Container, NvidiaOptions, Request};
 
 use super::devices::Devices;
 use crate::ways::configure::{Options, configure, container_at};
@@ -74,15 +75,15 @@ pub fn run(args: &Args, mut config: Config) -> Result<()> {
 }
 
 impl Args {
-    /// Our own variables have no flags, so they are read from the container.
     fn request(&self, container: &Container, config: &Config) -> Result<Request> {
-        let selection = self.devices.selection(Claim::read(&container.env)?)?;
+        let selection = self.devices.selection(&container.env)?;
         let requirements = self.require.iter().map(|text| Requirement::parse("--require", text));
-        self.devices.added_to(Request {
+        let nvidia = NvidiaOptions {
             capabilities: self.capabilities().intersection(config.policy.allow_capabilities),
             requirements: requirements.collect::<Result<_>>()?,
-            ..request::for_container(container, selection)?
-        })
+            ..request::options_of(container)?
+        };
+        self.devices.added_to(Request { nvidia, ..Request::new(Vendor::Nvidia, selection) })
     }
 
     fn capabilities(&self) -> Capabilities {

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use rungpu_runtime::makes::nvidia::request::{check_mig_right, parse_imex_channels};
-use rungpu_runtime::request::{Claim, Feature, Request, Selection};
+use rungpu_runtime::request::{DeviceList, Environment, Feature, Request, Selection};
 use rungpu_runtime::text;
 
 #[derive(clap::Args)]
@@ -23,15 +23,16 @@ impl Devices {
         !self.device.is_empty()
     }
 
-    pub fn selection(&self, claim: Claim) -> Result<Selection> {
+    /// Our own variables have no flags, so they are read from `env`.
+    pub fn selection(&self, env: &Environment) -> Result<Selection> {
         // gVisor passes an empty `--device=` for no GPU.
         let is_empty = self.device.concat().is_empty();
         let list = if is_empty { "none".into() } else { self.device.join(",") };
-        Selection::typed("--device", Some(&list), claim)
+        Selection::read(DeviceList::typed("--device", &list)?, "--device", env)
     }
 
     /// The request, with the IMEX channels and the rights over MIG.
-    pub fn added_to(&self, request: Request) -> Result<Request> {
+    pub fn added_to(&self, mut request: Request) -> Result<Request> {
         let mut features = Vec::new();
         for (flag, value, feature) in [
             ("--mig-config", &self.mig_config, Feature::MigConfig),
@@ -43,7 +44,9 @@ impl Devices {
             }
         }
         let channels = self.imex_channel.join(",");
-        let imex_channels = parse_imex_channels("--imex-channel", &text::items(&channels))?;
-        Ok(Request { features, imex_channels, ..request })
+        request.nvidia.imex_channels =
+            parse_imex_channels("--imex-channel", &text::items(&channels))?;
+        request.nvidia.features = features;
+        Ok(request)
     }
 }

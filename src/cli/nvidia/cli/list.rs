@@ -8,7 +8,7 @@ use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::{Host, Kind};
 use rungpu_runtime::gpu::Vendor;
 use rungpu_runtime::makes::nvidia::{nodes, plan, table};
-use rungpu_runtime::request::{Capabilities, Claim, Request};
+use rungpu_runtime::request::{Capabilities, Environment, Request};
 use rungpu_runtime::select;
 
 use super::devices::Devices;
@@ -72,7 +72,7 @@ fn nodes(flags: &Devices, host: &Host, config: &Config) -> Result<Vec<PathBuf>> 
     let mut request =
         Request::for_host(Vendor::Nvidia, Capabilities::COMPUTE.union(Capabilities::DISPLAY));
     if flags.has_list() {
-        request.selection = flags.selection(Claim::default())?;
+        request.selection = flags.selection(&Environment::default())?;
     }
     let request = flags.added_to(request)?;
     let devices = select::named(&request.selection.devices, request.selection.origin, host)?;

@@ -21,7 +21,7 @@ use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Minor, Vendor};
 use crate::plan::{Action, Inputs, Plan, SERVED, Step};
-use crate::request::{Claim, Container, List, Policy, Reading, Request, Selection};
+use crate::request::{Container, List, Policy, Reading, Request, Selection};
 
 const SYS: &str = "/sys";
 const PCI_VENDOR_ID: &str = "0x1002";
@@ -61,7 +61,7 @@ impl Make for Amd {
             return Ok(None);
         };
         let devices = list::parse(origin, &items)?;
-        let selection = Selection { devices, origin, claim: Claim::read(&container.env)? };
+        let selection = Selection::read(devices, origin, &container.env)?;
         self.request_for(container, selection, reading, policy).map(Some)
     }
 

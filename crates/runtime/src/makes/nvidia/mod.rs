@@ -105,8 +105,9 @@ impl Make for Nvidia {
         let cache_file = root.map(image::cache_file).transpose()?.unwrap_or_default();
         let image = match root {
             Some(root) => {
-                let image = image::read_image(root, &cache_file, inputs.request.capabilities)?;
-                image::ensure_driver_is_found(root, &image, &inputs.request.library_path)?;
+                let image =
+                    image::read_image(root, &cache_file, inputs.request.nvidia.capabilities)?;
+                image::ensure_driver_is_found(root, &image, &inputs.request.nvidia.library_path)?;
                 image
             }
             None => Image::unknown(image::USUAL_LIBDIR, LINK_DIR),

@@ -164,12 +164,12 @@ impl<'a> Limiter<'a> {
         if self.doubt_about(lease).is_some() {
             return before;
         }
-        let limits = lease.owner.limits(self.config);
+        let allowance = lease.owner.allowance(self.config);
         let only_watches = record.weight() == 0;
         let max_time =
-            limits.time.filter(|_| !only_watches).map(|it| it.max(self.reserved_time(lease)));
+            allowance.time.filter(|_| !only_watches).map(|it| it.max(self.reserved_time(lease)));
         let is_service = self.watch.services.contains(&lease.key());
-        let max_idle = limits.idle.filter(|_| lease.hold() != Hold::Monitor && !is_service);
+        let max_idle = allowance.idle.filter(|_| lease.hold() != Hold::Monitor && !is_service);
 
         // A member can write any extension. It counts if the old limit bounds it, or if `enforce`
         // has seen that there was none.

@@ -7,7 +7,7 @@ use super::job::{self, Job};
 use super::ledger::Entry;
 use super::limits::{Limiter, TIMER_PERIOD};
 use super::owner;
-use super::rules::{self, Claimant, Tenant, Turn, Unit};
+use super::rules::{self, Claimant, Timed, Turn, Unit};
 use crate::driver::Host;
 
 /// A waiter at its place in the queue.
@@ -50,28 +50,28 @@ fn forecast(
         let runs = if is_quotas { 2 } else { 1 };
         time.saturating_add(TIMER_PERIOD * runs).saturating_add(config.allocator.grace)
     };
-    let tenant =
-        |lease: &Entry, time| Tenant { claimant: lease.claimant_under(restrictions, host), time };
-    let mut tenants = Vec::new();
+    let timed =
+        |lease: &Entry, time| Timed { claimant: lease.claimant_under(restrictions, host), time };
+    let mut timed_holders = Vec::new();
     for job in holders {
         let limits = limiter.limits_of(job);
         for lease in job.leases() {
             let time = limits.time_of(lease).map(|it| with_slack(it.left, it.deadline.is_quotas));
-            tenants.push(tenant(lease, time));
+            timed_holders.push(timed(lease, time));
         }
     }
     let waiter = |&(entry, turn): &(&Entry, Turn)| {
         let asked = entry.record().and_then(|it| it.terms.time).map(Duration::from_secs);
         let time = match asked {
             Some(asked) => Some(with_slack(asked, false)),
-            None => entry.owner.limits(config).time.map(|allowed| with_slack(allowed, true)),
+            None => entry.owner.allowance(config).time.map(|allowed| with_slack(allowed, true)),
         };
-        (tenant(entry, time), turn)
+        (timed(entry, time), turn)
     };
     let closes_in = |waiter: &Claimant, unit: &Unit| {
         let device = host.devices().find(|device| Unit::of(device) == *unit)?;
         let mut bookings = restrictions.future_bookings(&device);
         bookings.find(|it| !owner::is_listed(&waiter.owner, &it.owner)).map(|it| it.starts_in)
     };
-    rules::forecast(tenants, &Vec::from_iter(queue.iter().map(waiter)), closes_in)
+    rules::forecast(timed_holders, &Vec::from_iter(queue.iter().map(waiter)), closes_in)
 }

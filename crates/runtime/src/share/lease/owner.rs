@@ -5,7 +5,7 @@ use std::{env, fmt, fs};
 use rungpu_linux::user;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, Limits};
+use crate::config::{Allowance, Config};
 use crate::typed::Owners;
 use crate::{state, text};
 
@@ -72,11 +72,11 @@ impl Owner {
         is_listed(&self.name, stored)
     }
 
-    pub fn limits(&self, config: &Config) -> Limits {
+    pub fn allowance(&self, config: &Config) -> Allowance {
         if self.basis == Basis::Namespace {
-            Limits::default()
+            Allowance::default()
         } else {
-            config.limits_for(&self.name)
+            config.allowance_for(&self.name)
         }
     }
 }

@@ -16,7 +16,7 @@ use rungpu_linux::{clock, file, processes, stderr};
 use rustix::io::Errno;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
-use super::command::{Command, Surroundings};
+use super::command::{Command, ComposeVariables};
 use crate::oci::engine::docker::Created;
 use crate::request::LEASE;
 use crate::text;
@@ -112,7 +112,7 @@ fn client(pid: u32, peer: &Peer, boot: SystemTime, our_pids: &Path) -> Option<Cl
     let environment = processes::environment(pid)?;
     let variables = BTreeMap::from_iter(environment.iter().filter_map(|it| it.split_once('=')));
     let words = Vec::from_iter(line.iter().map(String::as_str));
-    let mut command = Command::parse(&words, &Surroundings::of(&variables))?;
+    let mut command = Command::parse(&words, &ComposeVariables::of(&variables))?;
     if let Command::Compose(compose) = &mut command {
         compose.run_from(&working_dir(pid, variables.get("PWD").copied())?);
     }

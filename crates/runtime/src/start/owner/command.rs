@@ -79,7 +79,7 @@ pub struct Compose {
 
 /// The variables that stand in for Compose's flags.
 #[derive(Default)]
-pub struct Surroundings<'a> {
+pub struct ComposeVariables<'a> {
     project: Option<&'a str>,
     file: Option<&'a str>,
 }
@@ -87,7 +87,7 @@ pub struct Surroundings<'a> {
 /// A flag's name without dashes, and its value, which for a bare switch is `true`.
 type Flag<'a> = (&'a str, &'a str);
 
-impl<'a> Surroundings<'a> {
+impl<'a> ComposeVariables<'a> {
     pub fn of(variables: &BTreeMap<&str, &'a str>) -> Self {
         let filled = |name| variables.get(name).copied().filter(|value| !value.is_empty());
         let file = filled("COMPOSE_FILE").and_then(|files| files.split(':').next());
@@ -97,7 +97,7 @@ impl<'a> Surroundings<'a> {
 
 impl Command {
     /// `None` unless it is one that starts containers.
-    pub fn parse(words: &[&str], surroundings: &Surroundings) -> Option<Self> {
+    pub fn parse(words: &[&str], compose_variables: &ComposeVariables) -> Option<Self> {
         let is_program = |word: &str, name: &str| Path::new(word).ends_with(name);
         match words {
             [program, rest @ ..] if is_program(program, "docker") => {
@@ -109,7 +109,7 @@ impl Command {
                 }
             }
             [program, rest @ ..] if is_program(program, "docker-compose") => {
-                Compose::parse(rest, surroundings).map(Self::Compose)
+                Compose::parse(rest, compose_variables).map(Self::Compose)
             }
             _ => None,
         }
@@ -177,7 +177,7 @@ impl Run {
 }
 
 impl Compose {
-    fn parse(words: &[&str], surroundings: &Surroundings) -> Option<Self> {
+    fn parse(words: &[&str], compose_variables: &ComposeVariables) -> Option<Self> {
         let (mut flags, mut rest) = split_flags(words, GLOBAL_SWITCHES);
         // As a plugin it gets the whole of Docker's command line.
         if let ["compose", own @ ..] = rest {
@@ -187,8 +187,8 @@ impl Compose {
         let values = |names: &'static [&str]| {
             flags.iter().filter(|(name, _)| names.contains(name)).map(|(_, value)| *value)
         };
-        let project = values(&["p", "project-name"]).next_back().or(surroundings.project);
-        let file = values(&["f", "file"]).next().or(surroundings.file);
+        let project = values(&["p", "project-name"]).next_back().or(compose_variables.project);
+        let file = values(&["f", "file"]).next().or(compose_variables.file);
         let given_dir = values(&["project-directory"]).next_back().map(Path::new);
         let dir = given_dir.or_else(|| Path::new(file?).parent());
         Some(Self {
@@ -307,7 +307,7 @@ mod tests {
 
     fn fits(line: &str, container: &Created) -> bool {
         let words = Vec::from_iter(line.split(' '));
-        let Some(mut command) = Command::parse(&words, &Surroundings::default()) else {
+        let Some(mut command) = Command::parse(&words, &ComposeVariables::default()) else {
             return false;
         };
         if let Command::Compose(compose) = &mut command {

@@ -27,14 +27,14 @@ impl Scheduled {
             (Tie::Lease, Some(run), _) => select::by_uuids(run.devices(), host)?,
             (Tie::Cgroup(_), ..) => allowed_by_cgroup(host),
             _ => {
-                if selection.claim.hold != Some(Hold::Monitor) {
+                if selection.hold != Some(Hold::Monitor) {
                     self.refuse(resolved)?;
                 }
                 return Ok(selection.devices.clone());
             }
         };
         let named = named_within(&job, resolved)?;
-        if let Some(count) = selection.claim.number() {
+        if let Some(count) = selection.number() {
             ensure!(
                 count <= named.len(),
                 "{count} GPU{} requested, but its job can give it {}; ask the scheduler for more",

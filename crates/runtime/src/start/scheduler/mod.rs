@@ -18,7 +18,7 @@ use crate::driver::Refresh;
 use crate::gpu::Vendor;
 use crate::makes;
 use crate::oci::engine;
-use crate::request::{Claim, Container, DeviceList, LEASE, Reading, Request, Selection};
+use crate::request::{Container, DeviceList, LEASE, Reading, Request, Selection};
 use slurm::Step;
 
 pub use leases::LeaseNeed;
@@ -87,7 +87,7 @@ impl Scheduled {
         // A cluster has one `oci.conf` and the same images for its nodes with GPUs and without.
         let takes_what_there_is = matches!(self.tie, Tie::Cgroup(_))
             && request.selection.devices == DeviceList::All
-            && request.selection.claim.number().is_none();
+            && request.selection.number().is_none();
         if takes_what_there_is && !makes::of(request.vendor).has_driver(config) {
             return Ok(None);
         }
@@ -110,8 +110,7 @@ impl Scheduled {
     }
 
     fn all_for(&self, container: &Container, reading: Reading, config: &Config) -> Result<Request> {
-        let claim = Claim::read(&container.env)?;
-        let all = Selection { devices: DeviceList::All, origin: "the scheduler", claim };
+        let all = Selection::read(DeviceList::All, "the scheduler", &container.env)?;
         makes::of(self.vendor(config)).request_for(container, all, reading, &config.policy)
     }
 

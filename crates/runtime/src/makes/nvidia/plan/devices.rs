@@ -16,13 +16,14 @@ pub fn needs(request: &Request, host: &Host, devices: &[Device]) -> Vec<Need> {
     let existing = |dir, prefix| Need::Existing { dir, prefix };
     let mut needs = if host.shares_nodes { Vec::new() } else { of_module(request, devices) };
     for list in gpus(devices).flat_map(|gpu| &gpu.nodes) {
-        let extra = list.extra.iter().filter(|_| request.features.contains(&Feature::ExtraFiles));
+        let extra =
+            list.extra.iter().filter(|_| request.nvidia.features.contains(&Feature::ExtraFiles));
         needs.push(Need::Present(list.main.clone()));
         needs.extend(list.others.iter().chain(extra).cloned().map(Need::Matching));
     }
     needs.extend(mig_access_files(devices).into_iter().map(Need::Capability));
-    needs.extend(request.imex_channels.iter().copied().map(Need::ImexChannel));
-    for feature in &request.features {
+    needs.extend(request.nvidia.imex_channels.iter().copied().map(Need::ImexChannel));
+    for feature in &request.nvidia.features {
         match feature {
             Feature::Gds => needs.push(existing("/dev", "nvidia-fs")),
             Feature::Mofed => {
@@ -49,7 +50,7 @@ pub fn needs_of_gpus(devices: &[Device]) -> Vec<Need> {
 }
 
 fn of_module(request: &Request, devices: &[Device]) -> Vec<Need> {
-    let wants = |any_of| request.capabilities.intersects(any_of);
+    let wants = |any_of| request.nvidia.capabilities.intersects(any_of);
     let mut needs = vec![Need::Control];
     // OpenGL does without it.
     if wants(Capabilities::CUDA_OR_DRAWING) {
@@ -72,7 +73,7 @@ pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
     if inputs.host.shares_nodes {
         return steps;
     }
-    if let Some(dir) = image.proc_dir.as_ref().filter(|_| inputs.request.may_cover_proc) {
+    if let Some(dir) = image.proc_dir.as_ref().filter(|_| inputs.request.nvidia.may_cover_proc) {
         steps.extend(proc_view(dir, &image.module_files, &shown_in_proc(inputs)));
     }
     if wants(inputs, Capabilities::DRAWING) {
@@ -143,5 +144,5 @@ pub fn mig_access_files(devices: &[Device]) -> std::collections::BTreeSet<String
 }
 
 fn manages_mig(request: &Request) -> bool {
-    request.features.iter().any(|f| matches!(f, Feature::MigConfig | Feature::MigMonitor))
+    request.nvidia.features.iter().any(|f| matches!(f, Feature::MigConfig | Feature::MigMonitor))
 }

@@ -8,8 +8,8 @@ use anyhow::{Result, bail, ensure};
 use crate::cdi;
 use crate::gpu::Vendor;
 use crate::request::{
-    Capabilities, Claim, Container, DeviceList, Environment, List, OnUnmet, Policy, Reading,
-    Request, Selection, requirement,
+    Capabilities, Container, DeviceList, Environment, List, NvidiaOptions, OnUnmet, Policy,
+    Reading, Request, Selection, requirement,
 };
 
 pub use features::{check_mig_right, memory_limits, parse_imex_channels};
@@ -24,7 +24,7 @@ pub fn read(container: &Container, reading: Reading, policy: &Policy) -> Result<
     let Some(List { origin, items }) = list::of(container, policy)? else { return Ok(None) };
     let (cdi_names, items) = list::split_off_cdi(&items, default_kind(policy));
     let devices = DeviceList::parse(origin, &items)?;
-    let selection = Selection { devices, origin, claim: Claim::read(&container.env)? };
+    let selection = Selection::read(devices, origin, &container.env)?;
     // A CDI name stands for the whole driver.
     let parts = if cdi_names.is_empty() { reading } else { Reading::Everything };
     let request = for_selection(container, selection, parts, policy)?;
@@ -57,26 +57,26 @@ pub fn for_selection(
         Reading::Everything | Reading::Cdi => (policy.allow_capabilities, OnUnmet::Warn),
     };
     let channels = list::imex_channels(container, policy);
-    Ok(Request {
-        reading,
+    let nvidia = NvidiaOptions {
         capabilities,
         requirements,
         on_unmet,
         imex_channels: parse_imex_channels(list::IMEX_CHANNELS, &channels)?,
         features: features::read(container, &selection.devices)?,
-        ..for_container(container, selection)?
-    })
+        ..options_of(container)?
+    };
+    Ok(Request { reading, nvidia, ..Request::new(Vendor::Nvidia, selection) })
 }
 
-/// These GPUs for a container, and as yet no part of the driver.
-pub fn for_container(container: &Container, selection: Selection) -> Result<Request> {
+/// What follows from the container, whichever parts of the driver it is to get.
+pub fn options_of(container: &Container) -> Result<NvidiaOptions> {
     let env = &container.env;
-    Ok(Request {
+    Ok(NvidiaOptions {
         memory_limits: memory_limits(env)?,
         names_manifests: MANIFEST_VARIABLES.iter().any(|name| env.filled(name).is_some()),
         library_path: env.filled("LD_LIBRARY_PATH").unwrap_or_default().into(),
         may_cover_proc: !container.has_uncovered_proc,
-        ..Request::new(Vendor::Nvidia, selection)
+        ..NvidiaOptions::default()
     })
 }
 

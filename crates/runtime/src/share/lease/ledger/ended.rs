@@ -119,7 +119,7 @@ fn read(file_name: &str) -> Option<Ended> {
     let record = stored::read(&file, Some(name.token)).ok()?;
     let uid = file.stat.st_uid;
     let usual = match name.phase {
-        Phase::Reserved { .. } => Ending::FailedToStart,
+        Phase::Starting { .. } => Ending::FailedToStart,
         _ => Ending::Exited,
     };
     let ago = match text::number(ended_at) {

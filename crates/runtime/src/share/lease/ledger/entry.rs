@@ -213,7 +213,7 @@ impl Entry {
         let Some(record) = self.record().filter(|_| self.is_waiting()) else { return claimant };
         let time = record.terms.time.map(Duration::from_secs);
         for device in record.terms.kept_from.iter().filter_map(|uuid| host.device(uuid)) {
-            if restrictions.obstacle(&device, &self.owner, time).is_none() {
+            if restrictions.admits(&device, &self.owner, time) {
                 claimant.units.push(Unit::of(&device));
             }
         }

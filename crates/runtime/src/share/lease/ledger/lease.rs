@@ -42,7 +42,7 @@ impl Lease {
             let Some(lease) = Self::of(&ledger, &entry).filter(|_| entry.uid == us) else {
                 continue;
             };
-            if lease.is_reserved() || lease.record.life.is_same_as(container) {
+            if lease.is_starting() || lease.record.life.is_same_as(container) {
                 return Ok(lease);
             }
         }
@@ -90,8 +90,8 @@ impl Lease {
     }
 
     /// Whether it is still the shim's, which is creating the container.
-    fn is_reserved(&self) -> bool {
-        matches!(self.name.phase, Phase::Reserved { .. })
+    fn is_starting(&self) -> bool {
+        matches!(self.name.phase, Phase::Starting { .. })
     }
 
     /// Binds the lease to another life.

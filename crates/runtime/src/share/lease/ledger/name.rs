@@ -53,8 +53,9 @@ pub struct Name {
 pub enum Phase {
     /// In the queue since this many nanoseconds after boot.
     Waiting { arrival: u64 },
-    /// Granted to a shim. Until its hook has run, the bundle with this hash is reserved too.
-    Reserved { bundle: u64 },
+    /// Granted to a shim. Until its hook has run, no other start may use the bundle with this hash.
+    /// Names spell this phase `reserved`.
+    Starting { bundle: u64 },
     /// Records never change. A lease that passes to another life gets the next generation.
     Held { generation: u64 },
 }
@@ -67,9 +68,9 @@ impl Phase {
     }
 
     /// For the bundle that has this `config.json`, however its path is spelled.
-    pub fn reserving(spec: &Path) -> Self {
+    pub fn starting_from(spec: &Path) -> Self {
         let real = spec.canonicalize().unwrap_or_else(|_| spec.into());
-        Self::Reserved { bundle: SipHasher13::new().hash(real.as_os_str().as_encoded_bytes()) }
+        Self::Starting { bundle: SipHasher13::new().hash(real.as_os_str().as_encoded_bytes()) }
     }
 
     pub fn next(self) -> Self {
@@ -87,7 +88,7 @@ impl Name {
         minors.dedup();
         let (word, number) = match phase {
             Phase::Waiting { arrival } => ("waiting", arrival),
-            Phase::Reserved { bundle } => ("reserved", bundle),
+            Phase::Starting { bundle } => ("reserved", bundle),
             Phase::Held { generation } => ("held", generation),
         };
         let text =
@@ -101,7 +102,7 @@ impl Name {
         let (phase, number) = parts.next()?.split_once('-')?;
         let phase = match (phase, text::number(number)?) {
             ("waiting", arrival) => Phase::Waiting { arrival },
-            ("reserved", bundle) => Phase::Reserved { bundle },
+            ("reserved", bundle) => Phase::Starting { bundle },
             ("held", generation) => Phase::Held { generation },
             _ => return None,
         };
@@ -181,8 +182,8 @@ impl Name {
         self.owner_tag().is_some() && self.token.0 & SHARE_BIT != 0
     }
 
-    pub fn reserves_same_bundle(&self, other: &Self) -> bool {
-        matches!(self.phase, Phase::Reserved { .. })
+    pub fn starts_from_same_bundle(&self, other: &Self) -> bool {
+        matches!(self.phase, Phase::Starting { .. })
             && self.phase == other.phase
             && self.token != other.token
     }

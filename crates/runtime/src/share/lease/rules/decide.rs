@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::claimant::{Arrival, Claimant, Stage, Unit};
 use super::queue::{self, Turn, Usage};
-use super::want::{Policy, Want};
+use super::want::{Constraints, Want};
 use crate::config::Order;
 use crate::gpu::Device;
 use crate::request::Token;
@@ -65,18 +65,18 @@ struct Position<'a> {
     behind: Vec<&'a Claimant>,
 }
 
-pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Decision<'a> {
-    let mut me = want.claimant(policy, snapshot.arrival);
+pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, constraints: &Constraints) -> Decision<'a> {
+    let mut me = want.claimant(constraints, snapshot.arrival);
     me.is_overdue = snapshot.is_overdue;
     let memory = |unit: &Unit| {
         let device = want.candidates.iter().find(|device| Unit::of(device) == *unit);
         device.and_then(Device::memory).unwrap_or(0)
     };
     let others = Vec::from_iter(&snapshot.others);
-    let mut position = Position::of(&me, &others, policy.order);
+    let mut position = Position::of(&me, &others, constraints.order);
     let available = me.available(&position.ahead, &memory);
     if position.turn == Turn::Due && me.is_met_by(&available) {
-        let devices = want.choose(&available, &position.ahead, policy);
+        let devices = want.choose(&available, &position.ahead, constraints);
         if fits_quota(&me, &devices, &others) {
             return Decision::Grant { devices, overtaken: overtaken(&me, &position.behind) };
         }
@@ -86,18 +86,18 @@ pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, policy: &Policy) -> Deci
     let (cause, in_the_way) = cause(&me, &others, &position);
     let in_the_way = in_the_way.iter().map(|other| other.grant).collect();
     let obstacle = Obstacle { cause, in_the_way, free: available.len() };
-    let asked_to_wait = policy.wait.is_some();
+    let asked_to_wait = constraints.wait.is_some();
     let is_hopeless = cause == Cause::TooLarge || cause == Cause::ShutOut && !asked_to_wait;
     if is_hopeless {
         return Decision::Refuse(obstacle);
     }
-    if snapshot.waited < policy.patience() {
+    if snapshot.waited < constraints.patience() {
         return Decision::Wait(obstacle);
     }
     // `docker restart` must not fail only because the old container is slow to end.
     let has_grace = !asked_to_wait
-        && snapshot.waited < policy.within_max_wait(STUCK_AFTER)
-        && is_nearly_met(&me, &others, policy.order, &memory);
+        && snapshot.waited < constraints.within_max_wait(STUCK_AFTER)
+        && is_nearly_met(&me, &others, constraints.order, &memory);
     if has_grace { Decision::Wait(obstacle) } else { Decision::Refuse(obstacle) }
 }
 

@@ -9,7 +9,7 @@ use super::deadline::NEVER;
 use super::queue::Turn;
 
 /// A holder or a waiter, and the longest that it may still have its GPUs.
-pub struct Tenant {
+pub struct Timed {
     pub claimant: Claimant,
     pub time: Option<Duration>,
 }
@@ -17,15 +17,15 @@ pub struct Tenant {
 /// The answer for each of `queue`, which is in its order. It is `None` for a waiter that depends on
 /// a job without a limit. `closes_in` says when a unit stops admitting a waiter, if it does.
 pub fn forecast(
-    holders: Vec<Tenant>,
-    queue: &[(Tenant, Turn)],
+    holders: Vec<Timed>,
+    queue: &[(Timed, Turn)],
     closes_in: impl Fn(&Claimant, &Unit) -> Option<Duration>,
 ) -> Vec<Option<Duration>> {
     let mut occupants =
         Vec::from_iter(holders.into_iter().map(|it| (it.claimant, it.time.unwrap_or(NEVER))));
     let mut served: Vec<(&Claimant, Duration)> = Vec::new();
     let mut answers = Vec::new();
-    for (Tenant { claimant: waiter, time }, turn) in queue {
+    for (Timed { claimant: waiter, time }, turn) in queue {
         let mut earliest = Duration::ZERO;
         // All that an earlier waiter could use is kept for it until it has been served.
         for (_, at) in served.iter().filter(|(earlier, _)| earlier.is_in_the_way_of(waiter)) {

@@ -13,7 +13,7 @@ mod want;
 
 pub use claimant::{Arrival, Claimant, Stage, Unit};
 pub use decide::{Cause, Decision, Obstacle, STUCK_AFTER, Snapshot, decide};
-pub use forecast::{Tenant, forecast};
+pub use forecast::{Timed, forecast};
 pub use queue::{Place, Turn, Usage, line_up};
 pub use restrictions::{Booking, Restriction, Restrictions};
-pub use want::{Policy, Want};
+pub use want::{Constraints, Want};

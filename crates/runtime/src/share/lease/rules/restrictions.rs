@@ -1,6 +1,7 @@
 //! Drains, reservations and bookings, and whom they admit.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use rungpu_linux::user::Lookup;
@@ -55,6 +56,16 @@ pub struct Booking {
 #[derive(Clone, Debug, Default)]
 pub struct Reserved(Vec<(Unit, String)>);
 
+/// Why a GPU is closed to a job.
+pub enum Closure<'a> {
+    Now(&'a Restriction),
+    /// The booking begins before the time that the job has asked for is over.
+    TooSoon {
+        booking: &'a Booking,
+        asked: Duration,
+    },
+}
+
 impl Restrictions {
     /// That of the device, of the GPU that it is a part of, or of one of its own parts. A drain
     /// comes before a reservation.
@@ -79,25 +90,24 @@ impl Restrictions {
         self.future_bookings(device).find(|booking| !booking.is_for(owner))
     }
 
-    /// Why a job of this owner may not take the device, if it may not. `time` is how long the job
-    /// says that it needs.
-    pub fn obstacle(
+    /// Whether a job of this owner may take the device. `time` is how long the job says that it needs.
+    pub fn admits(&self, device: &Device, owner: &Owner, time: Option<Duration>) -> bool {
+        self.closure(device, owner, time).is_none()
+    }
+
+    /// Why it may not.
+    pub fn closure(
         &self,
         device: &Device,
         owner: &Owner,
         time: Option<Duration>,
-    ) -> Option<String> {
+    ) -> Option<Closure<'_>> {
         if let Some(restriction) = self.of(device).filter(|it| !it.is_for(owner)) {
-            return Some(restriction.describe());
+            return Some(Closure::Now(restriction));
         }
         let booking = self.next_booking(device, owner)?;
-        let time = time.filter(|time| *time > booking.starts_in)?;
-        Some(format!(
-            "booked for {} in {}, which is sooner than the {} asked for",
-            booking.owner,
-            Span(booking.starts_in),
-            Span(time)
-        ))
+        let asked = time.filter(|time| *time > booking.starts_in)?;
+        Some(Closure::TooSoon { booking, asked })
     }
 
     pub fn reserved(&self, host: &Host) -> Reserved {
@@ -180,6 +190,22 @@ impl Booking {
             reason: self.reason.clone(),
             owner: Some(self.owner.clone()),
             time_left: Some(self.ends_in),
+        }
+    }
+}
+
+/// What follows "the GPU is".
+impl fmt::Display for Closure<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Now(restriction) => f.write_str(&restriction.describe()),
+            Self::TooSoon { booking, asked } => write!(
+                f,
+                "booked for {} in {}, which is sooner than the {} asked for",
+                booking.owner,
+                Span(booking.starts_in),
+                Span(*asked)
+            ),
         }
     }
 }

@@ -53,7 +53,7 @@ fn share(owner: &'static str, size: u64) -> Ask {
 /// A ledger in memory.
 struct Server<'a> {
     devices: Vec<Device<'a>>,
-    policy: Policy,
+    constraints: Constraints,
     holders: Vec<Claimant>,
     queue: Vec<(Ask, u64)>,
     passes: BTreeMap<Token, u32>,
@@ -61,10 +61,10 @@ struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    fn new(gpus: &'a [Gpu], policy: Policy) -> Self {
+    fn new(gpus: &'a [Gpu], constraints: Constraints) -> Self {
         Self {
             devices: devices(gpus),
-            policy,
+            constraints,
             holders: Vec::new(),
             queue: Vec::new(),
             passes: BTreeMap::new(),
@@ -94,7 +94,7 @@ impl<'a> Server<'a> {
             is_overdue,
             ..self
                 .want(ask)
-                .claimant(&self.policy, Arrival { time: Duration::from_secs(*arrival), token })
+                .claimant(&self.constraints, Arrival { time: Duration::from_secs(*arrival), token })
         }
     }
 
@@ -119,7 +119,7 @@ impl<'a> Server<'a> {
             is_overdue: me.is_overdue,
             waited: Duration::from_secs(waited),
         };
-        let answer = match decide(&snapshot, &want, &self.policy) {
+        let answer = match decide(&snapshot, &want, &self.constraints) {
             Decision::Wait(obstacle) => {
                 return if obstacle.cause == Cause::Taken { "wait" } else { "held back" }.into();
             }
@@ -182,7 +182,9 @@ impl<'a> Server<'a> {
             };
             let held: f64 = self.devices.iter().map(on).sum();
             assert!(
-                self.policy.max_gpus.is_none_or(|max| held <= max as f64 / WHOLE as f64 + 1e-4),
+                self.constraints
+                    .max_gpus
+                    .is_none_or(|max| held <= max as f64 / WHOLE as f64 + 1e-4),
                 "{owner} holds {held}"
             );
         }
@@ -223,7 +225,7 @@ fn decisions() {
     for (row, (quota, earlier, request, waited, expected)) in table.into_iter().enumerate() {
         let mut server = Server::new(
             &gpus,
-            Policy { max_gpus: quota.map(|gpus: u64| gpus * WHOLE), ..Policy::default() },
+            Constraints { max_gpus: quota.map(|gpus: u64| gpus * WHOLE), ..Constraints::default() },
         );
         earlier.into_iter().for_each(|ask| drop(server.arrive(ask, 0)));
         assert_eq!(server.arrive(request, waited), expected, "row {row}");
@@ -234,7 +236,8 @@ fn decisions() {
 fn a_holder_that_is_ending_is_waited_for_a_minute_even_at_the_quota() {
     for (waited, expected) in [(59, "held back"), (60, "refuse")] {
         let gpus = gpus();
-        let mut server = Server::new(&gpus, Policy { max_gpus: Some(WHOLE), ..Policy::default() });
+        let mut server =
+            Server::new(&gpus, Constraints { max_gpus: Some(WHOLE), ..Constraints::default() });
         server.arrive(ask("ann", Exclusive, &[0, 1], Some(1)), 0);
         server.holders[0].stage = Stage::Ending;
         assert_eq!(server.arrive(ask("ann", Exclusive, &[0, 1], Some(1)), waited), expected);
@@ -258,13 +261,13 @@ fn any_ask() -> impl Strategy<Value = Ask> {
     )
 }
 
-fn any_policy() -> impl Strategy<Value = Policy> {
+fn any_policy() -> impl Strategy<Value = Constraints> {
     let order = prop::sample::select(vec![Order::Arrival, Order::Fair]);
-    (order, prop::option::of(1..8u64)).prop_map(|(order, halves)| Policy {
+    (order, prop::option::of(1..8u64)).prop_map(|(order, halves)| Constraints {
         order,
         max_gpus: halves.map(|halves| halves * WHOLE / 2),
         wait: Some(Duration::MAX),
-        ..Policy::default()
+        ..Constraints::default()
     })
 }
 
@@ -273,11 +276,11 @@ proptest! {
 
     #[test]
     fn no_history_grants_twice_overbooks_or_exceeds_a_quota(
-        policy in any_policy(),
+        constraints in any_policy(),
         events in prop::collection::vec((0..4u8, any_ask(), any::<prop::sample::Index>()), 0..50),
     ) {
         let gpus = gpus();
-        let mut server = Server::new(&gpus, policy);
+        let mut server = Server::new(&gpus, constraints);
         for (event, ask, which) in events {
             match event {
                 0 | 1 => drop(server.arrive(ask, 0)),
@@ -292,13 +295,13 @@ proptest! {
     /// Others keep coming and always look first, and each job ends after a few rounds.
     #[test]
     fn no_waiter_starves(
-        policy in any_policy(),
+        constraints in any_policy(),
         earlier in prop::collection::vec(any_ask(), 0..4),
         patient in any_ask(),
         stream in prop::collection::vec(any_ask(), 1..4),
     ) {
         let gpus = gpus();
-        let mut server = Server::new(&gpus, policy);
+        let mut server = Server::new(&gpus, constraints);
         earlier.into_iter().chain([patient]).for_each(|ask| drop(server.arrive(ask, 0)));
         let arrival = server.clock;
         for (round, ask) in stream.iter().cycle().enumerate() {

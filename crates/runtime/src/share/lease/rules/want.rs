@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::choice::{self, Load};
 use super::claimant::{self, Arrival, Claimant, Stage, Unit};
-use super::restrictions::{Reserved, Restrictions};
+use super::restrictions::{Closure, Reserved, Restrictions};
 use crate::config::{Order, WHOLE};
 use crate::gpu::Device;
 use crate::request::Hold;
@@ -35,7 +35,7 @@ pub struct Want<'a> {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Policy {
+pub struct Constraints {
     /// How long the request asked to wait, if it said so.
     pub wait: Option<Duration>,
     /// The longest that it may, if there is a limit.
@@ -48,7 +48,7 @@ pub struct Policy {
     pub reserved: Reserved,
 }
 
-impl Policy {
+impl Constraints {
     /// How long a request waits for running holders.
     pub fn patience(&self) -> Duration {
         self.within_max_wait(self.wait.unwrap_or(DEFAULT_WAIT))
@@ -61,42 +61,46 @@ impl Policy {
 
 impl<'a> Want<'a> {
     /// The candidates that it may take, once they are free.
-    pub fn admitted(&self, policy: &Policy) -> Vec<Device<'a>> {
+    pub fn admitted(&self, constraints: &Constraints) -> Vec<Device<'a>> {
         let mut admitted = self.candidates.clone();
-        admitted.retain(|device| self.obstacle(device, policy).is_none());
+        admitted.retain(|device| self.closure(device, constraints).is_none());
         // Of GPUs of different sizes, a share may fit the quota only on the larger.
-        let Some(max_gpus) = policy.max_gpus.filter(|_| self.share.is_some()) else {
+        let Some(max_gpus) = constraints.max_gpus.filter(|_| self.share.is_some()) else {
             return admitted;
         };
         let count = self.count.unwrap_or(admitted.len());
         let mut fitting = admitted.clone();
         fitting.retain(|device| {
-            let is_reserved = policy.restrictions.of(device).is_some();
+            let is_reserved = constraints.restrictions.of(device).is_some();
             is_reserved || count as u64 * self.weight(&[*device]) <= max_gpus
         });
         if fitting.len() >= count { fitting } else { admitted }
     }
 
     /// The candidates that a drain, a reservation or a booking keeps it from.
-    pub fn kept_from(&self, policy: &Policy) -> Vec<Device<'a>> {
+    pub fn kept_from(&self, constraints: &Constraints) -> Vec<Device<'a>> {
         let mut closed = self.candidates.clone();
-        closed.retain(|device| self.obstacle(device, policy).is_some());
+        closed.retain(|device| self.closure(device, constraints).is_some());
         closed
     }
 
     /// Why a drain, a reservation or a booking keeps it from the device, if one does.
-    pub fn obstacle(&self, device: &Device, policy: &Policy) -> Option<String> {
+    pub fn closure<'c>(
+        &self,
+        device: &Device,
+        constraints: &'c Constraints,
+    ) -> Option<Closure<'c>> {
         if self.hold == Hold::Monitor {
             return None;
         }
-        policy.restrictions.obstacle(device, &self.owner, self.time)
+        constraints.restrictions.closure(device, &self.owner, self.time)
     }
 
     /// How many devices it needs. `all` leaves out those that do not admit it.
-    pub fn needed(&self, policy: &Policy) -> usize {
+    pub fn needed(&self, constraints: &Constraints) -> usize {
         match self.count {
             Some(count) => count,
-            None if self.is_all => self.admitted(policy).len().max(1),
+            None if self.is_all => self.admitted(constraints).len().max(1),
             None => self.candidates.len(),
         }
     }
@@ -114,17 +118,17 @@ impl<'a> Want<'a> {
     }
 
     /// The request as a waiter.
-    pub fn claimant(&self, policy: &Policy, arrival: Arrival) -> Claimant {
-        let admitted = self.admitted(policy);
-        policy.reserved.mark(Claimant {
+    pub fn claimant(&self, constraints: &Constraints, arrival: Arrival) -> Claimant {
+        let admitted = self.admitted(constraints);
+        constraints.reserved.mark(Claimant {
             hold: self.hold,
             reserved: Vec::new(),
             units: admitted.iter().map(Unit::of).collect(),
-            stage: Stage::Waiting(self.needed(policy)),
+            stage: Stage::Waiting(self.needed(constraints)),
             share: self.share,
             owner: self.owner.key(),
             weight: self.weight(&admitted),
-            max_gpus: policy.max_gpus,
+            max_gpus: constraints.max_gpus,
             grant: arrival.token,
             arrival,
             is_overdue: false,
@@ -136,21 +140,21 @@ impl<'a> Want<'a> {
         &self,
         available: &[Unit],
         others: &[&Claimant],
-        policy: &Policy,
+        constraints: &Constraints,
     ) -> Vec<Device<'a>> {
         let mut free = self.candidates.clone();
         free.retain(|device| available.contains(&Unit::of(device)));
         let Some(count) = self.count else { return free };
         let closeness_of = |device: &Device| free.iter().map(|it| device.closeness(it)).collect();
         let described = choice::Free {
-            load: free.iter().map(|device| self.load(device, others, policy)).collect(),
+            load: free.iter().map(|device| self.load(device, others, constraints)).collect(),
             closeness: free.iter().map(closeness_of).collect(),
         };
         let chosen = choice::choose(&described, count);
         chosen.into_iter().filter_map(|index| free.get(index).copied()).collect()
     }
 
-    fn load(&self, device: &Device, others: &[&Claimant], policy: &Policy) -> Load {
+    fn load(&self, device: &Device, others: &[&Claimant], constraints: &Constraints) -> Load {
         let unit = Unit::of(device);
         let uses_it = |other: &Claimant| {
             !other.is_waiting()
@@ -161,8 +165,8 @@ impl<'a> Want<'a> {
         let mut load = Load {
             with_outsider: u32::from(sharers == 0 && self.busy.contains(device)),
             // If it is reserved and we may take it, it is reserved for us.
-            not_reserved: u32::from(policy.restrictions.of(device).is_none()),
-            booked: u32::from(policy.restrictions.next_booking(device, &self.owner).is_some()),
+            not_reserved: u32::from(constraints.restrictions.of(device).is_none()),
+            booked: u32::from(constraints.restrictions.next_booking(device, &self.owner).is_some()),
             ..Load::default()
         };
         // Shares are packed, so that whole GPUs stay free. Others are spread.

@@ -10,9 +10,9 @@ use crate::share::lease::ledger::{Entry, Ledger, Name};
 /// The time between a shim and its hook is the runtime's: a fraction of a second.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The other shim that has reserved the bundle which `own` is to reserve.
+/// The other shim that is starting a container from the bundle of `own`.
 pub fn rival(ledger: &Ledger, names: &[Name], own: &Name) -> Option<Entry> {
-    let mut rivals = names.iter().filter(|other| other.reserves_same_bundle(own));
+    let mut rivals = names.iter().filter(|other| other.starts_from_same_bundle(own));
     rivals.find_map(|other| ledger.examine(other.clone()))
 }
 

@@ -9,7 +9,7 @@ use super::ticket::{Granted, back_off};
 use super::{bundle, refusal};
 use crate::gpu::Device;
 use crate::share::lease::ledger::{Draft, Entry, Lease, Ledger, Name, Phase, Role, new_token};
-use crate::share::lease::rules::{Policy, Unit, Want};
+use crate::share::lease::rules::{Constraints, Unit, Want};
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
@@ -20,7 +20,7 @@ pub fn join<'a>(
     run: &Lease,
     draft: &Draft,
     want: &Want<'a>,
-    policy: &Policy,
+    constraints: &Constraints,
 ) -> Result<Granted<'a>> {
     let part = want.count.filter(|count| *count < want.candidates.len());
     let began = Instant::now();
@@ -29,13 +29,13 @@ pub fn join<'a>(
         let mut free = Vec::from_iter(want.candidates.iter().map(Unit::of));
         free.retain(|unit| siblings.iter().all(|sibling| !sibling.units().contains(unit)));
         if part.is_some_and(|count| free.len() < count) {
-            if began.elapsed() >= policy.patience() {
+            if began.elapsed() >= constraints.patience() {
                 bail!(refusal::within_run(want, free.len(), &siblings));
             }
             std::thread::sleep(LOOK_EVERY);
             continue;
         }
-        let devices = want.choose(&free, &[], policy);
+        let devices = want.choose(&free, &[], constraints);
         let Some(phase) = draft.phase else { return Ok(Granted { devices, lease: None }) };
         if let Some(lease) = take(ledger, run, draft, phase, &devices, part.is_some())? {
             return Ok(Granted { devices, lease: Some(lease) });

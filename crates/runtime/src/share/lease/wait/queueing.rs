@@ -9,7 +9,7 @@ use rungpu_linux::life::Life;
 use rustix::process::{Pid, getppid};
 
 use super::refusal;
-use super::rivals::Survey;
+use super::rivals::Listing;
 use super::sleep::{self, Bell};
 use super::view::View;
 use crate::config::Order;
@@ -69,8 +69,8 @@ impl Queued {
     }
 
     /// Joins the queue, or keeps the place and changes what it waits for.
-    pub fn enter(&mut self, survey: &Survey, want: &Want) -> Result<()> {
-        let Survey { own, me, draft, policy, .. } = *survey;
+    pub fn enter(&mut self, listing: &Listing, want: &Want) -> Result<()> {
+        let Listing { own, me, draft, constraints, .. } = *listing;
         let is_current = |(name, then): &(Name, Claimant)| {
             name == own
                 && then.units == me.units
@@ -80,16 +80,16 @@ impl Queued {
         if !self.ledger.is_writable() || self.recorded.as_ref().is_some_and(is_current) {
             return Ok(());
         }
-        let mut record = Record::new(own.token, draft, want, &want.admitted(policy));
+        let mut record = Record::new(own.token, draft, want, &want.admitted(constraints));
         // A waiter lives as long as the process that waits, whatever it waits on behalf of.
         record.life = Life::ours()?;
         record.terms.container_pid = container_pid(draft);
-        record.count = want.needed(policy);
+        record.count = want.needed(constraints);
         record.since = clock::date_of(me.arrival.time);
         record.terms.began = me.arrival.time;
-        record.terms.max_gpus = policy.max_gpus;
+        record.terms.max_gpus = constraints.max_gpus;
         record.terms.kept_from =
-            want.kept_from(policy).iter().map(|device| device.uuid().into()).collect();
+            want.kept_from(constraints).iter().map(|device| device.uuid().into()).collect();
         if let Some((old, _)) = &self.recorded {
             self.ledger.rewrite(old, own, &record)?;
         } else {
@@ -121,31 +121,31 @@ impl Queued {
     /// Says what we wait for, whenever that has changed.
     pub fn tell(
         &mut self,
-        survey: &Survey,
+        listing: &Listing,
         want: &Want,
         obstacle: &Obstacle,
         seen: &[Entry],
         view: View,
     ) {
-        let Survey { me, policy, .. } = *survey;
+        let Listing { me, constraints, .. } = *listing;
         // The decision needed only some of the holders, and a person wants them all.
         let further =
-            if obstacle.cause == Cause::Taken { survey.further_holders(seen) } else { Vec::new() };
+            if obstacle.cause == Cause::Taken { listing.further_holders(seen) } else { Vec::new() };
         let in_the_way = Vec::from_iter(further.iter().chain(in_the_way(obstacle, seen)));
-        let ahead = survey.ahead(seen);
+        let ahead = listing.ahead(seen);
         let place = ahead.len() + 1;
         let news = Some(News::Obstacle {
             cause: obstacle.cause,
             in_the_way: in_the_way.iter().map(|entry| entry.grant()).collect(),
-            kept_from: want.kept_from(policy).iter().map(Unit::of).collect(),
+            kept_from: want.kept_from(constraints).iter().map(Unit::of).collect(),
             place,
         });
         if news == self.last_told {
             return;
         }
-        let mut line = refusal::notice(want, me, policy, obstacle.cause, &in_the_way, place);
+        let mut line = refusal::notice(want, me, constraints, obstacle.cause, &in_the_way, place);
         if ahead.len() <= FORECAST_WITHIN
-            && let Some(time) = forecast(survey, &ahead, view)
+            && let Some(time) = forecast(listing, &ahead, view)
         {
             line += &format!("; the time limits of those ahead free them within {}", Span(time));
         }
@@ -183,13 +183,13 @@ impl Queued {
     /// Sleeps until something may have changed, and for `limit` at most.
     pub fn sleep(
         &mut self,
-        survey: &Survey,
+        listing: &Listing,
         want: &Want,
         obstacle: &Obstacle,
         seen: &[Entry],
         limit: Duration,
     ) -> Result<()> {
-        let Survey { me, draft, .. } = *survey;
+        let Listing { me, draft, .. } = *listing;
         let in_the_way = in_the_way(obstacle, seen);
         let mut waiters = in_the_way.clone();
         waiters.retain(|entry| entry.is_waiting());
@@ -197,35 +197,35 @@ impl Queued {
 
         // Nothing can change for us before a waiter has left that keeps all of our GPUs from us.
         if obstacle.cause == Cause::Taken {
-            waiters.retain(|entry| survey.claimant(entry).blocks_all_of(me));
+            waiters.retain(|entry| listing.claimant(entry).blocks_all_of(me));
         }
         // Our owner's own stays ahead of us however the owners are ranked. Sleeping on that one
         // leaves only the first of each owner to be woken when the ranks change.
         let owners_own = waiters.iter().rfind(|entry| entry.owner.key() == me.owner);
-        if survey.policy.order == Order::Fair
+        if listing.constraints.order == Order::Fair
             && owners_own.is_none()
             && let Some(first) = first
         {
-            self.wake_first(survey, first);
+            self.wake_first(listing, first);
         }
         let slowly = |records: usize| {
             LOOK_EVERY.max(LOOK_PER_RECORD * u32::try_from(records).unwrap_or(u32::MAX))
         };
         let (watched, period) = match (owners_own, waiters.last()) {
-            (Some(&ahead), _) => (vec![ahead], slowly(survey.names.len())),
-            (None, Some(&ahead)) if survey.policy.order == Order::Fair => {
+            (Some(&ahead), _) => (vec![ahead], slowly(listing.names.len())),
+            (None, Some(&ahead)) if listing.constraints.order == Order::Fair => {
                 (vec![ahead], slowly(seen.len()))
             }
-            (None, Some(&ahead)) => (vec![ahead], slowly(survey.names.len())),
+            (None, Some(&ahead)) => (vec![ahead], slowly(listing.names.len())),
             (None, None) if obstacle.cause == Cause::ShutOut => {
-                (Vec::new(), slowly(survey.names.len()))
+                (Vec::new(), slowly(listing.names.len()))
             }
             (None, None) => (in_the_way, LOOK_EVERY),
         };
 
         let container = container_pid(draft);
         let parent = self.parent.map(|pid| pid.as_raw_pid().unsigned_abs());
-        let kept_from = want.kept_from(survey.policy);
+        let kept_from = want.kept_from(listing.constraints);
         let go_on = || {
             self.ensure_is_still_wanted(draft)?;
             Ok(!has_opened(&kept_from, want))
@@ -238,8 +238,8 @@ impl Queued {
     }
 
     /// When the ranks change, a waiter can move to the front without its knowing.
-    fn wake_first(&mut self, survey: &Survey, first: Token) {
-        let ledger = survey.fingerprint();
+    fn wake_first(&mut self, listing: &Listing, first: Token) {
+        let ledger = listing.fingerprint();
         // Two that disagree about the order must not ring for each other without end.
         let is_echo = self.was_rung && self.last_rang_at == Some(ledger);
         if !is_echo {
@@ -262,15 +262,15 @@ fn has_opened(kept_from: &[Device], want: &Want) -> bool {
     }
     // The next look reports a fault.
     let Ok(restrictions) = restrictions::read() else { return false };
-    kept_from.iter().any(|device| restrictions.obstacle(device, &want.owner, want.time).is_none())
+    kept_from.iter().any(|device| restrictions.admits(device, &want.owner, want.time))
 }
 
 /// By when we are served at the latest, where the limits of those ahead say so.
-fn forecast(survey: &Survey, ahead: &[&Name], view: View) -> Option<Duration> {
-    let entries = survey.up_to_us(ahead)?;
-    let limiter = Limiter::new(view.config, &survey.policy.restrictions);
+fn forecast(listing: &Listing, ahead: &[&Name], view: View) -> Option<Duration> {
+    let entries = listing.up_to_us(ahead)?;
+    let limiter = Limiter::new(view.config, &listing.constraints.restrictions);
     let queue = line_up(&limiter, &entries, view.host);
-    queue.into_iter().find(|waiter| waiter.entry.token() == survey.own.token)?.served_within
+    queue.into_iter().find(|waiter| waiter.entry.token() == listing.own.token)?.served_within
 }
 
 /// The entries that the obstacle names, in its order.

@@ -12,7 +12,7 @@ use crate::request::Hold;
 use crate::share::lease::job::{self, Job};
 use crate::share::lease::ledger::{Entry, State};
 use crate::share::lease::owner::Basis;
-use crate::share::lease::rules::{Cause, Claimant, Obstacle, Policy, Unit, Want};
+use crate::share::lease::rules::{Cause, Claimant, Constraints, Obstacle, Unit, Want};
 use crate::text::{Span, plural};
 
 /// The most holders that one line names.
@@ -47,7 +47,7 @@ impl Refusal {
         obstacle: &Obstacle,
         others: &[Entry],
         waited: Duration,
-        policy: &Policy,
+        constraints: &Constraints,
     ) -> Self {
         let mut in_the_way = Vec::from_iter(others);
         in_the_way.retain(|entry| obstacle.in_the_way.contains(&entry.grant()));
@@ -58,7 +58,7 @@ impl Refusal {
         if waited.as_secs() > 0 {
             text += &format!(" after {}", Span(waited));
         }
-        text += &format!(": {}", why(want, me, policy, obstacle.cause, &in_the_way));
+        text += &format!(": {}", why(want, me, constraints, obstacle.cause, &in_the_way));
         if let Some(damaged) = in_the_way.iter().find(|entry| entry.state == State::Damaged) {
             text += &format!(
                 "; `rungpuctl doctor` says whether it is safe to remove the damaged record {}",
@@ -117,12 +117,12 @@ pub fn within_run(want: &Want, free: usize, siblings: &[Entry]) -> String {
 pub fn notice(
     want: &Want,
     me: &Claimant,
-    policy: &Policy,
+    constraints: &Constraints,
     cause: Cause,
     in_the_way: &[&Entry],
     place: usize,
 ) -> String {
-    let why = why(want, me, policy, cause, in_the_way);
+    let why = why(want, me, constraints, cause, in_the_way);
     format!("waiting for {}: {why} (place {place} in the queue)", wanted(want))
 }
 
@@ -137,9 +137,15 @@ fn wanted(want: &Want) -> String {
     }
 }
 
-fn why(want: &Want, me: &Claimant, policy: &Policy, cause: Cause, in_the_way: &[&Entry]) -> String {
+fn why(
+    want: &Want,
+    me: &Claimant,
+    constraints: &Constraints,
+    cause: Cause,
+    in_the_way: &[&Entry],
+) -> String {
     let owner = &want.owner.name;
-    let max_gpus = in_gpus(policy.max_gpus.unwrap_or(0));
+    let max_gpus = in_gpus(constraints.max_gpus.unwrap_or(0));
     let quota = format!("the quota of {owner} is max-gpus = {max_gpus}");
     match cause {
         Cause::TooLarge => quota,
@@ -148,21 +154,21 @@ fn why(want: &Want, me: &Claimant, policy: &Policy, cause: Cause, in_the_way: &[
             let earlier = if has_waiters { " and has earlier jobs in the queue" } else { "" };
             format!("{quota}, and {owner} already holds {}{earlier}", in_gpus(held))
         }
-        Cause::ShutOut => restricted(want, policy).join(", "),
+        Cause::ShutOut => restricted(want, constraints).join(", "),
         Cause::Taken => {
             let mut parts = vec![holders(want, me, in_the_way)];
-            parts.extend(restricted(want, policy));
+            parts.extend(restricted(want, constraints));
             parts.join(", ")
         }
     }
 }
 
 /// `GPUs 0-1 are drained (fan)`, for each reason why candidates do not admit the request.
-fn restricted(want: &Want, policy: &Policy) -> Vec<String> {
+fn restricted(want: &Want, constraints: &Constraints) -> Vec<String> {
     let mut by_reason: BTreeMap<String, Vec<Device>> = BTreeMap::new();
     for device in &want.candidates {
-        if let Some(reason) = want.obstacle(device, policy) {
-            by_reason.entry(reason).or_default().push(*device);
+        if let Some(reason) = want.closure(device, constraints) {
+            by_reason.entry(reason.to_string()).or_default().push(*device);
         }
     }
     let describe = |(reason, devices): (String, Vec<Device>)| {

@@ -9,10 +9,10 @@ use crate::config::Order;
 use crate::driver::Host;
 use crate::request::{Hold, Token};
 use crate::share::lease::ledger::{Draft, Entry, Ledger, Name, OwnerTag, State};
-use crate::share::lease::rules::{Claimant, Place, Policy, Turn, Usage, line_up};
+use crate::share::lease::rules::{Claimant, Constraints, Place, Turn, Usage, line_up};
 
 /// One look at the ledger, on behalf of a request.
-pub struct Survey<'a> {
+pub struct Listing<'a> {
     pub ledger: &'a Ledger,
     /// All that the ledger lists.
     pub names: &'a [Name],
@@ -20,11 +20,11 @@ pub struct Survey<'a> {
     pub own: &'a Name,
     pub me: &'a Claimant,
     pub draft: &'a Draft,
-    pub policy: &'a Policy,
+    pub constraints: &'a Constraints,
     pub host: &'a Host,
 }
 
-impl Survey<'_> {
+impl Listing<'_> {
     /// Every holder and waiter, for a refusal that names them.
     pub fn everyone(&self) -> Vec<Entry> {
         self.others(|_| true).into_iter().filter_map(|name| self.examine(name)).collect()
@@ -37,7 +37,7 @@ impl Survey<'_> {
             return self.holders();
         }
         let is_reordered =
-            self.policy.order == Order::Fair && self.names.iter().any(Name::is_waiting);
+            self.constraints.order == Order::Fair && self.names.iter().any(Name::is_waiting);
         if is_reordered {
             return self.owner_by_owner();
         }
@@ -88,7 +88,7 @@ impl Survey<'_> {
         let mut promised = Usage::of(&self.claimants(&found));
 
         let may_go_first =
-            |name: &Name| self.policy.order == Order::Fair || name.arrival() < self.me.arrival;
+            |name: &Name| self.constraints.order == Order::Fair || name.arrival() < self.me.arrival;
         let mut lines: BTreeMap<Option<OwnerTag>, Vec<&Name>> = BTreeMap::new();
         for name in self.others(|name| name.is_waiting() && may_go_first(name)) {
             lines.entry(name.owner_tag()).or_default().push(name);
@@ -143,7 +143,9 @@ impl Survey<'_> {
     }
 
     pub fn claimant(&self, entry: &Entry) -> Claimant {
-        self.policy.reserved.mark(entry.claimant_under(&self.policy.restrictions, self.host))
+        self.constraints
+            .reserved
+            .mark(entry.claimant_under(&self.constraints.restrictions, self.host))
     }
 
     /// The waiters that are served before us. `seen` is what [`Self::rivals`] has found.
@@ -155,7 +157,8 @@ impl Survey<'_> {
         );
         let position = |name: &Name, is_overdue: bool| {
             let owner = owners.get(&name.owner_tag()).map_or("", String::as_str);
-            let rank = (self.policy.order == Order::Fair).then(|| held.rank(owner, is_overdue));
+            let rank =
+                (self.constraints.order == Order::Fair).then(|| held.rank(owner, is_overdue));
             (rank, name.arrival())
         };
         let own = position(self.own, self.me.is_overdue);
@@ -173,7 +176,7 @@ impl Survey<'_> {
         let is_next = |Place { waiter, turn }: &Place| {
             *turn == Turn::Due && waiter.owner != self.me.owner && waiter.is_in_the_way_of(self.me)
         };
-        let places = line_up(&Vec::from_iter(&claimants), self.policy.order);
+        let places = line_up(&Vec::from_iter(&claimants), self.constraints.order);
         places.into_iter().find(is_next).map(|place| place.waiter.arrival.token)
     }
 

@@ -39,8 +39,8 @@ impl Bell {
         Some(Self(fifo))
     }
 
-    /// Whether it has been rung since we last asked.
-    fn was_rung(&self) -> bool {
+    /// Takes the rings since the last call, and says whether there were any.
+    fn take_rings(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 512]).is_ok()
     }
 }
@@ -102,7 +102,7 @@ pub fn sleep(
         let soon = (began.elapsed() / 4).clamp(Duration::from_millis(2), QUICK_CHECK);
         let check = if may_miss_an_end { soon } else { SLOW_CHECK };
         let gone_off = poll(&mut alarms, bell, check.min(limit.saturating_sub(began.elapsed())))?;
-        if bell.is_some_and(Bell::was_rung) {
+        if bell.is_some_and(Bell::take_rings) {
             return Ok(true);
         }
         may_miss_an_end |= gone_off;

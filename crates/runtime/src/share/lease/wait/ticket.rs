@@ -13,7 +13,7 @@ use rungpu_linux::clock::since_boot;
 
 use super::queueing::{LOOK_EVERY, Queued};
 use super::refusal::Refusal;
-use super::rivals::Survey;
+use super::rivals::Listing;
 use super::view::View;
 use super::{bundle, sleep};
 use crate::config::Order;
@@ -23,7 +23,7 @@ use crate::request::{Hold, Token};
 use crate::share::lease::ledger::{
     Draft, Lease, Ledger, Name, Phase, Record, new_token, restrictions,
 };
-use crate::share::lease::rules::{Arrival, Decision, Policy, Snapshot, Unit, Want, decide};
+use crate::share::lease::rules::{Arrival, Constraints, Decision, Snapshot, Unit, Want, decide};
 use crate::state::LEASES;
 
 /// Each grant checks this many records that are no concern of its own, to remove the dead.
@@ -63,18 +63,18 @@ impl Ticket {
     }
 
     /// Takes the GPUs. If they are not free, it waits until that may have changed, and returns
-    /// `None`. It brings the restrictions in `policy` up to date.
+    /// `None`. It brings the restrictions in `constraints` up to date.
     pub fn attempt<'a>(
         &mut self,
         want: &Want<'a>,
-        policy: &mut Policy,
+        constraints: &mut Constraints,
         view: View,
     ) -> Result<Option<Granted<'a>>> {
         self.queued.ensure_not_dismissed()?;
         // A name needs at least one GPU, even if none admits the request.
         let units = Vec::from_iter(want.candidates.iter().map(Unit::of));
         let own = Name::new(self.arrival.token, want.hold, Phase::waiting(self.arrival), &units);
-        let has_quota = policy.max_gpus.is_some() && !want.only_watches;
+        let has_quota = constraints.max_gpus.is_some() && !want.only_watches;
         // Those who share by name seldom meet a rival, and would only slow each other down.
         let competes = self.draft.phase.is_some()
             && (want.hold == Hold::Exclusive || want.count.is_some() || has_quota);
@@ -85,29 +85,30 @@ impl Ticket {
             let lock = if competes { self.ledger.lock() } else { None };
             let names = self.ledger.list()?;
             // After the listing: a GPU that was drained and then freed must not look free and open.
-            policy.restrictions = restrictions::read()?;
-            policy.reserved = policy.restrictions.reserved(view.host);
-            let mut me = want.claimant(policy, self.arrival);
+            constraints.restrictions = restrictions::read()?;
+            constraints.reserved = constraints.restrictions.reserved(view.host);
+            let mut me = want.claimant(constraints, self.arrival);
             me.is_overdue = names.iter().any(|name| name.token == own.token && name.is_overdue);
-            let survey = Survey {
+            let listing = Listing {
                 ledger: &self.ledger,
                 names: &names,
                 own: &own,
                 me: &me,
                 draft: &self.draft,
-                policy,
+                constraints,
                 host: view.host,
             };
             let waited = self.waited();
-            let time_left = policy.patience().checked_sub(waited).filter(|left| !left.is_zero());
-            let others = if time_left.is_some() { survey.rivals() } else { survey.everyone() };
+            let time_left =
+                constraints.patience().checked_sub(waited).filter(|left| !left.is_zero());
+            let others = if time_left.is_some() { listing.rivals() } else { listing.everyone() };
             let snapshot = Snapshot {
-                others: survey.claimants(&others),
+                others: listing.claimants(&others),
                 arrival: self.arrival,
                 is_overdue: me.is_overdue,
                 waited,
             };
-            match decide(&snapshot, want, policy) {
+            match decide(&snapshot, want, constraints) {
                 Decision::Grant { devices, overtaken } => {
                     let Some(phase) = self.phase_to_record() else {
                         return Ok(Some(Granted { devices, lease: None }));
@@ -121,8 +122,8 @@ impl Ticket {
                         self.ledger.note_overtaken(waiter);
                     }
                     // As ranks change, it can happen that nobody sleeps on us any more.
-                    if policy.order == Order::Fair
-                        && let Some(next) = survey.next_in_line(&others)
+                    if constraints.order == Order::Fair
+                        && let Some(next) = listing.next_in_line(&others)
                     {
                         self.queued.leave();
                         sleep::wake(next);
@@ -131,15 +132,15 @@ impl Ticket {
                     return Ok(Some(Granted { devices, lease: Some(lease) }));
                 }
                 Decision::Refuse(obstacle) => {
-                    bail!(Refusal::new(want, &me, &obstacle, &others, waited, policy))
+                    bail!(Refusal::new(want, &me, &obstacle, &others, waited, constraints))
                 }
                 Decision::Wait(obstacle) => {
-                    self.queued.enter(&survey, want)?;
+                    self.queued.enter(&listing, want)?;
                     drop(lock);
-                    self.queued.tell(&survey, want, &obstacle, &others, view);
+                    self.queued.tell(&listing, want, &obstacle, &others, view);
                     // Past its patience, it waits only for holders that are ending.
                     let limit = time_left.unwrap_or(LOOK_EVERY / 8);
-                    self.queued.sleep(&survey, want, &obstacle, &others, limit)?;
+                    self.queued.sleep(&listing, want, &obstacle, &others, limit)?;
                     return Ok(None);
                 }
             }
@@ -148,9 +149,9 @@ impl Ticket {
 
     /// For a waiter that cannot look at the host, as while the driver is upgraded. It keeps its
     /// place and sleeps a while, unless it has waited for as long as it may.
-    pub fn wait_out(&mut self, fault: anyhow::Error, policy: &Policy) -> Result<()> {
+    pub fn wait_out(&mut self, fault: anyhow::Error, constraints: &Constraints) -> Result<()> {
         self.queued.ensure_not_dismissed()?;
-        match policy.patience().checked_sub(self.waited()) {
+        match constraints.patience().checked_sub(self.waited()) {
             Some(time_left) => self.queued.sleep_through(&fault, &self.draft, time_left),
             None => Err(fault),
         }
@@ -200,7 +201,7 @@ impl Ticket {
         let is_rival = |other: &Name| {
             let competes = other.may_conflict(&name) || has_quota && other.may_share_owner(&name);
             let is_in_the_way =
-                competes && !other.is_waiting() || other.reserves_same_bundle(&name);
+                competes && !other.is_waiting() || other.starts_from_same_bundle(&name);
             is_in_the_way && *other != name && !known.contains(other)
         };
         let has_rival = ledger.list()?.iter().any(is_rival);
