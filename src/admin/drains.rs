@@ -14,7 +14,7 @@ use rungpu_runtime::share::lease::ledger::restrictions::{
 };
 use rungpu_runtime::share::lease::limits::Limiter;
 use rungpu_runtime::share::lease::rules::{Booking, Restriction, Restrictions};
-use rungpu_runtime::start::owner;
+use rungpu_runtime::share::misspelt;
 use rungpu_runtime::text::Quoted;
 use rungpu_runtime::typed::Owners;
 use rungpu_runtime::{makes, select};
@@ -88,7 +88,7 @@ pub fn reserve(list: &DeviceList, new: &Reservation, config: &Config) -> Result<
     let gpus = find(list, &[], config)?;
     // Without that key an owner can be any name that containers declare.
     if config.allocator.find_owner {
-        new.owners.names().for_each(|name| owner::warn_if_nobody(name, config));
+        new.owners.names().for_each(|name| misspelt::warn_if_nobody(name, config));
     }
     for group in new.owners.groups() {
         ensure!(user::group_id(group).is_some(), "this host has no group {}", Quoted(group));

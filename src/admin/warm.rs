@@ -32,8 +32,8 @@ pub fn prepare_devices(vendor: Vendor, config: &Config) -> Result<()> {
     host.warn_of_missing();
     let request = Request::for_host(vendor, config.policy.allow_capabilities);
     let devices = select::named(&DeviceList::All, request.selection.origin, &host)?;
-    let inputs = Inputs { request: &request, host: &host, config, devices: &devices };
-    makes::of(vendor).nodes(&inputs, false)?.link_for_systemd();
+    let inputs = Inputs::new(&request, &host, config, &devices);
+    makes::of(vendor).nodes(&inputs, config, false)?.link_for_systemd();
     Ok(())
 }
 

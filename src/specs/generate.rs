@@ -77,9 +77,9 @@ pub fn generate(config: &Config, shape: &Shape) -> Result<Spec> {
     let capabilities = config.policy.allow_capabilities.difference(Capabilities::COMPAT32);
     let mut request = Request::for_host(vendor, capabilities);
     request.nvidia.features = shape.features.clone();
-    let inputs = Inputs { request: &request, host: &host, config, devices: &[] };
+    let inputs = Inputs::new(&request, &host, config, &[]);
     let nodes_for =
-        |devices: &[Device]| makes::of(vendor).nodes(&Inputs { devices, ..inputs }, false);
+        |devices: &[Device]| makes::of(vendor).nodes(&Inputs { devices, ..inputs }, config, false);
 
     let all = select::named(&shape.devices, request.selection.origin, &host)?;
     // Without a GPU some nodes are optional. This fails if one of those cannot be made.

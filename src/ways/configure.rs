@@ -7,7 +7,7 @@ use rungpu_runtime::config::Config;
 use rungpu_runtime::container::{Rootfs, Target};
 use rungpu_runtime::oci::bundle::{Bundle, SPEC_NAME};
 use rungpu_runtime::request::{Container, Reading, Request};
-use rungpu_runtime::start::{Caller, Requested};
+use rungpu_runtime::start::{Caller, Start};
 
 /// How the container is reached, and what its caller does by itself.
 pub struct Options {
@@ -30,8 +30,8 @@ pub fn configure(
     if !options.binds_nodes {
         target = target.without_nodes();
     }
-    let caller = Caller { sets_cgroup: options.sets_cgroup, ..Caller::hook(Reading::Plain) };
-    Requested::for_container(container, request, config, caller).serve(&target)
+    Start::for_container(container, request, config, Caller::hook(Reading::Plain))
+        .serve(&target, options.sets_cgroup)
 }
 
 /// The container that has this root. containerd has its bundle just above that. Without a bundle,

@@ -75,12 +75,9 @@ fn plan_without(
     let host = &resolved.host;
     // A GPU that is lost is not among the host's devices, but its lease knows its node.
     let minors = Vec::from_iter(served.leases.iter().flat_map(|lease| lease.minors_of(gone)));
-    let withdrawn = makes::of(host.vendor).own_nodes(
-        &host.present(gone),
-        &minors,
-        &resolved.requested.config,
-    )?;
-    resolved.device_plan(kept, withdrawn, target)
+    let withdrawn =
+        makes::of(host.vendor).own_nodes(&host.present(gone), &minors, &resolved.start.config)?;
+    resolved.delivery(kept)?.device_plan(withdrawn, target)
 }
 
 fn ensure_unused(target: &Target, numbers: &[DeviceNumber], kept: &[Device]) -> Result<()> {

@@ -16,7 +16,7 @@ use rungpu_runtime::oci::bundle::{Bundle, SPEC_NAME};
 use rungpu_runtime::oci::state::State;
 use rungpu_runtime::plan::{Plan, Step};
 use rungpu_runtime::request::{Capabilities, Container, Mount};
-use rungpu_runtime::start::activate::{Delivery, activate};
+use rungpu_runtime::start::activate::{Activation, activate};
 use rungpu_runtime::start::memory::{self, Cap};
 use rungpu_runtime::version::Version;
 use rungpu_runtime::{makes, select};
@@ -45,7 +45,10 @@ pub fn carry_out(task: Task, state: &State) -> Result<()> {
             plan::profile(container.gpu_minors(Vendor::Nvidia).map(|minor| minor.0))
         }
     };
-    activate(Delivery { plan: Plan { steps, ..Plan::default() }, ..Delivery::default() }, &target)
+    activate(
+        Activation { plan: Plan { steps, ..Plan::default() }, ..Activation::default() },
+        &target,
+    )
 }
 
 /// Unlike the other hooks, this one runs on the host. Opening the target makes sure of that.
@@ -58,8 +61,8 @@ pub fn limit_memory(state: &State, uuids: &[String], driver_root: Option<&Path>)
     let host = makes::discover(Vendor::Nvidia, config, Refresh::Never)?;
     let devices = select::by_uuids(uuids, &host)?;
     memory::warn_if_ignored(Some(limits), &host, &devices);
-    let cap = Cap::new(&host, config, &devices, Some(limits), None);
-    activate(Delivery { cap, ..Delivery::default() }, &target)
+    let cap = Cap::new(&host, &devices, Some(limits), None, config.nvml_timeout);
+    activate(Activation { cap, ..Activation::default() }, &target)
 }
 
 fn open(state: &State) -> Result<Container> {

@@ -71,7 +71,7 @@ fn gpus(mut check: Check, host: &Host) {
 fn nodes(mut check: Check, host: &Host, config: &Config) {
     let usual = Request::for_host(Vendor::Nvidia, Capabilities::DEFAULT);
     let whole = Vec::from_iter(host.gpus.iter().map(Gpu::whole));
-    match nodes::preview(&plan::needs(&usual, host, &whole), config) {
+    match nodes::preview(&plan::needs(&usual.nvidia, host, &whole), config) {
         Ok(nodes) if nodes.missing.is_empty() => check.ok("all are there"),
         Ok(nodes) => {
             let missing = nodes.missing.join(", ");

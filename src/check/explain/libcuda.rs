@@ -15,16 +15,16 @@ use super::report::Libcuda;
 
 /// Which one the loader takes, unless a program has an RPATH of its own.
 pub fn loaded(inputs: &Inputs, rootfs: Option<&Rootfs>) -> Result<Libcuda> {
-    let Inputs { request, host, devices, .. } = inputs;
+    let Inputs { options, host, devices, .. } = inputs;
     let (libdir, compat) = match rootfs {
         Some(rootfs) => {
             let cache_file = image::cache_file(rootfs)?;
-            let image = image::read_image(rootfs, &cache_file, request.nvidia.capabilities)?;
+            let image = image::read_image(rootfs, &cache_file, options.capabilities)?;
             (image.libdir(Abi::NATIVE), image.compat)
         }
         None => (image::USUAL_LIBDIR.into(), None),
     };
-    let named = request.nvidia.library_path.split([':', ';']).map(Path::new);
+    let named = options.library_path.split([':', ';']).map(Path::new);
     let mut ahead = named.take_while(|dir| *dir != libdir);
     let has_one = |dir: &&Path| {
         rootfs.and_then(|rootfs| rootfs.tree.file(dir.join("libcuda.so.1")).ok()?).is_some()
@@ -32,7 +32,7 @@ pub fn loaded(inputs: &Inputs, rootfs: Option<&Rootfs>) -> Result<Libcuda> {
     let hosts = format!("the driver {}", host.driver);
     let (from, why) = if let Some(dir) = ahead.find(has_one).map(Path::display) {
         ("image", format!("LD_LIBRARY_PATH names {dir}, which comes before all that rungpu does"))
-    } else if !request.nvidia.capabilities.intersects(Capabilities::CUDA_OR_DRAWING) {
+    } else if !options.capabilities.intersects(Capabilities::CUDA_OR_DRAWING) {
         ("none", "it takes the capability compute, video, graphics or display".into())
     } else if let Some(compat) = &compat {
         let its = format!("{} in {}", compat.version, compat.dir.display());

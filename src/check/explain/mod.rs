@@ -26,11 +26,11 @@ pub fn explain(bundle: Option<&Path>, env: &[String], loaded: &Loaded) -> Result
         None => Container { id: Some(String::new()), ..Container::default() },
     };
     container.env = container.env.with(env);
-    let Some(requested) = start::read(&container, Caller::preview(), loaded)? else {
+    let Some(start) = start::read(&container, Caller::preview(), loaded)? else {
         return Ok(None);
     };
     let rootfs = if bundle.is_some() { Some(Rootfs::open(&container)?) } else { None };
-    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    let assignment = start.resolve()?.assign(Life::ours()?)?;
     describe(&assignment, rootfs.as_ref()).map(Some)
 }
 
@@ -43,9 +43,9 @@ fn open(dir: &Path) -> Result<Container> {
 fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> {
     let resolved = &assignment.resolved;
     let Resolved { host, selection, .. } = resolved;
-    let request = &resolved.requested.request;
+    let request = &resolved.start.request;
     let devices = assignment.devices()?;
-    let plan = resolved.whole_plan(&devices, rootfs)?;
+    let plan = resolved.delivery(&devices)?.whole_plan(rootfs)?;
     let requirements = request.nvidia.requirements.iter().map(|requirement| Requirement {
         variable: requirement.origin.clone(),
         holds_by: select::holds_by(requirement, host, devices.first().copied()).map(str::to_owned),

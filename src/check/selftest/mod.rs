@@ -20,7 +20,7 @@ use rungpu_runtime::gpu::{Device, Minor, Vendor};
 use rungpu_runtime::oci::runtime;
 use rungpu_runtime::request::{COUNT, DeviceList, Selection, Selector, Wait};
 use rungpu_runtime::share::lease::ledger::Ledger;
-use rungpu_runtime::start::{Assignment, Caller, Requested};
+use rungpu_runtime::start::{Assignment, Caller, Start};
 use rungpu_runtime::{makes, select};
 
 use super::selinux::ContainerLabels;
@@ -200,7 +200,7 @@ pub fn take(vendor: Vendor, caller: Caller, count: usize, loaded: &Loaded) -> Re
         ..Selection::new(DeviceList::These(vec![Selector::AllOf(vendor)]), COUNT)
     };
     let name = "rungpuctl selftest".into();
-    Requested::for_command(name, None, selection, loaded.strict()?, caller)?
+    Start::for_command(name, None, selection, loaded.strict()?, caller)?
         .resolve()?
         .assign(Life::ours()?)
 }

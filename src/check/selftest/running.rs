@@ -144,11 +144,7 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
     let for_driver = if through == Through::Runtime {
         BTreeMap::new()
     } else {
-        dependencies::system_libraries(&makes::discover(
-            vendor,
-            loaded.strict()?,
-            Refresh::JustChecked,
-        )?)
+        dependencies::system_libraries(&makes::discover(vendor, loaded.strict()?, Refresh::Never)?)
     };
     mounts.extend(own_files(for_driver)?.into_iter().map(|(source, destination)| {
         json!({"destination": destination, "source": source, "options": ["bind", "ro"]})

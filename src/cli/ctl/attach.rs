@@ -108,7 +108,7 @@ fn report(running: &Running, verb: &str, uuids: &[String], config: &Config) -> R
     if uuids.is_empty() {
         return print(&format!("The GPUs of {name} are as they were.\n"));
     }
-    let host = makes::discover_all(config, Refresh::JustChecked)?;
+    let host = makes::discover_all(config, Refresh::Never)?;
     let show = |uuid: &String| match host.device(uuid) {
         Some(device) => format!("GPU {device} ({uuid})"),
         None => uuid.clone(),

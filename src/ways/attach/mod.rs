@@ -12,9 +12,8 @@ use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::request::{DeviceList, Policy, Selection, time_limit};
 use rungpu_runtime::share::lease::ledger::Entry;
 use rungpu_runtime::share::lease::ledger::ended::End;
-use rungpu_runtime::start::caller::Caller;
 use rungpu_runtime::start::served::Served;
-use rungpu_runtime::start::{Requested, Resolved};
+use rungpu_runtime::start::{Resolved, Start};
 use rungpu_runtime::state::Lock;
 use rungpu_runtime::text::{Quoted, Span};
 use rungpu_runtime::{makes, select};
@@ -109,7 +108,8 @@ impl Running {
                 "its new GPUs were detached meanwhile"
             );
             let token = assignment.lease.as_ref().map(|lease| lease.token());
-            if let Err(error) = self.target().and_then(|target| assignment.activate(&target)) {
+            if let Err(error) = self.target().and_then(|target| assignment.activate(&target, true))
+            {
                 self.undo(&granted, config);
                 return Err(error);
             }
@@ -162,8 +162,7 @@ impl Running {
         self.ensure_takes(vendor)?;
         let request =
             makes::of(vendor).request_for(&self.container, selection, self.reading, &policy)?;
-        let caller = Caller::attach(self.addition());
-        Requested::for_container(&self.container, request, config, caller).resolve()
+        Start::for_running(&self.container, self.addition(), request, config).resolve()
     }
 
     /// Nothing ends a container without GPUs, so one that is past its time would be ended for ours.

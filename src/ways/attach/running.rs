@@ -8,10 +8,10 @@ use rungpu_runtime::container::Target;
 use rungpu_runtime::gpu::Vendor;
 use rungpu_runtime::oci::bundle::Bundle;
 use rungpu_runtime::request::{Container, Reading, Token};
+use rungpu_runtime::share::allocated_by::AllocatedBy;
 use rungpu_runtime::share::lease::Owner;
 use rungpu_runtime::share::lease::ledger::Role;
-use rungpu_runtime::start::allocator::AllocatedBy;
-use rungpu_runtime::start::caller::Addition;
+use rungpu_runtime::start::Addition;
 use rungpu_runtime::start::served::Served;
 use rungpu_runtime::text::Quoted;
 

@@ -16,7 +16,7 @@ use rungpu_runtime::makes::{self, Variable};
 use rungpu_runtime::request::{LEASE, LeaseKey, Selection, Token};
 use rungpu_runtime::share::lease::ledger::notes::Note;
 use rungpu_runtime::share::lease::ledger::{Lease, Ledger};
-use rungpu_runtime::start::{Caller, Requested};
+use rungpu_runtime::start::{Caller, Start};
 
 const LOOK_FOR_NOTES_EVERY: Duration = Duration::from_secs(1);
 
@@ -41,15 +41,15 @@ pub struct Started {
 pub fn hold(name: String, selection: Selection, config: &Config) -> Result<Held> {
     let secret = Token(file::random()?);
     let caller = Caller::command();
-    let requested = Requested::for_command(name.clone(), Some(secret), selection, config, caller)?;
-    let assignment = requested.resolve()?.assign(Life::ours()?)?;
+    let start = Start::for_command(name.clone(), Some(secret), selection, config, caller)?;
+    let assignment = start.resolve()?.assign(Life::ours()?)?;
     if assignment.lease.is_none() {
         Ledger::open()?.require_access()?;
     }
     let vendor = assignment.resolved.host.vendor;
     let variables = makes::of(vendor).variables(&assignment.devices()?);
     let lease = assignment.lease.context("the lease could not be recorded")?;
-    let asked = &assignment.resolved.requested.request.selection;
+    let asked = &assignment.resolved.start.request.selection;
     let key = LeaseKey::new(lease.token(), secret, vendor, asked, &lease.owner().name);
     Ok(Held { name, lease, key, variables })
 }

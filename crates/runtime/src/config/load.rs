@@ -60,7 +60,7 @@ impl Loaded {
             loaded.restrict(&system);
         }
         loaded.config.defer_to_scheduler();
-        logging::add_debug_log(Some(&*loaded.config.debug_log).filter(|path| path.is_absolute()));
+        logging::add_debug_log(loaded.config.debug_log());
         loaded
     }
 

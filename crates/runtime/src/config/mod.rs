@@ -10,7 +10,7 @@ mod search;
 mod spelling;
 mod vendors;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -44,7 +44,7 @@ pub struct Config {
     pub load_modules: bool,
     pub cuda_compat: bool,
     /// Empty for none.
-    pub debug_log: PathBuf,
+    debug_log: PathBuf,
     #[serde(deserialize_with = "timeout")]
     pub nvml_timeout: Duration,
     pub policy: Policy,
@@ -112,6 +112,10 @@ impl Default for Config {
 }
 
 impl Config {
+    pub fn debug_log(&self) -> Option<&Path> {
+        Some(&*self.debug_log).filter(|path| path.is_absolute())
+    }
+
     /// For a command that only looks.
     pub fn without_loading(&self) -> Self {
         Self { load_modules: false, ..self.clone() }

@@ -23,8 +23,8 @@ use serde::{Deserialize, Serialize};
 use super::rootfs::Rootfs;
 use crate::installation::TIDY_FLAG;
 use crate::request::Container;
+use crate::state;
 
-const LIST_NAME: &str = "rungpu-made.jsonl";
 const VERSION: u32 = 1;
 const MAX_SIZE: usize = 4 << 20;
 
@@ -49,7 +49,9 @@ impl Made {
 /// Where to list what is made in this container, if a hook is going to remove it.
 pub fn list_path(container: &Container) -> Option<PathBuf> {
     let mut arguments = container.hooks.iter().flat_map(|hook| &hook.args);
-    arguments.any(|argument| argument == TIDY_FLAG).then(|| container.bundle.join(LIST_NAME))
+    arguments
+        .any(|argument| argument == TIDY_FLAG)
+        .then(|| container.bundle.join(state::MADE_IN_ROOT))
 }
 
 pub fn open_list(path: &Path) -> Result<File> {
@@ -59,7 +61,7 @@ pub fn open_list(path: &Path) -> Result<File> {
 
 /// For a container that has ended, and whose root is still mounted on the host.
 pub fn tidy(container: &Container) -> Result<()> {
-    let list = container.bundle.join(LIST_NAME);
+    let list = container.bundle.join(state::MADE_IN_ROOT);
     let runs = match read_list(&list) {
         Ok(runs) => runs,
         Err(_) if !list.exists() => return Ok(()),

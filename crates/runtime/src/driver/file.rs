@@ -19,7 +19,7 @@ pub enum Kind {
     LinkToDir,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct DriverFile {
     pub kind: Kind,
     /// The pattern that found it.

@@ -6,7 +6,7 @@ use rungpu_linux::elf::{Abi, Object};
 use rungpu_linux::tree::Node;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Library {
     /// The name of the file itself: `libcuda.so.550.54.14`.
     pub name: String,

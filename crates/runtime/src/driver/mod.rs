@@ -48,8 +48,6 @@ pub struct Host {
 /// When an earlier answer of the driver will not do, though nothing that we can see has changed.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Refresh {
-    /// The shim has checked the cache a moment ago, so not even that is looked for.
-    JustChecked,
     Never,
     /// For a collector that asks every few seconds. Without persistence mode each question would
     /// start the GPUs and stop them again.
@@ -77,6 +75,27 @@ impl Host {
             files: Vec::new(),
             extra_files: Vec::new(),
             failures: Vec::new(),
+        }
+    }
+
+    /// The same driver, with only the GPUs of these devices.
+    pub fn with_only(&self, devices: &[Device]) -> Self {
+        let mut gpus = Vec::new();
+        for gpu in self.gpus.iter().filter(|gpu| devices.iter().any(|it| it.gpu.minor == gpu.minor))
+        {
+            gpus.push(Gpu { links: Vec::new(), ..gpu.clone() });
+        }
+        Self {
+            cuda: self.cuda.clone(),
+            root: self.root.clone(),
+            shares_nodes: self.shares_nodes,
+            lacks_compat: self.lacks_compat,
+            can_cap_memory: self.can_cap_memory,
+            gpus,
+            libraries: self.libraries.clone(),
+            files: self.files.clone(),
+            extra_files: self.extra_files.clone(),
+            ..Self::new(self.vendor, self.driver.clone())
         }
     }
 

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use rungpu_linux::device_filter::DeviceNumber;
 use rungpu_linux::file;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct DeviceNode {
     /// In the container.
     pub path: PathBuf,
@@ -37,7 +38,7 @@ impl DeviceNode {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Nodes {
     pub nodes: Vec<DeviceNode>,
     /// Devices that may be opened once their nodes appear in `caps_dir`.

@@ -26,7 +26,7 @@ pub struct Minor(pub u32);
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct Brand(pub u32);
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Gpu {
     pub vendor: Vendor,
     /// The number that its vendor's tools show when they see every GPU of the host.
@@ -65,7 +65,7 @@ pub struct Gpu {
 }
 
 /// The device nodes through which a GPU is used. Other GPUs may have the same.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct NodeList {
     /// The one that must be there.
     pub main: String,
@@ -76,7 +76,7 @@ pub struct NodeList {
 }
 
 /// What a GPU or a MIG device was doing when the driver was asked. Not every one says all of it.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Usage {
     /// How much of the last moment it was computing, encoding or decoding.
     pub percent: Option<u32>,
@@ -89,7 +89,7 @@ pub struct Usage {
     pub processes: Vec<(u32, Option<u64>)>,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Mig {
     /// Its number within the GPU, as `nvidia-smi -L` shows it.
     pub slot: u32,

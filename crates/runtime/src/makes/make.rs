@@ -47,7 +47,7 @@ pub trait Make {
     ) -> Result<Request>;
 
     /// All nodes that a container needs for these devices. A preview makes and loads nothing.
-    fn nodes(&self, inputs: &Inputs, is_preview: bool) -> Result<Nodes>;
+    fn nodes(&self, inputs: &Inputs, config: &Config, is_preview: bool) -> Result<Nodes>;
 
     /// The nodes that these devices, and these GPUs that may be lost, share with no other GPU.
     fn own_nodes(

@@ -6,6 +6,7 @@
 pub mod amd;
 mod choice;
 mod discovery;
+pub mod given;
 mod make;
 pub mod nvidia;
 mod served;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gpu::Vendor;
 use crate::logging;
-use crate::request::Reading;
+use crate::request::{Reading, Token};
 
 /// The format of [`Grant`]. A new field has a default; any other change needs a new version.
 const VERSION: u32 = 1;
@@ -26,7 +26,9 @@ pub struct Grant {
     /// The UUIDs of the GPUs and MIG devices.
     pub devices: Vec<String>,
     /// The token of their lease, if there is one.
-    pub lease: Option<String>,
+    pub lease: Option<Token>,
+    /// The id of what the shim has left for the hook in the bundle.
+    pub handover: Option<Token>,
     #[serde(rename = "mode")]
     pub reading: Reading,
     /// The bundle's configuration, which crun lets have any name.
@@ -62,6 +64,7 @@ impl Grant {
             vendor,
             devices: Vec::new(),
             lease: None,
+            handover: None,
             reading,
             spec,
             log,

@@ -2,17 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::config::Config;
 use crate::driver::Host;
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::gpu::Device;
-use crate::request::Request;
+use crate::request::{NvidiaOptions, Request};
 
 /// The last thing that is put into the link directory: with it, a container has been served.
 pub const SERVED: &str = ".served";
 
 /// Everything that a container is to get.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Plan {
     /// The device nodes, which its cgroup must allow.
     pub nodes: Nodes,
@@ -22,7 +24,7 @@ pub struct Plan {
     pub steps: Vec<Step>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Step {
     /// In the container.
     pub path: PathBuf,
@@ -31,7 +33,7 @@ pub struct Step {
     pub optional: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Action {
     /// Mounts a file or directory of the host.
     Bind {
@@ -57,7 +59,7 @@ pub enum Action {
     Tmpfs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Access {
     ReadOnly,
     Writable,
@@ -71,10 +73,29 @@ pub enum Access {
 /// All that a plan is made from, beside the container's own files.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
-    pub request: &'a Request,
+    pub options: &'a NvidiaOptions,
     pub host: &'a Host,
-    pub config: &'a Config,
     pub devices: &'a [Device<'a>],
+    /// The config's `files.exclude`.
+    pub exclude: &'a [glob::Pattern],
+    pub cuda_compat: bool,
+}
+
+impl<'a> Inputs<'a> {
+    pub fn new(
+        request: &'a Request,
+        host: &'a Host,
+        config: &'a Config,
+        devices: &'a [Device<'a>],
+    ) -> Self {
+        Self {
+            options: &request.nvidia,
+            host,
+            devices,
+            exclude: &config.files.exclude,
+            cuda_compat: config.cuda_compat,
+        }
+    }
 }
 
 impl Plan {

@@ -37,8 +37,7 @@ pub fn main() -> Result<()> {
         let grant = Grant::parse(record);
         logging::init(grant.as_ref().map(|grant| grant.log.clone()).unwrap_or_default(), true);
         let grant = grant?;
-        let loaded = Loaded::read();
-        return hook::after_shim(&read_state()?, grant, &loaded);
+        return hook::after_shim(&read_state()?, &grant);
     }
     logging::init(logging::Options::default(), true);
     match args.as_slice() {

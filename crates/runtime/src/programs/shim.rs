@@ -62,9 +62,9 @@ pub fn main(name: Name) -> Result<Infallible> {
             }
         }
         Action::Restore => {
-            if let Some(grant) = prepare_bundle(call, &runtime, &loaded, reading)? {
+            if let Some(prepared) = prepare_bundle(call, &runtime, &loaded, reading)? {
                 let status =
-                    Restore { runtime: &runtime, args: &args, call }.run(grant, &loaded)?;
+                    Restore { runtime: &runtime, args: &args, call }.run(prepared, &loaded)?;
                 std::process::exit(signals::end_like(status).into());
             }
         }

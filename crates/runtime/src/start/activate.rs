@@ -1,19 +1,19 @@
-//! Giving a live container what it has been assigned. Every way in ends here.
+//! Giving a live container what has been decided for it. Every way in ends here.
 
 use anyhow::Result;
 
+use super::delivery::Delivery;
 use super::memory::Cap;
 use super::served::Served;
-use super::{Assignment, Requested, cdi};
+use super::{Assignment, Start, Subject, cdi};
 use crate::container::Target;
 use crate::plan::Plan;
-use crate::share::lease::ledger::Lease;
+use crate::share::lease::ledger::{Lease, containers};
+use crate::share::scheduler::Scheduled;
 
-/// What a container is to be given. A way in that has no use for a part leaves it empty.
+/// What is done to the container. A way in that has no use for a part leaves it empty.
 #[derive(Default)]
-pub struct Delivery<'a> {
-    /// The shim's lease, which is yet to be bound to the container.
-    pub shims_lease: Option<Lease>,
+pub struct Activation<'a> {
     /// A lease that was taken for the container just now, and is of no use if it gets nothing.
     pub new_lease: Option<Lease>,
     pub cap: Option<Cap<'a>>,
@@ -21,24 +21,21 @@ pub struct Delivery<'a> {
     pub sets_cgroup: bool,
 }
 
-pub fn activate(delivery: Delivery, target: &Target) -> Result<()> {
-    if let Some(mut lease) = delivery.shims_lease {
-        lease.pass_to(target.life()?)?;
-    }
-    if let Some(cap) = delivery.cap
+pub fn activate(activation: Activation, target: &Target) -> Result<()> {
+    if let Some(cap) = activation.cap
         && let Err(error) = cap.apply(target)
     {
-        return give_up(delivery.new_lease, error);
+        return give_up(activation.new_lease, error);
     }
     // From here on the container may be able to open its GPUs, so it keeps its lease.
-    if delivery.sets_cgroup {
-        target.set_devices(&delivery.plan)?;
+    if activation.sets_cgroup {
+        target.set_devices(&activation.plan)?;
     }
-    target.apply(delivery.plan.steps)
+    target.apply(activation.plan.steps)
 }
 
-/// Run by hand, we cannot stop the container. But until its cgroup is changed it can open no GPU,
-/// so the lease can still be given back.
+/// Run by hand, we cannot stop the container. But until its cgroup is changed it can open no GPU, so
+/// the lease can still be given back.
 fn give_up(new_lease: Option<Lease>, error: anyhow::Error) -> Result<()> {
     if let Some(lease) = new_lease {
         lease.release();
@@ -46,75 +43,57 @@ fn give_up(new_lease: Option<Lease>, error: anyhow::Error) -> Result<()> {
     Err(error)
 }
 
-impl Requested {
-    /// Goes through the rest of the flow for a container that has been created.
+impl Start {
+    /// Goes through the rest of the flow for a container that has been created without the shim.
     ///
-    /// `target` is opened before the host is looked at, because that refuses a hook which runs
-    /// inside the container, where the image could have chosen the config and so the driver that
-    /// we load.
-    pub fn serve(self, target: &Target) -> Result<()> {
-        let follows_shim = self.caller.follows_shim();
-        if !follows_shim && target.is_served()? {
+    /// `target` is opened before the host is looked at, because that refuses a hook which runs inside
+    /// the container, where the image could have chosen the config and so the driver that we load.
+    pub fn serve(self, target: &Target, sets_cgroup: bool) -> Result<()> {
+        if target.is_served()? {
             return Ok(());
         }
         let resolved = self.resolve()?;
-        if !follows_shim {
-            cdi::check_without_shim(&resolved.extras)?;
-        }
+        cdi::check_without_shim(&resolved.extras)?;
         let life = target.life()?;
-        if let Some(scheduled) = resolved.requested.allocated_by.scheduled() {
-            scheduled.ensure_stays_in_job(&life)?;
+        if let Some(step) = resolved.start.allocated_by.scheduled().and_then(Scheduled::step) {
+            step.ensure_has(&life)?;
         }
-        resolved.assign(life)?.activate(target)
+        resolved.assign(life)?.activate(target, sets_cgroup)
     }
 }
 
 impl Assignment {
-    pub fn activate(mut self, target: &Target) -> Result<()> {
-        let caller = &self.resolved.requested.caller;
-        let share = self.lease.as_ref().and_then(|lease| lease.terms().share);
-        let mut delivery = Delivery { sets_cgroup: caller.sets_cgroup, ..Delivery::default() };
-        if caller.follows_shim() {
-            delivery.shims_lease = self.lease.take();
-        } else {
-            delivery.new_lease = self.lease.take();
+    pub fn activate(mut self, target: &Target, sets_cgroup: bool) -> Result<()> {
+        if let Some(record) = &self.without_gpus {
+            containers::remember(record);
         }
-        match self.plan_for(target).and_then(|plan| Ok((plan, self.cap(share)?))) {
-            Ok((plan, cap)) => activate(Delivery { plan, cap, ..delivery }, target),
-            Err(error) => give_up(delivery.new_lease, error),
+        let new_lease = self.lease.take();
+        let share = new_lease.as_ref().and_then(|lease| lease.terms().share);
+        match self.plan_for(target) {
+            Ok((delivery, plan)) => activate(
+                Activation { new_lease, cap: delivery.cap(share), plan, sets_cgroup },
+                target,
+            ),
+            Err(error) => give_up(new_lease, error),
         }
     }
 
-    fn plan_for(&self, target: &Target) -> Result<Plan> {
-        let resolved = &self.resolved;
-        let caller = &resolved.requested.caller;
-        // CRIU brings back the nodes and the mounts.
-        if caller.grant().is_some_and(|grant| grant.is_restore) {
-            return Ok(Plan::default());
-        }
-        let is_addition = caller.addition().is_some();
-        let devices = if is_addition {
-            resolved.host.present(&Served::devices_of(&target.life()?)?)
-        } else {
-            self.devices()?
+    fn plan_for(&self, target: &Target) -> Result<(Delivery, Plan)> {
+        let devices = match self.resolved.start.subject {
+            // It keeps those that it has.
+            Subject::Running(..) => {
+                self.resolved.host.present(&Served::devices_of(&target.life()?)?)
+            }
+            _ => self.devices()?,
         };
-        if !target.is_served()? {
-            resolved.whole_plan(&devices, Some(&target.rootfs))
-        } else if is_addition {
-            resolved.device_plan(&devices, Vec::new(), target)
+        let mut delivery = self.resolved.delivery(&devices)?;
+        let plan = if target.is_served()? {
+            delivery.device_plan(Vec::new(), target)?
         } else {
-            Ok(Plan::default())
-        }
-    }
-
-    fn cap(&self, share: Option<u64>) -> Result<Option<Cap<'_>>> {
-        let Requested { request, config, .. } = &self.resolved.requested;
-        Ok(Cap::new(
-            &self.resolved.host,
-            config,
-            &self.devices()?,
-            request.nvidia.memory_limits,
-            share,
-        ))
+            delivery.whole_plan(Some(&target.rootfs))?
+        };
+        // The memory is capped only on the new ones.
+        delivery.uuids = self.uuids.clone();
+        Ok((delivery, plan))
     }
 }

@@ -20,8 +20,7 @@ const OPENS_GPUS_ANYWAY: &str =
 impl Resolved {
     /// Whether its user gave the request as flags of ours, and not as a container's variables.
     fn is_by_flags(&self) -> bool {
-        matches!(self.requested.subject, Subject::Command { .. })
-            || self.requested.caller.addition().is_some()
+        self.start.starting_container().is_none()
     }
 
     /// Adds to a refusal what its user can do about it. Any other error stays as it is.
@@ -75,11 +74,11 @@ impl Resolved {
 
     fn how_a_container_waits(&self, config: &Config) -> String {
         // An engine keeps a container's variables from when it was created.
-        if self.requested.container().is_some_and(restarts::was_created_earlier) {
+        if self.start.container().is_some_and(restarts::was_created_earlier) {
             return "start it again when `rungpuctl status` shows a free GPU".into();
         }
         let max_wait = config.allocator.max_wait;
-        let is_capped = self.requested.caller.waiting.is_capped;
+        let is_capped = self.start.caller.waiting.is_capped;
         match self.has_waited() {
             Some(wait) if is_capped && wait >= max_wait => format!(
                 "an engine cannot wait longer than {} (max-wait): queue with {QUEUE_OUTSIDE}",
@@ -96,11 +95,11 @@ impl Resolved {
     }
 
     pub(super) fn refuse_unknown_owner(&self) -> Result<()> {
-        let advice = if self.requested.caller.addition().is_some() {
+        let advice = if matches!(self.start.subject, Subject::Running(..)) {
             "name the container's owner with --owner NAME".into()
         } else if self.is_by_flags() {
             format!("set {OWNER}=NAME, or run this under your own account")
-        } else if self.requested.config.allocator.find_owner {
+        } else if self.start.config.allocator.find_owner {
             format!(
                 "rungpu could not tell who made it, as happens with `docker create`, and when two \
                  people start the same thing at once; make it anew with `-e {OWNER}=$USER`"
@@ -118,7 +117,7 @@ impl Resolved {
 
     /// For a count that could not be kept to. It names where the count came from.
     pub(super) fn refuse_count(&self) -> Result<()> {
-        let own = &self.requested.request.selection;
+        let own = &self.start.request.selection;
         if own.count.is_some() {
             refuse_own_count()
         } else if own.memory.is_some() {

@@ -2,69 +2,36 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::Path;
 
-use super::checkpoint::Note;
-use crate::oci::grant::Grant;
 use crate::oci::runtime::Action;
-use crate::request::{Reading, Token};
-use crate::share::lease::Owner;
-use crate::share::lease::ledger::Role;
+use crate::request::Reading;
+use crate::share::lease::ledger::Phase;
 use crate::share::lease::wait::Waiting;
 
 pub struct Caller {
     /// How it reads a container that no CDI spec has been applied to.
-    pub reading: Reading,
-    pub leasing: Leasing,
-    pub waiting: Waiting,
-    /// Whether the container's cgroup is ours to change.
-    pub sets_cgroup: bool,
-    /// The checkpoint that the container is to be restored from.
-    pub checkpoint: Option<Note>,
-}
-
-pub enum Leasing {
-    /// Find out what would be granted, and take nothing.
-    Preview,
-    /// Take a lease, which also reserves this `config.json` until the hook has run.
-    Reserve(PathBuf),
-    Hold,
-    /// Take a further lease for a running container.
-    Add(Addition),
-    /// The shim has chosen the devices, and has taken the lease.
-    Adopt(Box<Grant>),
-}
-
-/// What a lease for a running container is added to.
-pub struct Addition {
-    /// The container's, unless we have never served it.
-    pub owner: Option<Owner>,
-    pub job: Token,
-    pub role: Role,
+    pub(super) reading: Reading,
+    /// The phase that its lease begins in. `None` if it is to take and change nothing.
+    pub(super) phase: Option<Phase>,
+    pub(super) waiting: Waiting,
 }
 
 impl Caller {
     /// A hook that does all of the work. The engine is waiting for it.
     pub fn hook(reading: Reading) -> Self {
         let waiting = Waiting { is_capped: true, ends_with_parent: true, tell: on_terminal };
-        Self { reading, leasing: Leasing::Hold, waiting, sets_cgroup: true, checkpoint: None }
+        Self { reading, phase: Some(Phase::FIRST), waiting }
     }
 
-    pub fn shim(reading: Reading, action: Action, spec: PathBuf) -> Self {
-        let hook = Self::hook(reading);
+    pub(super) fn shim(reading: Reading, action: Action, spec: &Path) -> Self {
         let waiting = Waiting {
             // Engines call `create`. Whoever calls `run` waits for as long as they like.
             is_capped: action != Action::Run,
+            ends_with_parent: true,
             tell: on_stderr_if_terminal,
-            ..hook.waiting
         };
-        Self { leasing: Leasing::Reserve(spec), waiting, ..hook }
-    }
-
-    /// What follows the shim. The runtime has set up the cgroup from `config.json`.
-    pub fn after_shim(grant: Grant) -> Self {
-        let hook = Self::hook(grant.reading);
-        Self { leasing: Leasing::Adopt(grant.into()), sets_cgroup: false, ..hook }
+        Self { reading, phase: Some(Phase::starting_from(spec)), waiting }
     }
 
     /// A command that a person runs on the host.
@@ -73,36 +40,13 @@ impl Caller {
         Self { waiting, ..Self::hook(Reading::Plain) }
     }
 
-    pub fn attach(addition: Addition) -> Self {
-        Self { leasing: Leasing::Add(addition), ..Self::command() }
-    }
-
-    /// A command that changes nothing.
+    /// A command that only finds out what would be granted.
     pub fn preview() -> Self {
-        Self { leasing: Leasing::Preview, ..Self::hook(Reading::Plain) }
+        Self { phase: None, ..Self::hook(Reading::Plain) }
     }
 
-    pub fn is_preview(&self) -> bool {
-        matches!(self.leasing, Leasing::Preview)
-    }
-
-    /// What the shim has decided, if we come after it.
-    pub fn grant(&self) -> Option<&Grant> {
-        match &self.leasing {
-            Leasing::Adopt(grant) => Some(grant),
-            _ => None,
-        }
-    }
-
-    pub fn follows_shim(&self) -> bool {
-        self.grant().is_some()
-    }
-
-    pub fn addition(&self) -> Option<&Addition> {
-        match &self.leasing {
-            Leasing::Add(addition) => Some(addition),
-            _ => None,
-        }
+    pub(super) fn is_preview(&self) -> bool {
+        self.phase.is_none()
     }
 }
 

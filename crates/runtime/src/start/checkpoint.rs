@@ -10,12 +10,11 @@ use anyhow::{Context, Result, ensure};
 use rungpu_linux::file;
 use serde::{Deserialize, Serialize};
 
-use super::Resolved;
 use super::served::Served;
 use crate::config::Loaded;
-use crate::driver::Refresh;
+use crate::driver::{Host, Refresh};
 use crate::gpu::Minor;
-use crate::request::{DeviceList, Selection};
+use crate::request::{DeviceList, Hold, Selection};
 use crate::state;
 use crate::state::json::{self, Format};
 use crate::version::Version;
@@ -75,9 +74,9 @@ impl Note {
     }
 
     /// The GPUs that the container had, to be held as it asks.
-    pub fn selection(&self, resolved: &Resolved) -> Result<Selection> {
+    pub fn selection(&self, asked: &Selection, hold: Hold, host: &Host) -> Result<Selection> {
         const ORIGIN: &str = "the checkpoint";
-        let host = &resolved.host;
+
         ensure!(
             self.driver == host.driver,
             "the checkpoint was made with the driver {}, and this host has {}; start the container \
@@ -93,13 +92,13 @@ impl Note {
             );
         }
         let uuids = Vec::from_iter(self.devices.iter().map(|(uuid, _)| uuid.as_str()));
-        let was_counted = resolved.selection.number().is_some() && !uuids.is_empty();
+        let was_counted = asked.number().is_some() && !uuids.is_empty();
         Ok(Selection {
             devices: DeviceList::parse(ORIGIN, &uuids)?,
             origin: ORIGIN,
-            hold: Some(resolved.hold()?),
+            hold: Some(hold),
             count: was_counted.then_some(uuids.len()),
-            ..resolved.selection.clone()
+            ..asked.clone()
         })
     }
 }

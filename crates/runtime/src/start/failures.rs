@@ -5,10 +5,10 @@ use std::path::Path;
 use rungpu_linux::clock;
 use serde::{Deserialize, Serialize};
 
-use super::owner;
 use crate::config::Loaded;
 use crate::oci::bundle::Bundle;
 use crate::oci::engine;
+use crate::share::charged;
 use crate::state;
 use crate::state::json::{self, Format};
 use crate::text::cut;
@@ -47,8 +47,9 @@ pub fn record(id: &str, bundle: &Path, spec: &Path, loaded: &Loaded, error: &any
     let container = Bundle::open(bundle, spec).and_then(|bundle| bundle.container(id)).ok();
     let identity = container.as_ref().map(engine::identity);
     let known = container.as_ref().zip(identity.as_ref());
-    let owner = known
-        .and_then(|(container, identity)| owner::of_failure(container, identity, loaded.lenient()));
+    let owner = known.and_then(|(container, identity)| {
+        charged::of_failure(container, identity, loaded.lenient())
+    });
     let mut failures = read(&dir);
     failures.push(Failure {
         time: clock::unix_time(),

@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::{Caller, failures, notices, read, restore};
+use super::handover::{self, Handover};
+use super::{Caller, failures, notices, read};
 use crate::config::Loaded;
 use crate::container::{self, Target};
 use crate::oci::bundle::{Bundle, SPEC_NAME};
@@ -13,43 +14,42 @@ use crate::oci::state::State;
 use crate::request::Reading;
 
 /// For a container that was created through the shim, which has decided on `grant`.
-pub fn after_shim(state: &State, grant: Grant, loaded: &Loaded) -> Result<()> {
-    let spec = grant.spec.clone();
-    let served = if grant.is_restore {
-        restore::pass_lease(state, &grant)
-    } else {
-        serve(state, &spec, Caller::after_shim(grant), loaded)
-    };
-    served.inspect_err(|error| failures::record(&state.id, &state.bundle, &spec, loaded, error))
+pub fn after_shim(state: &State, grant: &Grant) -> Result<()> {
+    follow_shim(state, grant).inspect_err(|error| {
+        failures::record(&state.id, &state.bundle, &grant.spec, &Loaded::read(), error);
+    })
 }
 
+fn follow_shim(state: &State, grant: &Grant) -> Result<()> {
+    let container = Bundle::open(&state.bundle, &grant.spec)?.container(&state.id)?;
+    // The shim does the rest once it runs. It has its lease from now on, even if the shim is killed.
+    if grant.is_restore {
+        let life = Target::running(state.pid, &container)?.life()?;
+        return handover::take_over_lease(grant, &life).map(drop);
+    }
+    let target = Target::process(state.pid, &container)?;
+    Handover::receive(&container, grant, &target)?.carry_out(grant, &target)?;
+    notices::pass_on(grant.notices.clone(), &container, state.pid);
+    Ok(())
+}
+
+/// For a container that was created without the shim.
 pub fn alone(state: &State, reading: Reading, loaded: &Loaded) -> Result<()> {
-    let spec = Path::new(SPEC_NAME);
-    serve(state, spec, Caller::hook(reading), loaded)
-        .inspect_err(|error| failures::record(&state.id, &state.bundle, spec, loaded, error))
+    decide_and_serve(state, reading, loaded).inspect_err(|error| {
+        failures::record(&state.id, &state.bundle, Path::new(SPEC_NAME), loaded, error);
+    })
+}
+
+fn decide_and_serve(state: &State, reading: Reading, loaded: &Loaded) -> Result<()> {
+    let container = Bundle::open(&state.bundle, Path::new(SPEC_NAME))?.container(&state.id)?;
+    if let Some(start) = read(&container, Caller::hook(reading), loaded)? {
+        start.serve(&Target::process(state.pid, &container)?, true)?;
+    }
+    notices::pass_on(Vec::new(), &container, state.pid);
+    Ok(())
 }
 
 /// For a container that has ended, and whose root may become an image.
 pub fn tidy(state: &State) -> Result<()> {
     container::tidy(&Bundle::open(&state.bundle, Path::new(SPEC_NAME))?.container(&state.id)?)
-}
-
-pub(super) fn serve(state: &State, spec: &Path, caller: Caller, loaded: &Loaded) -> Result<()> {
-    let container = Bundle::open(&state.bundle, spec)?.container(&state.id)?;
-    let was_granted = caller.follows_shim();
-    let is_restored = caller.grant().is_some_and(|grant| grant.is_restore);
-    let shims_notices = caller.grant().map(|grant| grant.notices.clone()).unwrap_or_default();
-    match read(&container, caller, loaded)? {
-        Some(requested) if is_restored => {
-            requested.serve(&Target::running(state.pid, &container)?)?
-        }
-        Some(requested) => requested.serve(&Target::process(state.pid, &container)?)?,
-        None if was_granted => bail!(
-            "config.json has GPUs that it no longer asks for; run it through rungpu, which takes \
-             them out"
-        ),
-        None => {}
-    }
-    notices::pass_on(shims_notices, &container, state.pid);
-    Ok(())
 }

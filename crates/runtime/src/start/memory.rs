@@ -1,10 +1,11 @@
 //! Having the driver keep a container to its share, or to NVIDIA's own limit.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use rungpu_linux::cgroupfs::Cgroupfs;
 use rungpu_linux::user;
 
-use crate::config::Config;
 use crate::container::Target;
 use crate::driver::Host;
 use crate::gpu::Device;
@@ -15,7 +16,7 @@ use crate::request::MEMORY_LIMIT;
 /// A limit on the memory that a container gets on each of some GPUs.
 pub struct Cap<'a> {
     host: &'a Host,
-    config: &'a Config,
+    nvml_timeout: Duration,
     uuids: Vec<String>,
     /// The soft and the hard one, in bytes.
     limits: [u64; 2],
@@ -29,10 +30,11 @@ impl<'a> Cap<'a> {
     /// is no limit, or the driver could not keep to it.
     pub fn new(
         host: &'a Host,
-        config: &'a Config,
+
         devices: &[Device],
         by_variable: Option<[u64; 2]>,
         share: Option<u64>,
+        nvml_timeout: Duration,
     ) -> Option<Self> {
         let limits = match (by_variable, share) {
             (Some(limits), Some(share)) => limits.map(|limit| limit.min(share)),
@@ -45,18 +47,14 @@ impl<'a> Cap<'a> {
             return None;
         }
         let uuids = devices.iter().map(|device| device.uuid().to_owned()).collect();
-        Some(Self { host, config, uuids, limits, is_by_variable: by_variable.is_some() })
+        Some(Self { host, nvml_timeout, uuids, limits, is_by_variable: by_variable.is_some() })
     }
 
     pub fn apply(&self, target: &Target) -> Result<()> {
         let is_set = match target.unified_cgroup() {
-            Some(cgroup) => nvidia::cap_memory(
-                self.host,
-                &self.uuids,
-                cgroup,
-                self.limits,
-                self.config.nvml_timeout,
-            )?,
+            Some(cgroup) => {
+                nvidia::cap_memory(self.host, &self.uuids, cgroup, self.limits, self.nvml_timeout)?
+            }
             None => false,
         };
         if !is_set && self.is_by_variable {

@@ -12,7 +12,7 @@ use crate::text::{self, plural};
 impl Resolved {
     /// Refuses a new container for it. One that exists cannot be corrected, and starts as it did.
     pub(super) fn check_spelling(&self, container: &Container) -> Result<()> {
-        let mut doubts = self.requested.request.selection.ambiguities.clone();
+        let mut doubts = self.start.request.selection.ambiguities.clone();
         doubts.extend(self.two_counts(container));
         doubts.extend(self.filter_that_hides_all(container));
         if let Some(first) = doubts.first()
@@ -27,7 +27,7 @@ impl Resolved {
     }
 
     fn two_counts(&self, container: &Container) -> Option<String> {
-        let own = self.requested.request.selection.count?;
+        let own = self.start.request.selection.count?;
         let engines = engine::gpu_number(container, self.host.vendor.name())?;
         (own != engines).then(|| {
             format!(

@@ -1,32 +1,31 @@
 //! The flow of a start, which every way in shares:
 //!
 //! ```text
-//! Container --read--> Requested --resolve--> Resolved --assign--> Assignment --activate--> GPUs
-//!                     what it asks for       plus the host        plus GPUs and lease
+//! Container --read--> Start --resolve--> Resolved --assign--> Assignment --> Delivery --activate--> GPUs
+//!                     its request        plus the host        plus GPUs      all but the image
 //! ```
 //!
 //! No step changes what an earlier one has found. A way in differs only in the [`Caller`] that it
-//! passes, and in where it stops: the shim writes the plan into `config.json` and leaves the last
-//! step to its hook, and `explain` prints the plan. `deactivate` takes GPUs away again.
+//! passes, and in where it stops. The shim stops at the delivery, and hands that to its hook.
 
 pub mod activate;
 mod advice;
-pub mod allocator;
 mod assign;
-pub mod caller;
+mod caller;
 mod cdi;
+pub mod delivery;
+mod handover;
 pub mod memory;
 mod misread;
 mod notices;
-pub mod owner;
 mod planning;
 mod read;
 mod resolve;
-mod scheduler;
 pub mod served;
 mod stays_ended;
 mod terms;
 pub mod update;
+mod wanting;
 
 // The ways in.
 pub mod checkpoint;
@@ -43,12 +42,17 @@ use crate::config::Config;
 use crate::driver::Host;
 use crate::makes;
 use crate::request::{Container, Hold, Request, Selection, Token};
-use crate::share::lease::ledger::Lease;
-use allocator::AllocatedBy;
+use crate::share::allocated_by::AllocatedBy;
+use crate::share::lease::Owner;
+use crate::share::lease::ledger::{Lease, Record, Role};
+use crate::share::scheduler::Asking;
 
 /// Who is to get the GPUs.
 pub enum Subject {
+    /// A container that is being started.
     Container(Box<Container>),
+    /// A container that runs already, and is to get further GPUs.
+    Running(Box<Container>, Addition),
     /// A program on the host.
     Command {
         name: String,
@@ -57,7 +61,16 @@ pub enum Subject {
     },
 }
 
-pub struct Requested {
+/// What the lease for a running container is added to.
+pub struct Addition {
+    /// The container's, unless we have never served it.
+    pub owner: Option<Owner>,
+    pub job: Token,
+    pub role: Role,
+}
+
+/// A request, with whom it is for and the config that it is under.
+pub struct Start {
     subject: Subject,
     pub request: Request,
     pub config: Config,
@@ -65,10 +78,12 @@ pub struct Requested {
     allocated_by: AllocatedBy,
     /// All that the specs say of the CDI devices that it names.
     cdi: Edits,
+    /// The checkpoint that the container is to be restored from.
+    checkpoint: Option<checkpoint::Note>,
 }
 
 pub struct Resolved {
-    pub requested: Requested,
+    pub start: Start,
     pub host: Host,
     /// What the request comes to on this host: with the GPUs behind its CDI nodes, the counts that
     /// the config gives it, or the GPUs of its checkpoint.
@@ -86,9 +101,11 @@ pub struct Assignment {
     /// The UUIDs of its GPUs and MIG devices.
     pub uuids: Vec<String>,
     pub lease: Option<Lease>,
+    /// For a container that gets the driver and no GPU, the record by which `attach` finds it.
+    without_gpus: Option<Record>,
 }
 
-impl Requested {
+impl Start {
     pub fn for_container(
         container: &Container,
         request: Request,
@@ -103,6 +120,17 @@ impl Requested {
             caller,
             allocated_by,
         )
+    }
+
+    pub fn for_running(
+        container: &Container,
+        addition: Addition,
+        request: Request,
+        config: &Config,
+    ) -> Self {
+        let allocated_by = AllocatedBy::for_container(container, config);
+        let subject = Subject::Running(container.clone().into(), addition);
+        Self::new(subject, request, config, Caller::command(), allocated_by)
     }
 
     pub fn for_command(
@@ -129,19 +157,35 @@ impl Requested {
         caller: Caller,
         allocated_by: AllocatedBy,
     ) -> Self {
-        if let Subject::Container(container) = &subject
+        if let Subject::Container(container) | Subject::Running(container, _) = &subject
             && may_only_watch(container, &request.selection, config)
         {
             request.confine_to_watching(&config.policy);
         }
         let config = if caller.is_preview() { config.without_loading() } else { config.clone() };
-        Self { subject, request, config, caller, allocated_by, cdi: Edits::default() }
+        Self {
+            subject,
+            request,
+            config,
+            caller,
+            allocated_by,
+            cdi: Edits::default(),
+            checkpoint: None,
+        }
     }
 
     pub fn container(&self) -> Option<&Container> {
         match &self.subject {
-            Subject::Container(container) => Some(container),
+            Subject::Container(container) | Subject::Running(container, _) => Some(container),
             Subject::Command { .. } => None,
+        }
+    }
+
+    /// The container, if it is being started. Only such a one asks by its own variables.
+    fn starting_container(&self) -> Option<&Container> {
+        match &self.subject {
+            Subject::Container(container) => Some(container),
+            Subject::Running(..) | Subject::Command { .. } => None,
         }
     }
 }
@@ -159,13 +203,23 @@ fn may_only_watch(container: &Container, selection: &Selection, config: &Config)
 impl Resolved {
     /// How the GPUs are held. A container that joins a lease holds them as that lease does.
     pub fn hold(&self) -> anyhow::Result<Hold> {
-        self.hold_under(&self.requested.config)
+        self.hold_under(&self.start.config)
+    }
+
+    fn asking(&self) -> Asking<'_> {
+        Asking {
+            request: &self.start.request,
+            selection: &self.selection,
+            host: &self.host,
+            container: self.start.container(),
+            run: self.run.as_ref(),
+        }
     }
 
     fn hold_under(&self, config: &Config) -> anyhow::Result<Hold> {
         match &self.run {
             Some(run) => Ok(run.hold()),
-            None => self.requested.allocated_by.hold_for(&self.selection, config),
+            None => self.start.allocated_by.hold_for(&self.selection, config),
         }
     }
 }

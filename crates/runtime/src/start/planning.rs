@@ -1,26 +1,27 @@
-//! From devices to a plan: their nodes, and the steps that their vendor adds.
+//! From devices to all that a container gets with them, as far as its image has no say.
 
 use std::path::Path;
 
 use anyhow::Result;
 
-use super::{Resolved, cdi, resolve};
-use crate::container::{Rootfs, Target};
+use super::delivery::Delivery;
+use super::{Resolved, Start, cdi};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::gpu::Device;
-use crate::plan::{Action, Inputs, Plan, Step};
-use crate::{makes, select};
+use crate::makes::{self, given};
+use crate::plan::{Inputs, Plan};
+use crate::select;
 
 impl Resolved {
     /// The nodes that a container with these devices gets and loses, and as yet no steps.
-    pub fn node_plan(&self, devices: &[Device]) -> Result<Plan> {
+    fn node_plan(&self, devices: &[Device]) -> Result<Plan> {
         let mut plan = Plan { nodes: self.nodes(devices)?, ..Plan::default() };
-        if !self.requested.request.nodes.is_empty() {
+        if !self.start.request.nodes.is_empty() {
             self.settle_cdi_nodes(&mut plan, devices)?;
         }
         // A CDI spec may list such nodes too, or the engine have given them.
         plan.nodes.nodes.retain(|node| !self.is_withheld(&node.path));
-        let given = self.requested.container().into_iter().flat_map(|container| &container.nodes);
+        let given = self.start.container().into_iter().flat_map(|container| &container.nodes);
         let withheld = given.filter(|path| self.is_withheld(path));
         plan.withdrawn.extend(withheld.filter_map(|path| DeviceNode::at(path, path.clone())));
         Ok(plan)
@@ -29,48 +30,15 @@ impl Resolved {
     /// Whether it is a node to compute with, and the container may only watch.
     fn is_withheld(&self, path: &Path) -> bool {
         let mut compute_nodes = self.host.vendor.names().compute_nodes.iter();
-        self.requested.request.only_watches && compute_nodes.any(|node| path == Path::new(node))
-    }
-
-    /// The plan for a container that has not been served. Without a root, its image is an empty one.
-    pub fn whole_plan(&self, devices: &[Device], root: Option<&Rootfs>) -> Result<Plan> {
-        let vendor = self.host.vendor;
-        let mut plan = self.node_plan(devices)?;
-        let extra = cdi::steps(&self.extras, vendor)?;
-        plan.steps = makes::of(vendor).steps(&self.inputs(devices), &plan, extra, root)?;
-        Ok(plan)
-    }
-
-    /// The plan for one that has: its nodes, and what shows it its GPUs.
-    pub fn device_plan(
-        &self,
-        devices: &[Device],
-        mut withdrawn: Vec<DeviceNode>,
-        target: &Target,
-    ) -> Result<Plan> {
-        let nodes = self.nodes(devices)?;
-        // Two MIG devices of one GPU have its node in common.
-        withdrawn.retain(|node| nodes.nodes.iter().all(|kept| kept.number != node.number));
-        let further = makes::of(self.host.vendor).device_steps(
-            &self.inputs(devices),
-            &nodes,
-            &target.rootfs,
-        )?;
-        let mut plan = Plan { nodes, withdrawn, ..Plan::default() };
-        plan.steps = plan.node_steps();
-        let mounted_before = target.our_mounts();
-        for step in further {
-            if step.action == Action::Tmpfs && mounted_before.contains(&step.path) {
-                plan.steps.push(Step::new(&step.path, Action::Unmount).optional());
-            }
-            plan.steps.push(step);
-        }
-        Ok(plan)
+        self.start.request.only_watches && compute_nodes.any(|node| path == Path::new(node))
     }
 
     fn nodes(&self, devices: &[Device]) -> Result<Nodes> {
-        let mut nodes = makes::of(self.host.vendor)
-            .nodes(&self.inputs(devices), self.requested.caller.is_preview())?;
+        let mut nodes = makes::of(self.host.vendor).nodes(
+            &self.inputs(devices),
+            &self.start.config,
+            self.start.caller.is_preview(),
+        )?;
         nodes.nodes.retain(|node| !self.is_withheld(&node.path));
         Ok(nodes)
     }
@@ -82,11 +50,7 @@ impl Resolved {
             return Ok(Vec::new());
         }
         let lost = Vec::from_iter(host.missing.iter().filter_map(|gpu| gpu.minor));
-        makes::of(host.vendor).own_nodes(
-            &Vec::from_iter(host.devices()),
-            &lost,
-            &self.requested.config,
-        )
+        makes::of(host.vendor).own_nodes(&Vec::from_iter(host.devices()), &lost, &self.start.config)
     }
 
     /// Adds the further nodes that the CDI spec lists. If the engine has given the container GPUs
@@ -97,10 +61,10 @@ impl Resolved {
         let mut further = cdi::nodes(&self.extras, &of_gpus);
         further.retain(|node| !is_planned(node));
 
-        let given = resolve::own_selection(&self.requested.request, &self.host);
+        let given = given::own_selection(&self.start.request, &self.host);
         let named = select::named(&given.devices, given.origin, &self.host);
         let keeps_all = !self.selection.assigns() && named.is_ok_and(|named| named == devices);
-        if !keeps_all && let Some(container) = self.requested.container() {
+        if !keeps_all && let Some(container) = self.start.container() {
             let is_unchosen =
                 |node: &DeviceNode| container.nodes.contains(&node.path) && !is_planned(node);
             plan.withdrawn = of_gpus.into_iter().filter(is_unchosen).collect();
@@ -109,8 +73,22 @@ impl Resolved {
         Ok(())
     }
 
+    /// What a container is to get with these devices.
+    pub fn delivery(&self, devices: &[Device]) -> Result<Delivery> {
+        let Start { request, config, .. } = &self.start;
+        Ok(Delivery {
+            host: self.host.with_only(devices),
+            uuids: devices.iter().map(|device| device.uuid().into()).collect(),
+            plan: self.node_plan(devices)?,
+            extra_steps: cdi::steps(&self.extras, self.host.vendor)?,
+            options: request.nvidia.clone(),
+            exclude: config.files.exclude.iter().map(ToString::to_string).collect(),
+            cuda_compat: config.cuda_compat,
+            nvml_timeout: config.nvml_timeout,
+        })
+    }
+
     pub fn inputs<'a>(&'a self, devices: &'a [Device]) -> Inputs<'a> {
-        let request = &self.requested.request;
-        Inputs { request, host: &self.host, config: &self.requested.config, devices }
+        Inputs::new(&self.start.request, &self.host, &self.start.config, devices)
     }
 }

@@ -1,57 +1,66 @@
 //! From a container to what it asks for.
 
-use crate::request;
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
-use super::allocator::AllocatedBy;
-use super::caller::{Caller, Leasing};
-use super::{Requested, Subject, advice};
+use super::caller::Caller;
+use super::{Start, Subject, advice};
 use crate::config::{Config, Loaded, overrides};
 use crate::gpu::Vendor;
 use crate::installation::{CDI_FLAG, CDI_HOOKS, HOOK_NAME};
 use crate::logging::TO_USER;
-use crate::request::{CDI_PREFIX, COUNT, Container, Reading, Request, misspellings};
+use crate::oci::grant::Grant;
+use crate::request::{self, CDI_PREFIX, COUNT, Container, Reading, Request, misspellings};
+use crate::share::allocated_by::AllocatedBy;
+use crate::share::lease::ledger::Phase;
 use crate::{cdi, makes};
 
 /// `None` if the container wants nothing of us. Only otherwise does the config have to be sound.
-pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Option<Requested>> {
+pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Option<Start>> {
     let lenient = loaded.lenient();
     let allocated_by = AllocatedBy::for_container(container, lenient);
     let may_narrow = allocated_by.gives_counts(lenient) || allocated_by.scheduled().is_some();
-    let by_engine = || applied_cdi(container, may_narrow, lenient);
-    let reading = match caller.leasing {
-        Leasing::Reserve(_) | Leasing::Preview => match by_engine() {
-            AppliedCdi::No => caller.reading,
-            AppliedCdi::WithItsHooks if !caller.is_preview() => return Ok(None),
-            // Where those hooks will serve the container, its nodes still say what it gets.
-            AppliedCdi::WithItsHooks | AppliedCdi::ForUs => Reading::Cdi,
-        },
-        _ => caller.reading,
+
+    let is_hook = matches!(caller.phase, Some(Phase::Held { .. }));
+    let applied =
+        if is_hook { AppliedCdi::No } else { applied_cdi(container, may_narrow, lenient) };
+    let reading = match applied {
+        AppliedCdi::No => caller.reading,
+        AppliedCdi::WithItsHooks if !caller.is_preview() => return Ok(None),
+        // Where those hooks will serve the container, its nodes still say what it gets.
+        AppliedCdi::WithItsHooks | AppliedCdi::ForUs => Reading::Cdi,
     };
-    let vendors = match caller.grant() {
-        Some(grant) => vec![grant.vendor],
-        None => makes::for_container(container, reading, lenient),
-    };
-    let mut request = request(container, &vendors, reading, lenient)?;
-    if let Some(scheduled) = allocated_by.scheduled() {
-        request = scheduled.request(request, container, reading, lenient)?;
-    }
+    let vendors = makes::for_container(container, reading, lenient);
+    let request = request(container, &vendors, reading, &allocated_by, lenient)?;
     let has_count = container.env.filled(COUNT).is_some() && !container.is_sandbox();
     // CDI gives its devices and then sets the list to `void`.
     let has_gpu_nodes = vendors.iter().any(|vendor| container.has_gpu_nodes(*vendor));
     if request.is_none() && has_count && has_gpu_nodes {
         advice::refuse_own_count()?;
     }
-    // The shim has said all this already.
-    if !caller.follows_shim() {
-        warn_of_idle_variables(container, request.as_ref(), vendors.first().filter(|_| has_count));
-    }
-    let Some(mut request) = request else { return Ok(None) };
+    warn_of_idle_variables(container, request.as_ref(), vendors.first().filter(|_| has_count));
+    request.map(|request| start_with(request, container, caller, allocated_by, loaded)).transpose()
+}
 
+/// The request that the shim has granted, for a hook that was handed nothing.
+pub(super) fn read_granted(container: &Container, grant: &Grant, loaded: &Loaded) -> Result<Start> {
+    let allocated_by = AllocatedBy::for_container(container, loaded.lenient());
+    let request =
+        request(container, &[grant.vendor], grant.reading, &allocated_by, loaded.lenient())?;
+    let request = request.context("config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out")?;
+    start_with(request, container, Caller::hook(grant.reading), allocated_by, loaded)
+}
+
+fn start_with(
+    mut request: Request,
+    container: &Container,
+    caller: Caller,
+    allocated_by: AllocatedBy,
+    loaded: &Loaded,
+) -> Result<Start> {
     let mut config = loaded.strict()?.clone();
     let cdi = look_up_cdi_names(&mut request, &mut config)?;
     let subject = Subject::Container(container.clone().into());
-    Ok(Some(Requested { cdi, ..Requested::new(subject, request, &config, caller, allocated_by) }))
+    Ok(Start { cdi, ..Start::new(subject, request, &config, caller, allocated_by) })
 }
 
 /// Whether the engine has applied a CDI spec to the bundle.
@@ -101,6 +110,7 @@ fn request(
     container: &Container,
     vendors: &[Vendor],
     reading: Reading,
+    allocated_by: &AllocatedBy,
     config: &Config,
 ) -> Result<Option<Request>> {
     let mut requests = Vec::new();
@@ -127,7 +137,10 @@ fn request(
         }
         None => log::debug!("the container asks for no GPU"),
     }
-    Ok(request)
+    match allocated_by.scheduled() {
+        Some(scheduled) => scheduled.request(request, container, reading, config),
+        None => Ok(request),
+    }
 }
 
 /// `counted` is the vendor whose GPUs its count is of, if it has one.

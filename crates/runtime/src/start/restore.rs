@@ -13,16 +13,14 @@ use rungpu_linux::life::Life;
 use rungpu_linux::processes;
 use rungpu_linux::sys::signals::Relay;
 
-use super::activate::{Delivery, activate};
 use super::checkpoint::{CRIU_CONFIG, criu_config};
-use super::{Caller, failures, hook};
+use super::shim::Prepared;
+use super::{failures, notices};
 use crate::config::Loaded;
 use crate::container::Target;
 use crate::oci::bundle::Bundle;
-use crate::oci::grant::Grant;
 use crate::oci::runtime::Call;
 use crate::oci::state::State;
-use crate::share::lease::ledger::Lease;
 
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
@@ -36,7 +34,7 @@ pub struct Restore<'a> {
 impl Restore<'_> {
     /// Runs the runtime, and returns its exit status. A container that cannot be given its lease
     /// and its limits is deleted again.
-    pub fn run(&self, grant: Grant, loaded: &Loaded) -> Result<ExitStatus> {
+    pub fn run(&self, prepared: Prepared, loaded: &Loaded) -> Result<ExitStatus> {
         let cannot_run = || format!("cannot run {}", self.runtime.display());
         let mut command = Command::new(self.runtime);
         command.args(self.args).env(CRIU_CONFIG, criu_config()?);
@@ -45,14 +43,14 @@ impl Restore<'_> {
             if status.success()
                 && let Some(state) = self.state()?
             {
-                self.finish(&state, grant, loaded)?;
+                self.finish(&state, prepared, loaded)?;
             }
             return Ok(status);
         }
         let relay = Relay::spawn(&mut command).with_context(cannot_run)?;
         while processes::stat(relay.pid).is_some_and(|stat| !processes::is_dead(&stat)) {
             if let Some(state) = self.state()? {
-                self.finish(&state, grant, loaded)?;
+                self.finish(&state, prepared, loaded)?;
                 break;
             }
             std::thread::sleep(LOOK_EVERY);
@@ -60,16 +58,20 @@ impl Restore<'_> {
         relay.wait().with_context(cannot_run)
     }
 
-    fn finish(&self, state: &State, grant: Grant, loaded: &Loaded) -> Result<()> {
-        let spec = grant.spec.clone();
-        let Err(error) = hook::serve(state, &spec, Caller::after_shim(grant), loaded) else {
-            return Ok(());
+    fn finish(&self, state: &State, prepared: Prepared, loaded: &Loaded) -> Result<()> {
+        let Prepared { grant, handover } = prepared;
+        let serve = || {
+            let container = Bundle::open(&state.bundle, &grant.spec)?.container(&state.id)?;
+            handover.carry_out(&grant, &Target::running(state.pid, &container)?)?;
+            notices::pass_on(grant.notices.clone(), &container, state.pid);
+            anyhow::Ok(())
         };
+        let Err(error) = serve() else { return Ok(()) };
         let has_ended = !Life::new(&[state.pid], None).is_ok_and(|life| life.goes_on());
         if has_ended {
             return Ok(());
         }
-        failures::record(&state.id, &state.bundle, &spec, loaded, &error);
+        failures::record(&state.id, &state.bundle, &grant.spec, loaded, &error);
         let _ = self.runtime_command(&["delete", "--force"]).output();
         Err(error.context("the restored container was deleted again"))
     }
@@ -89,13 +91,4 @@ impl Restore<'_> {
         command.args(words).arg(&self.call.id).stdin(Stdio::null());
         command
     }
-}
-
-/// For the hook. The container then has its lease even if the shim is killed.
-pub(super) fn pass_lease(state: &State, grant: &Grant) -> Result<()> {
-    let Some(token) = &grant.lease else { return Ok(()) };
-    let container = Bundle::open(&state.bundle, &grant.spec)?.container(&state.id)?;
-    let target = Target::running(state.pid, &container)?;
-    let shims_lease = Some(Lease::of_shim(token.parse()?, &target.life()?)?);
-    activate(Delivery { shims_lease, ..Delivery::default() }, &target)
 }

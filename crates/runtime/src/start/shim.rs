@@ -7,6 +7,7 @@ use rungpu_linux::life::Life;
 use rungpu_linux::user;
 
 use super::checkpoint::Note;
+use super::handover::Handover;
 use super::{Assignment, Caller, cdi, failures, notices, read};
 use crate::config::Loaded;
 use crate::container::Rootfs;
@@ -15,6 +16,13 @@ use crate::oci::edit::Hook;
 use crate::oci::grant::Grant;
 use crate::oci::runtime::{Action, Call};
 use crate::request::{Container, Reading};
+use crate::share::lease::ledger::Lease;
+
+/// What the shim has decided for a container.
+pub struct Prepared {
+    pub(super) grant: Grant,
+    pub(super) handover: Handover,
+}
 
 /// Makes every check that needs no live container, and only then changes `config.json`. `None` if
 /// the container wants nothing of us.
@@ -23,7 +31,7 @@ pub fn prepare_bundle(
     runtime: &Path,
     loaded: &Loaded,
     reading: Reading,
-) -> Result<Option<Grant>> {
+) -> Result<Option<Prepared>> {
     prepare(call, runtime, loaded, reading)
         .inspect_err(|error| failures::record(&call.id, &call.bundle, &call.spec, loaded, error))
 }
@@ -33,12 +41,12 @@ fn prepare(
     runtime: &Path,
     loaded: &Loaded,
     reading: Reading,
-) -> Result<Option<Grant>> {
+) -> Result<Option<Prepared>> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
     let was_granted_before = bundle.revoke()?;
     let container = Container { was_granted_before, ..bundle.container(&call.id)? };
-    let caller = Caller::shim(reading, call.action, bundle.spec_path.clone());
-    let Some(mut requested) = read(&container, caller, loaded)? else {
+    let caller = Caller::shim(reading, call.action, &bundle.spec_path);
+    let Some(mut start) = read(&container, caller, loaded)? else {
         bundle.save()?;
         return Ok(None);
     };
@@ -48,21 +56,24 @@ fn prepare(
     let hook = Hook::ours(loaded)?;
     if call.action == Action::Restore {
         // runc looks for a relative one in the bundle.
-        requested.caller.checkpoint = Some(Note::read(&call.bundle.join(&call.image))?);
+        start.checkpoint = Some(Note::read(&call.bundle.join(&call.image))?);
     }
 
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
-    let assignment = requested.resolve()?.assign(Life::ours()?)?;
-    let plan = assignment.resolved.node_plan(&assignment.devices()?)?;
+    let mut assignment = start.resolve()?.assign(Life::ours()?)?;
+    let mut grant = grant_for(&mut assignment, call, &bundle);
+    let handover = Handover::of(&assignment)?;
     if !user::is_rootless() {
-        plan.nodes.link_for_systemd();
+        handover.node_plan().nodes.link_for_systemd();
     }
-    let mut grant = grant_for(assignment, call, &bundle);
+    if !grant.is_restore {
+        grant.handover = handover.leave_in(&container.bundle);
+    }
     grant.notices = notices::for_hook(&container);
-    bundle.grant(&container, &plan, grant.clone(), hook)?;
+    bundle.grant(&container, handover.node_plan(), grant.clone(), hook)?;
     bundle.save()?;
-    Ok(Some(grant))
+    Ok(Some(Prepared { grant, handover }))
 }
 
 fn ensure_not_gvisor(runtime: &Path) -> Result<()> {
@@ -77,15 +88,17 @@ fn ensure_not_gvisor(runtime: &Path) -> Result<()> {
     Ok(())
 }
 
-fn grant_for(assignment: Assignment, call: &Call, bundle: &Bundle) -> Grant {
-    let Assignment { resolved, uuids, lease } = assignment;
-    let reading = resolved.requested.request.reading;
+fn grant_for(assignment: &mut Assignment, call: &Call, bundle: &Bundle) -> Grant {
+    let Assignment { resolved, uuids, lease, .. } = assignment;
+    let reading = resolved.start.request.reading;
     let mut grant =
         Grant::new(resolved.host.vendor, reading, bundle.spec_path.clone(), call.log.clone());
-    grant.devices = uuids;
-    grant.lease = lease.map(|lease| lease.token().to_string());
+    grant.devices = uuids.clone();
+    grant.lease = lease.as_ref().map(Lease::token);
     grant.is_restore = call.action == Action::Restore;
     grant.add(&resolved.extras, cdi::foreign_hooks(&resolved.extras));
+    // The runtime makes those mounts, so the hook does not.
+    resolved.extras.mounts.clear();
     if resolved.selection.assigns() && !grant.devices.is_empty() {
         grant.announce();
     }

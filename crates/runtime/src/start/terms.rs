@@ -5,31 +5,32 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rungpu_linux::life::Life;
 
-use super::caller::Leasing;
-use super::{Resolved, Subject, owner};
+use super::{Resolved, Start, Subject};
+use crate::config::Config;
 use crate::gpu::Device;
 use crate::oci::engine::{self, Identity, restarts};
-use crate::request::{Capabilities, DeviceList, LEASE, hash_secret, time_limit};
-use crate::share::lease::ledger::{Draft, Origin, Phase, Role, Terms, restrictions};
+use crate::request::{Capabilities, Container, DeviceList, LEASE, hash_secret, time_limit};
+use crate::share::charged::{self, Charged, Clues};
+use crate::share::lease::ledger::{Draft, Lease, Origin, Role, Terms, restrictions};
 use crate::share::lease::rules::Restriction;
 use crate::share::lease::{Basis, Owner};
+use crate::share::misspelt;
 
 impl Resolved {
     /// The record of a lease for as long as `life` lasts, as far as that is known now.
     pub(super) fn draft(&self, life: Life) -> Result<Draft> {
-        let phase = match &self.requested.caller.leasing {
-            Leasing::Preview => None,
-            Leasing::Reserve(spec) => Some(Phase::starting_from(spec)),
-            Leasing::Hold | Leasing::Add(_) | Leasing::Adopt(_) => Some(Phase::FIRST),
+        let phase = self.start.caller.phase;
+        let slurm_job = match self.start.allocated_by.scheduled() {
+            Some(scheduled) => scheduled.slurm_job(self.run.as_ref())?,
+            None => None,
         };
-        let slurm_job = self.slurm_job()?;
         let terms_for = |owner| Terms {
             time: self.selection.time.map(|time| time.as_secs()),
             slurm_job,
             ..Terms::new(self.host.vendor, owner)
         };
-        let container = match &self.requested.subject {
-            Subject::Container(container) => container,
+        let container = match &self.start.subject {
+            Subject::Container(container) | Subject::Running(container, _) => container,
             Subject::Command { name, secret } => {
                 let terms =
                     Terms { secret: secret.map(hash_secret), ..terms_for(self.owner(None)?) };
@@ -46,19 +47,19 @@ impl Resolved {
         };
 
         let identity = engine::identity(container);
-        let mut terms = terms_for(self.owner(Some(&identity))?);
+        let mut terms = terms_for(self.owner(Some((container, &identity)))?);
         if terms.owner.basis == Basis::Unknown {
-            terms.hint = owner::hint(container, &identity);
+            terms.hint = charged::hint(container, &identity);
         }
         let can_be_stored = container.spec.is_absolute() && container.spec.to_str().is_some();
         if can_be_stored {
             terms.origin = Some(Origin {
                 bundle: container.bundle.clone(),
                 spec: container.spec.clone(),
-                reading: self.requested.request.reading,
+                reading: self.start.request.reading,
             });
         }
-        let (job, role) = if let Some(addition) = self.requested.caller.addition() {
+        let (job, role) = if let Subject::Running(_, addition) = &self.start.subject {
             terms.container_time = time_limit(&container.env).ok().flatten().map(|it| it.as_secs());
             (Some(addition.job), addition.role)
         } else if self.run.is_some() {
@@ -69,50 +70,47 @@ impl Resolved {
         Ok(Draft { label: identity.name, id: container.id.clone(), job, role, life, terms, phase })
     }
 
-    fn owner(&self, identity: Option<&Identity>) -> Result<Owner> {
+    fn owner(&self, container: Option<(&Container, &Identity)>) -> Result<Owner> {
+        let Start { subject, config, allocated_by, caller, .. } = &self.start;
         let declared = self.selection.owner.as_deref();
+        let may_search = matches!(subject, Subject::Container(_)) && !caller.is_preview();
+        let clues = Clues { allocated_by, declared, container, may_search };
         if let Some(run) = &self.run {
-            self.ensure_may_join(&run.owner(), identity)?;
+            ensure_may_join(&run.owner(), Clues { declared: None, ..clues }, config)?;
             return Ok(run.owner());
         }
         // It is the container's owner who gets the GPUs, and not the admin who attaches them.
-        if let Some(addition) = self.requested.caller.addition() {
+        if let Subject::Running(_, addition) = subject {
             let named = declared.map(|name| Owner { name: name.into(), basis: Basis::Declared });
             if let Some(owner) = named.or_else(|| addition.owner.clone()) {
                 return Ok(owner);
             }
         }
-        let wants_own_gpus = !self.selection.devices.is_none() && !self.cannot_compute();
-        owner::of_request(&self.requested, declared, identity, wants_own_gpus)
-    }
 
-    /// An image can have a `RUNGPU_LEASE` in it, as after `docker commit`.
-    fn ensure_may_join(&self, run: &Owner, identity: Option<&Identity>) -> Result<()> {
-        let is_a_person = |it: &Owner| it.is_a_user() && !it.is_called("root");
-        if !is_a_person(run) {
-            return Ok(());
+        let Charged { owner, clients_lease } = charged::to_whom(clues, config)?;
+        let wants_own_gpus = !self.selection.devices.is_none() && !self.cannot_compute();
+        if let Some(key) = clients_lease.filter(|_| wants_own_gpus) {
+            ensure!(
+                !matches!(Lease::of_run(&key), Ok(Some(_))),
+                "this container is started by a `rungpuctl run`, whose GPUs would stay idle while it \
+                 takes others; add `-e {LEASE}` after `docker run`, or for GPUs of its own put `env -u \
+                 {LEASE}` before it"
+            );
         }
-        let own = owner::of_joiner(&self.requested, identity)?;
-        ensure!(
-            !is_a_person(&own) || own.key() == run.key(),
-            "{LEASE} is a lease of {}, and this container was started by {}; if the variable comes \
-             from the image, as after `docker commit`, add `-e {LEASE}=`",
-            run.name,
-            own.name
-        );
-        Ok(())
+        if config.allocator.find_owner && owner.basis == Basis::Declared {
+            misspelt::warn_if_nobody(&owner.name, config);
+        }
+        Ok(owner)
     }
 
     /// Fails if the config wants to know the owner, and we do not.
     pub(super) fn check_owner(&self, owner: &Owner) -> Result<()> {
-        let is_unknown =
-            self.requested.config.allocator.require_owner && owner.basis == Basis::Unknown;
-        if !is_unknown || self.selection.devices.is_none() || self.requested.request.only_watches {
+        let is_unknown = self.start.config.allocator.require_owner && owner.basis == Basis::Unknown;
+        if !is_unknown || self.selection.devices.is_none() || self.start.request.only_watches {
             return Ok(());
         }
         // It is too late to tell who made a container that has run before.
-        let is_restart = self.requested.caller.addition().is_none()
-            && self.requested.container().is_some_and(restarts::has_run);
+        let is_restart = self.start.starting_container().is_some_and(restarts::has_run);
         if is_restart { Ok(()) } else { self.refuse_unknown_owner() }
     }
 
@@ -146,7 +144,24 @@ impl Resolved {
     }
 
     pub(super) fn cannot_compute(&self) -> bool {
-        let request = &self.requested.request;
+        let request = &self.start.request;
         request.only_watches || request.nvidia.capabilities == Capabilities::UTILITY
     }
+}
+
+/// An image can have a `RUNGPU_LEASE` in it, as after `docker commit`.
+fn ensure_may_join(run: &Owner, clues: Clues, config: &Config) -> Result<()> {
+    let is_a_person = |it: &Owner| it.is_a_user() && !it.is_called("root");
+    if !is_a_person(run) {
+        return Ok(());
+    }
+    let own = charged::to_whom(clues, config)?.owner;
+    ensure!(
+        !is_a_person(&own) || own.key() == run.key(),
+        "{LEASE} is a lease of {}, and this container was started by {}; if the variable comes from \
+         the image, as after `docker commit`, add `-e {LEASE}=`",
+        run.name,
+        own.name
+    );
+    Ok(())
 }

@@ -10,4 +10,8 @@ mod places;
 
 pub use lock::Lock;
 pub use names::{has_user_name, remember_user_names, user_name};
-pub use places::*;
+pub use places::{
+    ACTIVITY, CHECKPOINT, CONTAINERS, CRIU_CONFIG, ENDED, EXTENSIONS, FAILURES, FOUND_OWNER,
+    HANDOVER, HOST_CACHE, LASTING_DIR, LEASES, MADE_IN_ROOT, NOTICES, RESTRICTIONS, ROOTS_GPUS,
+    RUN_DIR, USER_NAMES, WATCH, WHY_ENDED, own_run_dir,
+};

@@ -32,6 +32,10 @@ pub const RESTRICTIONS: &str = "/var/lib/rungpu/closures.json";
 pub const FOUND_OWNER: &str = "rungpu-owner";
 pub const WHY_ENDED: &str = "rungpu-ended";
 
+/// In a bundle.
+pub const HANDOVER: &str = "rungpu-handover.json";
+pub const MADE_IN_ROOT: &str = "rungpu-made.jsonl";
+
 /// In the directory of a checkpoint.
 pub const CHECKPOINT: &str = "rungpu.json";
 

@@ -76,6 +76,7 @@ fn nodes(flags: &Devices, host: &Host, config: &Config) -> Result<Vec<PathBuf>> 
     }
     let request = flags.added_to(request)?;
     let devices = select::named(&request.selection.devices, request.selection.origin, host)?;
-    let nodes = nodes::preview(&plan::needs(&request, host, &devices), config)?.nodes.into_iter();
+    let nodes =
+        nodes::preview(&plan::needs(&request.nvidia, host, &devices), config)?.nodes.into_iter();
     Ok(nodes.filter(|node| !node.path.starts_with("/dev/dri")).map(|node| node.source).collect())
 }

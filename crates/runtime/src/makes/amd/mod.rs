@@ -75,7 +75,7 @@ impl Make for Amd {
         Ok(Request { reading, ..Request::new(Vendor::Amd, selection) })
     }
 
-    fn nodes(&self, inputs: &Inputs, _is_preview: bool) -> Result<Nodes> {
+    fn nodes(&self, inputs: &Inputs, _: &Config, _is_preview: bool) -> Result<Nodes> {
         nodes::for_container(inputs.devices)
     }
 

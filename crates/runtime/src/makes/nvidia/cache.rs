@@ -94,8 +94,6 @@ pub fn get_or_discover(
     // Each job has a cgroup of its own and seldom a runtime directory, so a user's cache would
     // always be cold. Root's has every GPU, and the cgroup then says which are the job's.
     if config.allocator.scheduler.is_some() && user::is_rootless() {
-        // The shim may have found this one stale, and have checked another.
-        let refresh = if refresh == Refresh::JustChecked { Refresh::Never } else { refresh };
         let is_valid = |entry: &Entry| entry.question == question && entry.serves(refresh, asked);
         if let Some(entry) = read(Path::new(state::RUN_DIR)).filter(is_valid) {
             return Ok(entry.host);
@@ -186,7 +184,6 @@ impl Entry {
         }
         let gpus = || self.host.gpus.iter();
         let max_age = match refresh {
-            Refresh::JustChecked => return true,
             Refresh::Always => Duration::ZERO,
             Refresh::IfMigIsOn if gpus().any(|gpu| gpu.migs.is_some()) => Duration::ZERO,
             Refresh::UnlessItStartsGpus if gpus().all(|gpu| gpu.is_persistent) => Duration::ZERO,

@@ -75,13 +75,9 @@ impl Make for Nvidia {
         request::for_selection(container, selection, reading, policy)
     }
 
-    fn nodes(&self, inputs: &Inputs, is_preview: bool) -> Result<Nodes> {
-        let needs = plan::needs(inputs.request, inputs.host, inputs.devices);
-        if is_preview {
-            nodes::preview(&needs, inputs.config)
-        } else {
-            nodes::find(&needs, inputs.config)
-        }
+    fn nodes(&self, inputs: &Inputs, config: &Config, is_preview: bool) -> Result<Nodes> {
+        let needs = plan::needs(inputs.options, inputs.host, inputs.devices);
+        if is_preview { nodes::preview(&needs, config) } else { nodes::find(&needs, config) }
     }
 
     fn own_nodes(
@@ -105,9 +101,8 @@ impl Make for Nvidia {
         let cache_file = root.map(image::cache_file).transpose()?.unwrap_or_default();
         let image = match root {
             Some(root) => {
-                let image =
-                    image::read_image(root, &cache_file, inputs.request.nvidia.capabilities)?;
-                image::ensure_driver_is_found(root, &image, &inputs.request.nvidia.library_path)?;
+                let image = image::read_image(root, &cache_file, inputs.options.capabilities)?;
+                image::ensure_driver_is_found(root, &image, &inputs.options.library_path)?;
                 image
             }
             None => Image::unknown(image::USUAL_LIBDIR, LINK_DIR),

@@ -20,7 +20,7 @@ struct Note {
 }
 
 pub fn obstacle_for(inputs: &Inputs, compat: &Compat) -> Option<String> {
-    let obstacle = if !inputs.config.cuda_compat {
+    let obstacle = if !inputs.cuda_compat {
         Some("cuda-compat is off in the config".into())
     } else if inputs.host.lacks_compat {
         Some("this host's kind of driver has no forward compatibility".into())

@@ -7,23 +7,22 @@ use crate::driver::Host;
 use crate::driver::nodes::Nodes;
 use crate::gpu::{Device, Gpu};
 use crate::makes::nvidia::nodes::{CAPS_DIR, Need};
-use crate::request::{Capabilities, Feature, Request};
+use crate::request::{Capabilities, Feature, NvidiaOptions};
 
 const PROFILE_DIR: &str = "/etc/nvidia/nvidia-application-profiles-rc.d";
 
 /// The device nodes that a container with these devices needs.
-pub fn needs(request: &Request, host: &Host, devices: &[Device]) -> Vec<Need> {
+pub fn needs(options: &NvidiaOptions, host: &Host, devices: &[Device]) -> Vec<Need> {
     let existing = |dir, prefix| Need::Existing { dir, prefix };
-    let mut needs = if host.shares_nodes { Vec::new() } else { of_module(request, devices) };
+    let mut needs = if host.shares_nodes { Vec::new() } else { of_module(options, devices) };
     for list in gpus(devices).flat_map(|gpu| &gpu.nodes) {
-        let extra =
-            list.extra.iter().filter(|_| request.nvidia.features.contains(&Feature::ExtraFiles));
+        let extra = list.extra.iter().filter(|_| options.features.contains(&Feature::ExtraFiles));
         needs.push(Need::Present(list.main.clone()));
         needs.extend(list.others.iter().chain(extra).cloned().map(Need::Matching));
     }
     needs.extend(mig_access_files(devices).into_iter().map(Need::Capability));
-    needs.extend(request.nvidia.imex_channels.iter().copied().map(Need::ImexChannel));
-    for feature in &request.nvidia.features {
+    needs.extend(options.imex_channels.iter().copied().map(Need::ImexChannel));
+    for feature in &options.features {
         match feature {
             Feature::Gds => needs.push(existing("/dev", "nvidia-fs")),
             Feature::Mofed => {
@@ -36,7 +35,7 @@ pub fn needs(request: &Request, host: &Host, devices: &[Device]) -> Vec<Need> {
             Feature::ExtraFiles => {}
         }
     }
-    if manages_mig(request) {
+    if manages_mig(options) {
         needs.extend(gpus(devices).map(|gpu| Need::EveryMig(gpu.minor)));
     }
     needs
@@ -49,8 +48,8 @@ pub fn needs_of_gpus(devices: &[Device]) -> Vec<Need> {
     own.chain(mig_access_files(devices).into_iter().map(Need::Capability)).collect()
 }
 
-fn of_module(request: &Request, devices: &[Device]) -> Vec<Need> {
-    let wants = |any_of| request.nvidia.capabilities.intersects(any_of);
+fn of_module(options: &NvidiaOptions, devices: &[Device]) -> Vec<Need> {
+    let wants = |any_of| options.capabilities.intersects(any_of);
     let mut needs = vec![Need::Control];
     // OpenGL does without it.
     if wants(Capabilities::CUDA_OR_DRAWING) {
@@ -73,7 +72,7 @@ pub fn steps(inputs: &Inputs, nodes: &Nodes, image: &Image) -> Vec<Step> {
     if inputs.host.shares_nodes {
         return steps;
     }
-    if let Some(dir) = image.proc_dir.as_ref().filter(|_| inputs.request.nvidia.may_cover_proc) {
+    if let Some(dir) = image.proc_dir.as_ref().filter(|_| inputs.options.may_cover_proc) {
         steps.extend(proc_view(dir, &image.module_files, &shown_in_proc(inputs)));
     }
     if wants(inputs, Capabilities::DRAWING) {
@@ -106,7 +105,7 @@ pub fn proc_view(
 fn shown_in_proc(inputs: &Inputs) -> Vec<String> {
     let mut shown: Vec<String> =
         gpus(inputs.devices).filter_map(|gpu| Some(format!("gpus/{}", gpu.bus_id?))).collect();
-    match manages_mig(inputs.request) {
+    match manages_mig(inputs.options) {
         true => shown.push("capabilities".into()),
         false => shown
             .extend(mig_access_files(inputs.devices).iter().map(|f| format!("capabilities/{f}"))),
@@ -143,6 +142,6 @@ pub fn mig_access_files(devices: &[Device]) -> std::collections::BTreeSet<String
     files.collect()
 }
 
-fn manages_mig(request: &Request) -> bool {
-    request.nvidia.features.iter().any(|f| matches!(f, Feature::MigConfig | Feature::MigMonitor))
+fn manages_mig(options: &NvidiaOptions) -> bool {
+    options.features.iter().any(|f| matches!(f, Feature::MigConfig | Feature::MigMonitor))
 }

@@ -40,7 +40,7 @@ pub fn steps(
     let mut body = of_nodes;
     body.extend(devices::steps(inputs, nodes, &image));
     body.extend(libraries::steps(&chosen, &image));
-    let wants_extra = inputs.request.nvidia.features.contains(&Feature::ExtraFiles);
+    let wants_extra = inputs.options.features.contains(&Feature::ExtraFiles);
     let files =
         inputs.host.files.iter().chain(inputs.host.extra_files.iter().filter(|_| wants_extra));
     for file in files.filter(|file| !excludes(inputs, &file.name)) {
@@ -69,7 +69,7 @@ pub fn with_loader(
 
 fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &Image) -> Vec<Step> {
     let (given_to, dir) = table::place_of(file);
-    if !inputs.request.nvidia.capabilities.intersects(given_to) {
+    if !inputs.options.capabilities.intersects(given_to) {
         return Vec::new();
     }
     let path = match file.kind {
@@ -80,7 +80,7 @@ fn file_steps(inputs: &Inputs, file: &DriverFile, chosen: &[&Library], image: &I
         _ => PathBuf::from(dir),
     }
     .join(&file.name);
-    let paths = manifests::places(path, image, inputs.request.nvidia.names_manifests);
+    let paths = manifests::places(path, image, inputs.options.names_manifests);
     let at = |path: &PathBuf| steps_at(path, inputs, file, chosen, image);
     paths.iter().flat_map(at).map(Step::optional).collect()
 }
@@ -116,12 +116,12 @@ fn steps_at(
 /// What is shared with services on the host. Those come and go, so they are not discovered.
 fn shared_steps(inputs: &Inputs) -> Vec<Step> {
     let mut steps = Vec::new();
-    for (on_host, inside) in table::channels(inputs.request.nvidia.capabilities) {
+    for (on_host, inside) in table::channels(inputs.options.capabilities) {
         if !excludes(inputs, Path::new(on_host)) {
             steps.push(Step::bind(inputs.host.root.join(on_host), inside, Access::Channel));
         }
     }
-    if inputs.request.nvidia.features.contains(&Feature::Gds) {
+    if inputs.options.features.contains(&Feature::Gds) {
         steps.push(Step::bind("/run/udev", "/run/udev", Access::ReadOnly));
         let settings = inputs.host.root.join("etc/cufile.json");
         steps.push(Step::bind(settings, "/etc/cufile.json", Access::ReadOnly));
@@ -130,14 +130,14 @@ fn shared_steps(inputs: &Inputs) -> Vec<Step> {
 }
 
 fn wants(inputs: &Inputs, any_of: Capabilities) -> bool {
-    inputs.request.nvidia.capabilities.intersects(any_of)
+    inputs.options.capabilities.intersects(any_of)
 }
 
 /// Whether a pattern of the config matches a name in `path`, so that a socket can be excluded by
 /// the name of its directory.
 fn excludes(inputs: &Inputs, path: &Path) -> bool {
     let mut names = path.iter().filter_map(|name| name.to_str());
-    names.any(|name| inputs.config.files.exclude.iter().any(|pattern| pattern.matches(name)))
+    names.any(|name| inputs.exclude.iter().any(|pattern| pattern.matches(name)))
 }
 
 /// A path beneath the module's directory in procfs, which is the same on both sides.

@@ -37,7 +37,8 @@ fn host() -> Host {
 
 fn plan(capabilities: &str, image: Image) -> Vec<Step> {
     let (request, host, config) = (&request(capabilities), &host(), &Config::default());
-    let inputs = Inputs { request, host, config, devices: &[host.gpus[0].whole()] };
+    let devices = [host.gpus[0].whole()];
+    let inputs = Inputs::new(request, host, config, &devices);
     steps(&inputs, &Nodes::default(), Vec::new(), Vec::new(), image)
 }
 
@@ -72,7 +73,7 @@ fn capabilities_choose_the_nodes() {
         ),
     ] {
         assert_eq!(
-            needs(&request(capabilities), &host(), &[gpu.whole()]),
+            needs(&request(capabilities).nvidia, &host(), &[gpu.whole()]),
             expected,
             "{capabilities}"
         );
@@ -91,7 +92,8 @@ fn the_images_libcuda_is_used_only_where_it_is_newer_and_fits() {
         let (version, note) = (Version::parse(version).unwrap(), note.map(Vec::from));
         let compat = Compat { dir: "/compat".into(), version, note, entries: Vec::new() };
         let (request, host, config) = (&request(capabilities), &host(), &Config::default());
-        let inputs = Inputs { request, host, config, devices: &[host.gpus[0].whole()] };
+        let devices = [host.gpus[0].whole()];
+        let inputs = Inputs::new(request, host, config, &devices);
         match (compat::obstacle_for(&inputs, &compat), obstacle) {
             (Some(found), Some(expected)) => assert!(found.contains(expected), "{found}"),
             (found, expected) => assert_eq!(found.as_deref(), expected),

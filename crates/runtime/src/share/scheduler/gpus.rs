@@ -4,36 +4,35 @@ use anyhow::{Result, bail, ensure};
 use rustix::fs::Access;
 use rustix::io::Errno;
 
-use super::{Scheduled, Tie};
+use super::{Asking, Scheduled, Tie};
 use crate::driver::Host;
 use crate::gpu::{Device, Gpu};
 use crate::logging::TO_USER;
-use crate::makes::nvidia;
+use crate::makes::{given, nvidia};
 use crate::request::{DeviceList, Hold, Selector};
 use crate::select;
-use crate::start::{Resolved, resolve};
 use crate::text::plural;
 
 impl Scheduled {
     /// What the list of a request comes to within its job, in the host's indexes.
-    pub fn confine(&self, resolved: &Resolved) -> Result<DeviceList> {
-        let Resolved { requested, host, selection, .. } = resolved;
-        let job = match (&self.tie, &resolved.run, requested.container()) {
+    pub fn confine(&self, asking: Asking) -> Result<DeviceList> {
+        let Asking { host, selection, .. } = asking;
+        let job = match (&self.tie, asking.run, asking.container) {
             // It has those whatever its list says. HTCondor sets that to `none`.
             (Tie::Nodes(_), _, Some(container)) => {
-                return Ok(DeviceList::These(resolve::behind(&container.nodes, host)));
+                return Ok(DeviceList::These(given::behind(&container.nodes, host)));
             }
             _ if selection.devices.is_none() => return Ok(DeviceList::NONE),
             (Tie::Lease, Some(run), _) => select::by_uuids(run.devices(), host)?,
             (Tie::Cgroup(_), ..) => allowed_by_cgroup(host),
             _ => {
                 if selection.hold != Some(Hold::Monitor) {
-                    self.refuse(resolved)?;
+                    self.refuse(asking.container)?;
                 }
                 return Ok(selection.devices.clone());
             }
         };
-        let named = named_within(&job, resolved)?;
+        let named = named_within(&job, asking)?;
         if let Some(count) = selection.number() {
             ensure!(
                 count <= named.len(),
@@ -74,12 +73,12 @@ pub(super) fn allowed_by_cgroup(host: &Host) -> Vec<Device<'_>> {
     allowed
 }
 
-fn named_within<'a>(job: &[Device<'a>], resolved: &'a Resolved) -> Result<Vec<Device<'a>>> {
-    let Resolved { requested, host, selection, .. } = resolved;
+fn named_within<'a>(job: &[Device<'a>], asking: Asking<'a>) -> Result<Vec<Device<'a>>> {
+    let Asking { request, host, selection, .. } = asking;
     let DeviceList::These(selectors) = &selection.devices else { return Ok(job.to_vec()) };
     // CDI has turned names into the nodes of the host's GPUs, and `all` into those of every one.
-    let is_by_nodes = !requested.request.nodes.is_empty();
-    if is_by_nodes && resolve::is_all_by_cdi(selection, &requested.request, host) {
+    let is_by_nodes = !request.nodes.is_empty();
+    if is_by_nodes && given::is_all_by_cdi(selection, request, host) {
         return Ok(job.to_vec());
     }
     let mut named = Vec::new();

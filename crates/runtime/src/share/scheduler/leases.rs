@@ -2,14 +2,13 @@
 
 use anyhow::{Context, Result};
 
-use super::Tie;
 use super::slurm::Step;
+use super::{Asking, Scheduled, Tie};
 use crate::config::Scheduler;
 use crate::logging::TO_USER;
 use crate::request::COUNT;
-use crate::share::lease::ledger::Ledger;
+use crate::share::lease::ledger::{Lease, Ledger};
 use crate::share::lease::rules::Want;
-use crate::start::Resolved;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum LeaseNeed {
@@ -20,15 +19,12 @@ pub enum LeaseNeed {
     Always,
 }
 
-impl Resolved {
-    pub(in crate::start) fn lease_need(&self, want: &Want) -> Result<LeaseNeed> {
-        let Some(scheduled) = self.requested.allocated_by.scheduled() else {
-            return Ok(LeaseNeed::IfItGetsGpus);
-        };
-        if self.requested.container().is_none() || self.run.is_some() {
+impl Scheduled {
+    pub fn lease_need(&self, asking: Asking, want: &Want) -> Result<LeaseNeed> {
+        if asking.container.is_none() || asking.run.is_some() {
             return Ok(LeaseNeed::Always);
         }
-        if !matches!(scheduled.tie, Tie::Cgroup(_)) {
+        if !matches!(self.tie, Tie::Cgroup(_)) {
             return Ok(LeaseNeed::IfItGetsGpus);
         }
         // Inside its job, it needs a lease only to be kept apart from the job's other containers.
@@ -43,18 +39,17 @@ impl Resolved {
                    target: TO_USER,
                    "another container of this job may get the same GPUs, since only the group `rungpu` \
                     can keep counts apart; name them in {} instead of {COUNT}",
-        self.host.vendor.names().variable
+        asking.host.vendor.names().variable
                );
         Ok(LeaseNeed::Never)
     }
 
     /// The number of its Slurm job. For a container that joins a run we look for ourselves, since
     /// the run's record is its user's word.
-    pub(in crate::start) fn slurm_job(&self) -> Result<Option<u32>> {
-        let Some(scheduled) = self.requested.allocated_by.scheduled() else { return Ok(None) };
-        match (&scheduled.tie, &self.run) {
+    pub fn slurm_job(&self, run: Option<&Lease>) -> Result<Option<u32>> {
+        match (&self.tie, run) {
             (Tie::Cgroup(Some(step)), _) => Ok(step.job_number()),
-            (Tie::Lease, Some(run)) if scheduled.scheduler == Scheduler::Slurm => {
+            (Tie::Lease, Some(run)) if self.scheduler == Scheduler::Slurm => {
                 let number_of = |(pid, _start)| Step::of(pid)?.job_number();
                 let number = run.life().living().into_iter().find_map(number_of).context(
                     "the `rungpuctl run` of RUNGPU_LEASE is in no Slurm job that we can find, so \

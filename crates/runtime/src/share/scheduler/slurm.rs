@@ -12,12 +12,16 @@ use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, ensure};
 use rungpu_linux::cgroupfs::CGROUPS;
+use rungpu_linux::life::Life;
 use rungpu_linux::processes::{self, ProcessCGroup};
+use serde::{Deserialize, Serialize};
 
+use crate::request::LEASE;
 use crate::text;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Step {
     V1 { job: u32 },
     V2 { cgroup: PathBuf },
@@ -54,6 +58,17 @@ impl Step {
             return None;
         }
         Some(Self::V2 { cgroup: to_step.iter().collect() })
+    }
+
+    /// Fails if the runtime has moved a container out of this step.
+    pub fn ensure_has(&self, container: &Life) -> Result<()> {
+        let pid = container.pid().context("cannot find the container's process")?;
+        ensure!(
+            Self::of(pid).as_ref() == Some(self),
+            "the container's cgroup is outside its Slurm job, so it would outlive the job; remove \
+             linux.cgroupsPath from config.json, or start it under `rungpuctl run` with {LEASE}"
+        );
+        Ok(())
     }
 
     /// `None` if procfs hides root's processes from us.

@@ -3,6 +3,11 @@
 //! The answer is kept in `rungpu-owner` among Docker's files for the container, so that it lasts
 //! through restarts and reboots, and goes when the container does.
 
+mod clients;
+mod command;
+mod docker;
+mod matching;
+
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -10,13 +15,12 @@ use anyhow::{Context, Result};
 use rungpu_linux::sys::child;
 use serde::{Deserialize, Serialize};
 
-use super::clients::{self, Client};
-use super::docker::Files;
-use super::matching;
 use crate::oci::engine::docker::Created;
-use crate::request::LeaseKey;
+use crate::request::{Container, LeaseKey};
 use crate::state;
 use crate::state::json::{self, Format};
+use clients::Client;
+use docker::Files;
 
 /// Reading another process's command line or directory can hang on a dead file server.
 const DEADLINE: Duration = Duration::from_secs(2);
@@ -45,13 +49,28 @@ struct Found {
     lease: Option<String>,
 }
 
-/// The user whom an earlier start has found for the container that Docker keeps in `dir`.
-pub fn remembered(dir: &Path) -> Option<String> {
+/// The user who has had Docker make the container. Unless it `may_search`, this gives only what an
+/// earlier start has found.
+pub fn who_typed(container: &Container, may_search: bool) -> Option<Typist> {
+    let files = Files::of(container)?;
+    if let Some(name) = remembered(&files.dir) {
+        return Some(Typist { name, lease: None });
+    }
+    if !may_search {
+        return None;
+    }
+    find_and_remember(&files).unwrap_or_else(|error| {
+        log::warn!("cannot look for the container's owner (find-owner): {error:#}");
+        None
+    })
+}
+
+fn remembered(dir: &Path) -> Option<String> {
     Some(json::read::<Note>(dir.join(state::FOUND_OWNER)).ok()?.owner)
 }
 
 /// `None` if there is any doubt.
-pub fn find_and_remember(files: &Files) -> Result<Option<Typist>> {
+fn find_and_remember(files: &Files) -> Result<Option<Typist>> {
     let start = Instant::now();
     let found = child::run_isolated(DEADLINE, || search(files))?
         .with_context(|| format!("the search took longer than {DEADLINE:?}"))?;
@@ -124,7 +143,7 @@ fn only_user(candidates: &[&Client]) -> Option<Found> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::command::Command;
+    use super::command::Command;
     use super::*;
 
     const ANN: u32 = 1;

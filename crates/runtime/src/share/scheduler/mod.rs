@@ -7,21 +7,20 @@ mod gpus;
 mod leases;
 mod slurm;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use rungpu_linux::device_filter::READ;
-use rungpu_linux::life::Life;
 use rungpu_linux::processes;
 
-use super::Resolved;
+use super::lease::ledger::Lease;
 use crate::config::{Config, Scheduler};
-use crate::driver::Refresh;
+use crate::driver::{Host, Refresh};
 use crate::gpu::Vendor;
 use crate::makes;
 use crate::oci::engine;
 use crate::request::{Container, DeviceList, LEASE, Reading, Request, Selection};
-use slurm::Step;
 
 pub use leases::LeaseNeed;
+pub use slurm::Step;
 
 /// `srun --container` and `sbatch --container` set this.
 const SLURMS_CONTAINER: &str = "SLURM_CONTAINER";
@@ -31,6 +30,18 @@ const PODMANS_SETTING: &str = "set cgroup_manager = \"cgroupfs\" in containers.c
 pub struct Scheduled {
     scheduler: Scheduler,
     tie: Tie,
+}
+
+/// A request, on the host that it is for.
+#[derive(Clone, Copy)]
+pub struct Asking<'a> {
+    pub request: &'a Request,
+    pub selection: &'a Selection,
+    pub host: &'a Host,
+    /// `None` for a command.
+    pub container: Option<&'a Container>,
+    /// The `rungpuctl run` that it joins.
+    pub run: Option<&'a Lease>,
 }
 
 /// What makes a request a job's. The first of these that applies counts.
@@ -126,20 +137,16 @@ impl Scheduled {
         }
     }
 
-    /// Fails if the runtime has moved a container out of the job that we were called in.
-    pub fn ensure_stays_in_job(&self, container: &Life) -> Result<()> {
-        let Tie::Cgroup(Some(step)) = &self.tie else { return Ok(()) };
-        let pid = container.pid().context("cannot find the container's process")?;
-        ensure!(
-            Step::of(pid).as_ref() == Some(step),
-            "the container's cgroup is outside its Slurm job, so it would outlive the job; remove \
-             linux.cgroupsPath from config.json, or start it under `rungpuctl run` with {LEASE}"
-        );
-        Ok(())
+    /// The step of a Slurm job that we were called in.
+    pub fn step(&self) -> Option<&Step> {
+        match &self.tie {
+            Tie::Cgroup(step) => step.as_ref(),
+            _ => None,
+        }
     }
 
     /// For a request that wants GPUs, and belongs to no job.
-    fn refuse(&self, resolved: &Resolved) -> Result<()> {
+    fn refuse(&self, container: Option<&Container>) -> Result<()> {
         let with_lease = "`rungpuctl run -- docker run -e RUNGPU_LEASE ...`";
         if self.scheduler == Scheduler::Other {
             bail!(
@@ -147,7 +154,7 @@ impl Scheduled {
                  daemon's container is in none of its jobs; inside a job, use {with_lease}"
             );
         }
-        let advice = match resolved.requested.container() {
+        let advice = match container {
             None => "run it under `srun --gpus 1` or `sbatch`".into(),
             Some(container) if engine::identity(container).is_by_daemon => {
                 format!("a daemon's containers never are, so inside a job use {with_lease}")
@@ -158,7 +165,7 @@ impl Scheduled {
             ),
             Some(_) => "start it under `srun --gpus 1` or `sbatch`".into(),
         };
-        let what = if resolved.requested.container().is_some() { "container" } else { "command" };
+        let what = if container.is_some() { "container" } else { "command" };
         bail!(
             "Slurm gives out this host's GPUs (scheduler in rungpu's config), and this {what} is \
              in no job; {advice}"
