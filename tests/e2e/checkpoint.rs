@@ -6,7 +6,7 @@ use crate::sim::{
 
 /// Has the shim hand over to a runc that saves nothing, and restores by starting anew. That leaves
 /// all of rungpu's part to be tested where there is no CRIU. `mishap` runs before each restore.
-fn without_criu(sim: &Sim, mishap: &str) {
+pub fn without_criu(sim: &Sim, mishap: &str) {
     let script = format!(
         r#"#!/bin/sh
         case " $* " in

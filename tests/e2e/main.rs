@@ -45,6 +45,7 @@ mod selinux;
 mod server;
 mod shim;
 mod snapshots;
+mod stored;
 mod stress;
 mod trust;
 mod ways;
