@@ -5,7 +5,8 @@ use rungpu_runtime::driver::{Host, Refresh};
 use rungpu_runtime::gpu::{Fault, Gpu, Vendor};
 use rungpu_runtime::makes;
 use rungpu_runtime::makes::nvidia::libraries::Mismatch;
-use rungpu_runtime::makes::nvidia::source::{Source, Unusable};
+use rungpu_runtime::makes::nvidia::source::Source;
+use rungpu_runtime::makes::nvidia::unusable::Unusable;
 use rungpu_runtime::makes::nvidia::{nodes, plan};
 use rungpu_runtime::request::{Capabilities, Request};
 

@@ -50,7 +50,7 @@ pub fn hold(name: String, selection: Selection, config: &Config) -> Result<Held>
     let variables = makes::of(vendor).variables(&assignment.devices()?);
     let lease = assignment.lease.context("the lease could not be recorded")?;
     let asked = &assignment.resolved.start.request.selection;
-    let key = LeaseKey::new(lease.token(), secret, vendor, asked, &lease.owner().name);
+    let key = asked.to_key(lease.token(), secret, vendor, &lease.owner().name);
     Ok(Held { name, lease, key, variables })
 }
 

@@ -7,8 +7,8 @@ use anyhow::Result;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use super::Scheduler;
 use super::spelling::Written;
+use super::{Config, Scheduler};
 use crate::request::{DeviceList, Hold};
 use crate::text::{self, Quoted};
 use crate::typed::span;
@@ -185,4 +185,26 @@ fn pool<'de, D: Deserializer<'de>>(from: D) -> Result<Pool, D::Error> {
     };
     let gpus = DeviceList::parse("pool", &text::items(&list)).map_err(D::Error::custom)?;
     Ok(Pool { gpus, lone_number })
+}
+
+impl Config {
+    /// Drops the rules by which we would share the GPUs out, if a scheduler does that. A lab can
+    /// then keep the config that it had for one server.
+    pub(super) fn defer_to_scheduler(&mut self) {
+        if self.allocator.scheduler.is_none() {
+            return;
+        }
+        let own = std::mem::take(&mut self.allocator);
+        self.allocator = Allocator {
+            scheduler: own.scheduler,
+            allow_holds: own.allow_holds,
+            max_wait: own.max_wait,
+            grace: own.grace,
+            warn_before: own.warn_before,
+            notify: own.notify,
+            ..Allocator::default()
+        };
+        self.quota.clear();
+        self.system_quota.clear();
+    }
 }

@@ -11,12 +11,11 @@ use anyhow::{Context, Result, ensure};
 use rungpu_linux::file;
 use rungpu_linux::tree::{Node, split};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
-use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::umask;
 
 use super::leftovers::Made;
-use super::mount::Mounter;
+use super::mount::{Mounter, subdirectory, unless_present};
 use super::prepare::{Operation, Task, Work};
 use super::rootfs::{Rootfs, is_on};
 use super::{labelled, overlay};
@@ -222,21 +221,5 @@ impl Site<'_> {
         placed.inspect_err(|_| {
             let _ = fs::unlinkat(dir, temporary, AtFlags::empty());
         })
-    }
-}
-
-/// A directory in `dir`, which is made if it is missing. A link is not one.
-pub fn subdirectory(dir: &Node, name: &OsStr) -> Result<Node> {
-    unless_present(fs::mkdirat(dir, name, Mode::from(0o755)))?;
-    let found = dir.child(name)?;
-    found.filter(Node::is_dir).with_context(|| format!("{} is not a directory", name.display()))
-}
-
-/// Whether something was created. The kernel says that a name is taken before it says that the
-/// directory cannot be written.
-fn unless_present(created: rustix::io::Result<()>) -> rustix::io::Result<bool> {
-    match created {
-        Err(Errno::EXIST) => Ok(false),
-        created => created.map(|()| true),
     }
 }

@@ -7,20 +7,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rungpu_linux::cgroup::DeviceCgroup;
-use rungpu_linux::device_filter::{self, DeviceNumber, Instruction, Rule};
+use rungpu_linux::device_filter::{self, Instruction, Rule};
 use rungpu_linux::sys::bpf;
 use rungpu_linux::{processes, user};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
+use super::change::Change;
 use super::process::Process;
 use super::systemd::Scope;
 use crate::logging::TO_USER;
-
-#[derive(Default)]
-pub struct Change {
-    pub allow: Vec<DeviceNumber>,
-    pub deny: Vec<DeviceNumber>,
-}
 
 /// The cgroup that decides which devices a container can open.
 pub struct Cgroup {

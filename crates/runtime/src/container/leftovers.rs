@@ -21,7 +21,6 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
 use super::rootfs::Rootfs;
-use crate::installation::TIDY_FLAG;
 use crate::request::Container;
 use crate::state;
 
@@ -44,14 +43,6 @@ impl Made {
     pub fn add_to(&self, mut list: File) -> Result<()> {
         Ok(list.write_all((serde_json::to_string(self)? + "\n").as_bytes())?)
     }
-}
-
-/// Where to list what is made in this container, if a hook is going to remove it.
-pub fn list_path(container: &Container) -> Option<PathBuf> {
-    let mut arguments = container.hooks.iter().flat_map(|hook| &hook.args);
-    arguments
-        .any(|argument| argument == TIDY_FLAG)
-        .then(|| container.bundle.join(state::MADE_IN_ROOT))
 }
 
 pub fn open_list(path: &Path) -> Result<File> {

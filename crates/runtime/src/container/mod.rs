@@ -6,6 +6,7 @@
 
 mod apply;
 mod cgroup;
+mod change;
 mod labelled;
 mod leftovers;
 mod mark;

@@ -3,6 +3,7 @@
 //! `mount(2)` takes only paths. We give it descriptor numbers, relative to our directory of
 //! descriptors in the host's procfs, which is the working directory from [`Mounter::start`] on.
 
+use rustix::fs::Mode;
 use std::ffi::{CString, OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -194,4 +195,20 @@ fn restrict(root: impl AsFd, flags: MountFlags) -> Result<()> {
     mount::mount_change(path(&root), MountPropagationFlags::PRIVATE)
         .context("cannot make it private")?;
     mount::mount_remount(path(&root), flags, "").context("cannot restrict the mount")
+}
+
+/// A directory in `dir`, which is made if it is missing. A link is not one.
+pub fn subdirectory(dir: &Node, name: &OsStr) -> Result<Node> {
+    unless_present(fs::mkdirat(dir, name, Mode::from(0o755)))?;
+    let found = dir.child(name)?;
+    found.filter(Node::is_dir).with_context(|| format!("{} is not a directory", name.display()))
+}
+
+/// Whether something was created. The kernel says that a name is taken before it says that the
+/// directory cannot be written.
+pub fn unless_present(created: rustix::io::Result<()>) -> rustix::io::Result<bool> {
+    match created {
+        Err(Errno::EXIST) => Ok(false),
+        created => created.map(|()| true),
+    }
 }

@@ -13,8 +13,7 @@ use rungpu_linux::mountinfo;
 use rungpu_linux::tree::Node;
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Uid};
 
-use super::apply::subdirectory;
-use super::mount::{Mounter, path};
+use super::mount::{Mounter, path, subdirectory};
 use super::rootfs::{Rootfs, same_mount};
 
 /// Covers `dirs`, and returns the roots of the overlays.

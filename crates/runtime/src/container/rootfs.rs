@@ -13,7 +13,9 @@ use rungpu_linux::tree::{Node, Tree, identity};
 use rustix::fs::{self, Stat, StatVfsMountFlags};
 use rustix::io::Errno;
 
+use crate::installation::TIDY_FLAG;
 use crate::request::Container;
+use crate::state;
 
 pub struct Rootfs {
     pub tree: Tree,
@@ -60,7 +62,7 @@ impl Rootfs {
         Self {
             root: identity(&root.stat),
             tree: Tree::new(root),
-            leftover_list: super::leftovers::list_path(container),
+            leftover_list: leftover_list(container),
             bound: bound.collect(),
             hosts_dev: fs::stat("/dev").map_or(0, |dev| dev.st_dev),
             tmpfs_paths: tmpfs.map(|mount| mount.destination.clone()).collect(),
@@ -165,4 +167,12 @@ pub fn is_on(dir: &Node, mount: &Node) -> bool {
 
 pub fn is_read_only(dir: &Node) -> io::Result<bool> {
     Ok(fs::fstatvfs(dir)?.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+/// Where to list what is made in this container, if a hook is going to remove it.
+fn leftover_list(container: &Container) -> Option<PathBuf> {
+    let mut arguments = container.hooks.iter().flat_map(|hook| &hook.args);
+    arguments
+        .any(|argument| argument == TIDY_FLAG)
+        .then(|| container.bundle.join(state::MADE_IN_ROOT))
 }

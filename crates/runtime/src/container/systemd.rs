@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rungpu_linux::device_filter::DeviceNumber;
 use rungpu_linux::{file, user};
 
-use super::cgroup::Change;
+use super::change::Change;
 use crate::text;
 
 /// Where systemd keeps the settings of a scope for as long as that lasts, to read them at a reload.

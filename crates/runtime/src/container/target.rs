@@ -11,7 +11,8 @@ use rungpu_linux::tree::Node;
 use rungpu_linux::{mountinfo, processes, user};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-use super::cgroup::{Cgroup, Change};
+use super::cgroup::Cgroup;
+use super::change::Change;
 use super::mount::{Mounter, SOURCE};
 use super::namespaces::Namespaces;
 use super::process::Process;

@@ -5,13 +5,10 @@ use std::path::{Path, PathBuf};
 
 use rungpu_linux::device_filter::Rule;
 
-use super::devices::DeviceList;
+use super::devices::{DEVICE_MOUNTS, DeviceList};
 use super::environment::Environment;
 use crate::gpu::{Minor, Vendor};
 use crate::text;
-
-/// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
-pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
 
 #[derive(Clone, Debug, Default)]
 pub struct Container {

@@ -4,11 +4,12 @@ use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 
-use super::container::DEVICE_MOUNTS;
 use super::environment::unquote;
 use crate::gpu::{BusId, Vendor};
 use crate::text::{self, Quoted};
 
+/// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
+pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
 const MAX_ITEMS: usize = 1024;
 /// Stands before a plain name in what NVIDIA's runtime passes on.
 const BUILT_IN_KIND: &str = "runtime.nvidia.com/gpu=";

@@ -8,17 +8,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
-use super::devices::DeviceList;
 use super::environment::Environment;
-use super::hold::Hold;
-use super::selection::Selection;
 use super::token::Token;
-use super::variables::{COUNT, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME};
+use super::variables::{LEASE, TIME};
 use crate::gpu::Vendor;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -34,28 +31,19 @@ pub fn hash(secret: Token) -> String {
 }
 
 impl LeaseKey {
-    pub fn new(
-        token: Token,
-        secret: Token,
-        vendor: Vendor,
-        asked: &Selection,
-        owner: &str,
-    ) -> Self {
-        let values = [
-            (COUNT, asked.count.map(|count| count.to_string())),
-            (vendor.names().variable, Some(asked.devices.to_string())),
-            (HOLD, asked.hold.map(|hold| hold.to_string())),
-            (MEMORY, asked.memory.map(|size| size.to_string())),
-            (MATCH, asked.matching.as_ref().map(ToString::to_string)),
-            (TIME, asked.time.map(|time| format!("{}s", time.as_secs()))),
-            (OWNER, Some(owner.to_owned())),
-        ];
-        let variable = |(name, value): (&str, Option<String>)| Some(format!("{name}={}", value?));
-        Self {
-            token,
-            secret: Some(secret),
-            request: values.into_iter().filter_map(variable).collect(),
-        }
+    pub(super) fn new(token: Token, secret: Token, request: Vec<String>) -> Self {
+        Self { token, secret: Some(secret), request }
+    }
+
+    /// The variables that say what the run asked for. A key of the first release has none.
+    pub(super) fn request(&self) -> Option<Environment> {
+        // Earlier releases wrote the seconds without their unit.
+        let with_unit = |entry: &String| {
+            let lacks_unit =
+                entry.starts_with(TIME) && entry.ends_with(|c: char| c.is_ascii_digit());
+            if lacks_unit { format!("{entry}s") } else { entry.clone() }
+        };
+        (!self.request.is_empty()).then(|| Environment::new(self.request.iter().map(with_unit)))
     }
 
     /// Whether it is the key to a lease that stores this hash.
@@ -64,7 +52,7 @@ impl LeaseKey {
     }
 
     /// The vendor of the run's GPUs. A key of the first release does not say.
-    fn vendor(&self) -> Option<Vendor> {
+    pub(super) fn vendor(&self) -> Option<Vendor> {
         let env = Environment::new(&self.request);
         Vendor::ALL.into_iter().find(|vendor| env.list(vendor.names().variable).is_some())
     }
@@ -72,28 +60,6 @@ impl LeaseKey {
     /// The same for the key among a container's variables, if it has a sound one.
     pub fn vendor_in(env: &Environment) -> Option<Vendor> {
         env.filled(LEASE)?.parse::<Self>().ok()?.vendor()
-    }
-
-    /// What the run asked for. A key of the first release does not say.
-    pub fn asked(&self) -> Result<Option<Selection>> {
-        if self.request.is_empty() {
-            return Ok(None);
-        }
-        // Earlier releases wrote the seconds without their unit.
-        let with_unit = |entry: &String| {
-            let lacks_unit =
-                entry.starts_with(TIME) && entry.ends_with(|c: char| c.is_ascii_digit());
-            if lacks_unit { format!("{entry}s") } else { entry.clone() }
-        };
-        let env = Environment::new(self.request.iter().map(with_unit));
-        let devices = match self.vendor().and_then(|vendor| env.list(vendor.names().variable)) {
-            Some(items) => DeviceList::parse(LEASE, &items)?,
-            None => DeviceList::All,
-        };
-        let selection = Selection::read(devices, LEASE, &env)?;
-        // An image could otherwise make itself a monitor that computes.
-        ensure!(selection.hold != Some(Hold::Monitor), "{LEASE} was not set by `rungpuctl run`");
-        Ok(Some(selection))
     }
 }
 
@@ -127,13 +93,6 @@ impl fmt::Display for LeaseKey {
 mod tests {
     use super::*;
     use proptest::prelude::*;
-
-    #[test]
-    fn the_bare_seconds_of_an_earlier_release_are_still_its_time() {
-        let request = vec!["RUNGPU_COUNT=1".into(), "RUNGPU_TIME=7200".into()];
-        let key = LeaseKey { token: Token(1), secret: Some(Token(2)), request };
-        assert_eq!(key.asked().unwrap().unwrap().time.unwrap().as_secs(), 7200);
-    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

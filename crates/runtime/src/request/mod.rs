@@ -11,8 +11,6 @@ mod nvidia;
 mod policy;
 pub mod requirement;
 mod selection;
-#[cfg(test)]
-mod tests;
 mod token;
 mod variables;
 
@@ -23,8 +21,8 @@ use serde::{Deserialize, Serialize};
 use crate::gpu::Vendor;
 
 pub use capabilities::Capabilities;
-pub use container::{Container, DEVICE_MOUNTS, HookCall, Mount};
-pub use devices::{DeviceList, Selector, is_cdi_name};
+pub use container::{Container, HookCall, Mount};
+pub use devices::{DEVICE_MOUNTS, DeviceList, Selector, is_cdi_name};
 pub use environment::Environment;
 pub use hold::{Hold, Wait};
 pub use lease_key::{LeaseKey, hash as hash_secret};

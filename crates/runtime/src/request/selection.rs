@@ -9,10 +9,12 @@ use super::environment::Environment;
 use super::hold::{Hold, Wait};
 use super::lease_key::LeaseKey;
 use super::requirement::Requirement;
+use super::token::Token;
 use super::variables::{
-    COUNT, HOLD, LEASE, MATCH, MEMORY, WAIT, declared_owner, parse_count, parse_share, time_limit,
-    variable,
+    COUNT, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT, declared_owner, parse_count, parse_share,
+    time_limit, variable,
 };
+use crate::gpu::Vendor;
 use crate::typed::{Ambiguous, Size};
 
 #[derive(Clone, Debug)]
@@ -100,6 +102,34 @@ impl Selection {
         Ok(selection)
     }
 
+    /// What the run of this key asked for. A key of the first release does not say.
+    pub fn in_key(key: &LeaseKey) -> Result<Option<Self>> {
+        let Some(env) = key.request() else { return Ok(None) };
+        let devices = match key.vendor().and_then(|vendor| env.list(vendor.names().variable)) {
+            Some(items) => DeviceList::parse(LEASE, &items)?,
+            None => DeviceList::All,
+        };
+        let selection = Self::read(devices, LEASE, &env)?;
+        // An image could otherwise make itself a monitor that computes.
+        ensure!(selection.hold != Some(Hold::Monitor), "{LEASE} was not set by `rungpuctl run`");
+        Ok(Some(selection))
+    }
+
+    /// The key to the lease of a run that has asked for this.
+    pub fn to_key(&self, token: Token, secret: Token, vendor: Vendor, owner: &str) -> LeaseKey {
+        let values = [
+            (COUNT, self.count.map(|count| count.to_string())),
+            (vendor.names().variable, Some(self.devices.to_string())),
+            (HOLD, self.hold.map(|hold| hold.to_string())),
+            (MEMORY, self.memory.map(|size| size.to_string())),
+            (MATCH, self.matching.as_ref().map(ToString::to_string)),
+            (TIME, self.time.map(|time| format!("{}s", time.as_secs()))),
+            (OWNER, Some(owner.to_owned())),
+        ];
+        let variable = |(name, value): (&str, Option<String>)| Some(format!("{name}={}", value?));
+        LeaseKey::new(token, secret, values.into_iter().filter_map(variable).collect())
+    }
+
     /// How many GPUs are to be chosen. A share without a count is of one.
     pub fn number(&self) -> Option<usize> {
         self.count.or(self.memory.map(|_| 1))
@@ -113,5 +143,17 @@ impl Selection {
     /// Whether it says nothing of how the GPUs are to be shared.
     pub fn is_only_a_list(&self) -> bool {
         !self.assigns() && self.hold.is_none() && self.wait.is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bare_seconds_of_an_earlier_release_are_still_its_time() {
+        let request = vec!["RUNGPU_COUNT=1".into(), "RUNGPU_TIME=7200".into()];
+        let key = LeaseKey::new(Token(1), Token(2), request);
+        assert_eq!(Selection::in_key(&key).unwrap().unwrap().time.unwrap().as_secs(), 7200);
     }
 }

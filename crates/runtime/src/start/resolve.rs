@@ -56,7 +56,7 @@ impl Start {
         );
         let request = &self.request;
         let own = &request.selection;
-        let runs = key.asked()?.with_context(|| {
+        let runs = Selection::in_key(key)?.with_context(|| {
             format!(
                 "RUNGPU_LEASE names {}, but no `rungpuctl run` holds that (see `rungpuctl status`)",
                 key.token

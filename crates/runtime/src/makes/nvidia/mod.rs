@@ -3,6 +3,7 @@
 
 mod cache;
 pub mod cuda;
+mod deadline;
 pub mod discovery;
 mod files;
 pub mod image;
@@ -13,11 +14,13 @@ mod missing;
 pub mod module;
 pub mod nodes;
 mod nvml;
+mod ordinary;
 pub mod plan;
 pub mod request;
 mod search;
 pub mod source;
 pub mod table;
+pub mod unusable;
 mod wsl;
 
 pub use nvml::cap_memory;

@@ -12,10 +12,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rungpu_linux::elf::Abi;
 
-use super::discovery::Deadline;
+use super::deadline::Deadline;
 use super::libraries::{self, CUDA, NVML};
 use super::search::Search;
-use super::source::Unusable;
+use super::unusable::Unusable;
 use super::{files, missing, nvml};
 use crate::config::Config;
 use crate::driver::{DriverFile, Host, Kind, Library};

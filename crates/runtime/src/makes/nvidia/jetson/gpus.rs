@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::driver::Library;
 use crate::gpu::{Gpu, Minor, NodeList, Vendor};
 use crate::makes::nvidia::cuda::Cuda;
-use crate::makes::nvidia::discovery::Deadline;
+use crate::makes::nvidia::deadline::Deadline;
 use crate::makes::nvidia::libraries::{CUDA, path_of};
 use crate::makes::nvidia::nodes::{self, Need};
 use crate::makes::nvidia::nvml::{self, Report};

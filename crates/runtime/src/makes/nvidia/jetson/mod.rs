@@ -9,11 +9,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::discovery::{self, Deadline};
+use super::deadline::Deadline;
 use super::libraries::{CUDA, path_of};
 use super::search::Search;
-use super::source::Unusable;
-use super::{files, missing, module};
+use super::unusable::Unusable;
+use super::{files, missing, module, ordinary};
 use crate::config::{Config, Platform};
 use crate::driver::{DriverFile, Host};
 use crate::gpu::Vendor;
@@ -50,7 +50,7 @@ pub fn discover(config: &Config, search: &Search, deadline: Deadline) -> Result<
     if path_of(&base.libraries, CUDA).is_none() {
         // An IGX that is set up for a card has the ordinary driver in the place of the chip's.
         if let (Platform::Auto, Ok(driver)) = (config.platform, module::version(config)) {
-            return discovery::of_module(config, &driver, search, deadline);
+            return ordinary::discover(config, &driver, search, deadline);
         }
         if base.libraries.is_empty() && base.files.is_empty() {
             bail!(

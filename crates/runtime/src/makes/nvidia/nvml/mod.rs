@@ -19,7 +19,7 @@ use rungpu_linux::sys::child;
 use serde::{Deserialize, Serialize};
 
 use super::cuda;
-use super::discovery::Deadline;
+use super::deadline::Deadline;
 use super::libraries::{CUDA, NVML, path_of};
 use crate::driver::Library;
 use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage, Vendor};

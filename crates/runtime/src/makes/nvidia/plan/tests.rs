@@ -2,8 +2,8 @@ use super::*;
 use crate::config::Config;
 use crate::driver::Host;
 use crate::gpu::{Gpu, Minor, Vendor};
-use crate::makes;
 use crate::makes::nvidia::nodes::Need;
+use crate::makes::read;
 use crate::request::{Container, Environment, Policy, Reading, Request};
 use crate::version::Version;
 
@@ -11,7 +11,7 @@ fn request(capabilities: &str) -> Request {
     let env =
         ["NVIDIA_VISIBLE_DEVICES=1".into(), format!("NVIDIA_DRIVER_CAPABILITIES={capabilities}")];
     let container = Container { env: Environment::new(env), ..Container::default() };
-    makes::read(Vendor::Nvidia, &container, Reading::Plain, &Policy::default()).unwrap().unwrap()
+    read(Vendor::Nvidia, &container, Reading::Plain, &Policy::default()).unwrap().unwrap()
 }
 
 fn host() -> Host {

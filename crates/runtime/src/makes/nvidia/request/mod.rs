@@ -2,6 +2,8 @@
 
 mod features;
 mod list;
+#[cfg(test)]
+mod tests;
 
 use anyhow::{Result, bail, ensure};
 

@@ -1,15 +1,15 @@
 use anyhow::Result;
 use proptest::prelude::*;
 
-use super::requirement::{Facts, GpuFacts, Requirement};
-use super::*;
-use crate::makes;
+use crate::gpu::Vendor;
+use crate::request::requirement::{Facts, GpuFacts, Requirement};
+use crate::request::*;
 use crate::version::Version;
 
 fn read_with(env: &[&str], policy: &Policy) -> Result<Option<Request>> {
     let container =
         Container { env: Environment::new(env.iter().copied()), ..Container::default() };
-    makes::read(Vendor::Nvidia, &container, Reading::Plain, policy)
+    crate::makes::read(Vendor::Nvidia, &container, Reading::Plain, policy)
 }
 
 fn read(env: &[&str]) -> Result<Option<Request>> {
