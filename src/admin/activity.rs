@@ -54,8 +54,7 @@ impl Activity {
 
     /// Adds what `host`, which is fresh from the driver, shows. A job is idle only if each of its
     /// GPUs says that it computes nothing, and reads as it did the last time.
-    pub fn with_sample(self, jobs: &[Job], host: &Host) -> Self {
-        let now = since_boot();
+    pub fn with_sample(self, jobs: &[Job], host: &Host, now: Duration) -> Self {
         let mut idle = BTreeMap::new();
         for job in jobs {
             let Ok(devices) = select::by_uuids(&job.devices(), host) else { continue };
@@ -91,5 +90,41 @@ impl Reading {
     fn of(device: &Device) -> Self {
         let usage = device.usage();
         Self { uuid: device.uuid().into(), memory: usage.memory, last_work: usage.last_work }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admin::samples;
+    use rungpu_runtime::gpu::Usage;
+
+    /// Since when a job on both GPUs is idle, after a sample at 10 s and one at 20 s. Between the two,
+    /// `change` is applied to one GPU.
+    fn idle_since(change: impl FnOnce(&mut Usage)) -> Option<u64> {
+        let lease = samples::run(1, "train", &[0, 1]);
+        let jobs = [Job::of_one(&lease)];
+        let mut host = samples::host();
+        let first = Activity::default().with_sample(&jobs, &host, Duration::from_secs(10));
+        change(&mut host.gpus[1].usage);
+        let second = first.with_sample(&jobs, &host, Duration::from_secs(20));
+        second.idle_since(&jobs[0]).map(|since| since.as_secs())
+    }
+
+    #[test]
+    fn a_job_stays_idle_while_all_its_gpus_read_the_same() {
+        assert_eq!(idle_since(|_| {}), Some(10));
+    }
+
+    #[test]
+    fn work_between_two_samples_starts_the_idle_time_anew() {
+        assert_eq!(idle_since(|usage| usage.memory = Some(1)), Some(20));
+        assert_eq!(idle_since(|usage| usage.last_work = Some(1)), Some(20));
+    }
+
+    #[test]
+    fn a_gpu_that_works_or_does_not_say_keeps_its_job_active() {
+        assert_eq!(idle_since(|usage| usage.percent = Some(1)), None);
+        assert_eq!(idle_since(|usage| usage.percent = None), None);
     }
 }

@@ -79,3 +79,30 @@ pub fn caller_may_extend(job: &Job) -> bool {
     let us = Owner::user(rustix::process::geteuid().as_raw());
     job.owner().is_a_user() && us.key() == job.owner().key()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::admin::samples::{host, run};
+
+    #[test]
+    fn a_name_that_two_jobs_have_leads_to_their_ids() {
+        let leases = [run(1, "python", &[0]), run(2, "python", &[1])];
+        let jobs = job::jobs(&leases);
+        let error = only_one(find(&jobs, "python").unwrap(), "python", "").err().unwrap();
+        assert!(error.to_string().ends_with(": 0000001 of ann, 0000002 of ann"), "{error}");
+        let chosen = only_one(find(&jobs, "0000002").unwrap(), "0000002", "").unwrap();
+        assert_eq!(chosen.devices(), ["GPU-1"]);
+    }
+
+    #[test]
+    fn the_index_of_a_gpu_leads_to_the_job_on_it() {
+        let leases = [run(1, "train", &[1])];
+        let said = |name| {
+            ensure_is_no_gpu(&job::jobs(&leases), name, &host()).map_err(|it| it.to_string())
+        };
+        assert!(said("1").unwrap_err().ends_with("train of ann (id 0000001)"));
+        assert!(said("0").unwrap_err().contains("no job has it"));
+        assert_eq!(said("2"), Ok(()));
+    }
+}

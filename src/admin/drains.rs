@@ -282,3 +282,58 @@ fn find(list: &DeviceList, restricted: &[String], config: &Config) -> Result<Vec
     }
     Ok(gpus)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: u64 = 3600;
+
+    /// A whole GPU, or one of its two MIG devices.
+    fn gpu(uuid: &str) -> Gpu {
+        let overlaps =
+            if uuid == "GPU" { vec!["GPU", "MIG-1", "MIG-2"] } else { vec![uuid, "GPU"] };
+        Gpu {
+            name: uuid.into(),
+            uuid: uuid.into(),
+            overlaps: overlaps.into_iter().map(String::from).collect(),
+        }
+    }
+
+    fn lasting(hours: u64) -> Reservation {
+        Reservation {
+            owners: "ann".parse().unwrap(),
+            from: None,
+            time: Duration::from_secs(hours * HOUR),
+            reason: None,
+        }
+    }
+
+    #[test]
+    fn bookings_may_touch_but_not_overlap() {
+        let mut stored = Stored::default();
+        let noon = clock::unix_time() + 10 * HOUR;
+        let mut books = |uuid, from| book(&mut stored, gpu(uuid), from, &lasting(2)).is_ok();
+        assert!(books("MIG-1", noon));
+        assert!(!books("MIG-1", noon + HOUR));
+        assert!(!books("GPU", noon - HOUR));
+        assert!(books("MIG-2", noon));
+        assert!(books("GPU", noon + 2 * HOUR));
+    }
+
+    #[test]
+    fn a_reservation_must_be_over_when_a_booking_begins() {
+        let mut stored = Stored::default();
+        book(&mut stored, gpu("GPU"), clock::unix_time() + 2 * HOUR, &lasting(1)).unwrap();
+        assert!(reserve_now(&mut stored, gpu("GPU"), &lasting(3)).err().unwrap().is::<Overlap>());
+        assert!(reserve_now(&mut stored, gpu("GPU"), &lasting(1)).is_ok());
+    }
+
+    #[test]
+    fn a_reservation_does_not_take_the_place_of_a_drain() {
+        let mut stored = Stored::default();
+        stored.gpus.insert("GPU".into(), StoredRestriction::drain(None));
+        assert!(reserve_now(&mut stored, gpu("GPU"), &lasting(1)).is_err());
+        assert!(stored.in_force().current["GPU"].is_drain());
+    }
+}

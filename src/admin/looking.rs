@@ -1,6 +1,7 @@
 //! One look of `enforce` at the running jobs: it notes their quotas, warns those that are near a
 //! limit, and finds those that are past one.
 
+use rungpu_linux::clock::since_boot;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -128,7 +129,7 @@ fn holders(ledger: &Ledger) -> Result<Vec<Entry>> {
 
 fn sample(jobs: &[Job], config: &Config) -> Activity {
     match makes::discover_all(config, Refresh::Always) {
-        Ok(host) => Activity::read().with_sample(jobs, &host),
+        Ok(host) => Activity::read().with_sample(jobs, &host, since_boot()),
         Err(error) => {
             log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}");
             Activity::default()

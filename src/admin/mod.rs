@@ -13,6 +13,8 @@ pub mod history;
 mod looking;
 mod notices;
 mod outbox;
+#[cfg(test)]
+mod samples;
 mod signals;
 pub mod status;
 pub mod timeline;

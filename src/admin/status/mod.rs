@@ -4,6 +4,7 @@ mod listed;
 mod row;
 mod states;
 
+use rungpu_linux::clock::since_boot;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
@@ -103,7 +104,7 @@ impl Facts {
         let entries = Ledger::open()?.everyone()?;
         let mut activity = Activity::read();
         if reader == Reader::Person {
-            activity = activity.with_sample(&running_jobs(&entries), &host);
+            activity = activity.with_sample(&running_jobs(&entries), &host, since_boot());
             if user::is_admin() {
                 activity.save();
             }

@@ -146,7 +146,7 @@ fn the_timeline_draws_the_past_the_present_and_what_is_to_come() {
         add_users();
         let now: u64 = sh("date +%s").parse().unwrap();
         let line = json!({
-            "version": 1, "lease": "a", "owner": "cy\u{1b}", "holder": "old", "id": null, "gpus": [sim.uuid(0)],
+            "version": 1, "lease": "a".repeat(32), "owner": "cy\u{1b}", "holder": "old", "id": null, "gpus": [sim.uuid(0)],
             "weight": 1_000_000, "wait": 0, "start": now - 90_000, "end": now - 43_000, "ended": "exited",
         });
         crate::sim::write("/var/lib/rungpu/history", format!("{line}\n"));

@@ -273,7 +273,7 @@ mod tests {
     /// This is what the first release stored. It must open in every later one.
     #[test]
     fn a_bundle_with_record_version_1_is_restored() {
-        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0f","mode":"plain",
+        let record = r#"{"version":1,"devices":["GPU-1"],"lease":"0000000000000000000000000000000f","mode":"plain",
             "spec":"/b/config.json","log":{"file":null,"json":false,"debug":false},
             "added":{"nodes":["/dev/nvidia2"],"rules":[[195,2]],"env":"RUNGPU_ASSIGNED=GPU-1",
                      "parents":["/linux/devices","/process","/process/env","/hooks",

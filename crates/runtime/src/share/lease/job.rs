@@ -154,3 +154,75 @@ impl<'a> Job<'a> {
         self.records().any(|record| record.life.includes(pid))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::share::lease::ledger::{Name, Phase, Role};
+    use crate::share::lease::samples::container;
+
+    fn run(number: u32, owner: &str, gpus: &[u32]) -> Entry {
+        let run = container(number, owner, gpus).with(|record| record.role = Role::Run);
+        Entry { uid: 1000, ..run }
+    }
+
+    fn labels(entries: &[Entry]) -> Vec<Vec<&str>> {
+        jobs(entries).iter().map(|job| job.leases().map(Entry::label).collect()).collect()
+    }
+
+    #[test]
+    fn a_run_and_what_was_added_to_it_are_one_job_in_any_order() {
+        let first = run(1, "ann", &[0, 1]);
+        let id = first.token();
+        let joined = container(2, "ann", &[0]).in_job_of(&first, Role::JoinedWithCount);
+        let attached = container(2, "bob", &[2]).in_job_of(&first, Role::AttachedInRun);
+        let mut entries = [attached, container(3, "ann", &[3]), joined, first];
+        for _ in 0..entries.len() {
+            entries.rotate_left(1);
+            let all = jobs(&entries);
+            let job = all.iter().find(|job| job.id() == id).unwrap();
+            assert_eq!(all.len(), 2);
+            assert_eq!(job.devices().len(), 3);
+            assert_eq!((job.label(), job.uid(), &*job.owner().name), ("c2", 1000, "ann"));
+        }
+    }
+
+    #[test]
+    fn a_job_keeps_its_id_when_its_run_has_ended() {
+        let first = run(1, "ann", &[0, 1]);
+        let joined = [2, 3].map(|it| container(it, "ann", &[0]).in_job_of(&first, Role::Joined));
+        assert_eq!(labels(&joined), [["c2", "c3"]]);
+        assert_eq!(jobs(&joined)[0].id(), first.token());
+    }
+
+    #[test]
+    fn a_member_cannot_add_a_record_to_anothers_job_or_to_a_container() {
+        let anns_run = run(1, "ann", &[0]);
+        let bobs_container = container(2, "bob", &[1]);
+        let forge = |number, first| Entry {
+            uid: 1001,
+            ..container(number, "bob", &[2]).in_job_of(first, Role::Joined)
+        };
+        let forged = [forge(1, &anns_run), forge(2, &bobs_container)];
+        assert_eq!(jobs([&anns_run, &bobs_container].into_iter().chain(&forged)).len(), 4);
+    }
+
+    #[test]
+    fn only_a_container_whose_gpus_root_has_all_attached_is_a_notebook() {
+        let attached = || container(1, "ann", &[0]).with(|record| record.role = Role::Attached);
+        assert!(jobs([&attached()])[0].is_notebook());
+        assert!(!jobs([&attached(), &container(1, "ann", &[1])])[0].is_notebook());
+        assert!(!jobs([&Entry { uid: 1000, ..attached() }])[0].is_notebook());
+    }
+
+    #[test]
+    fn an_attach_that_waits_is_no_part_of_the_running_job() {
+        let first = container(1, "ann", &[0]);
+        let mut waiter = container(1, "ann", &[1]).in_job_of(&first, Role::Attached);
+        let phase = Phase::Waiting { arrival: 1 };
+        waiter.name = Name::new(waiter.token(), waiter.hold(), phase, &waiter.units());
+        let [running, waiting] = &jobs([&first, &waiter])[..] else { panic!("they are not two") };
+        assert!(waiting.waits_to_attach_to(running));
+        assert!(!running.waits_to_attach_to(waiting));
+    }
+}

@@ -24,6 +24,8 @@ pub mod line_up;
 pub mod naming;
 mod owner;
 pub mod rules;
+#[cfg(test)]
+mod samples;
 pub mod wait;
 
 pub use owner::{Basis, Owner, behind_sudo, who_asks};

@@ -105,3 +105,11 @@ pub fn tidy(known: &[Extension], running: &[Token]) {
         let _ = fs::remove_file(&extension.path);
     }
 }
+
+#[cfg(test)]
+impl Extension {
+    pub fn roots(job: Token, granted: Duration, until: Duration, may_shorten: bool) -> Self {
+        let stored = Stored { granted, until, only_lengthens: !may_shorten };
+        Self { job, user: None, stored, path: PathBuf::new() }
+    }
+}

@@ -153,6 +153,12 @@ mod tests {
     }
 
     #[test]
+    fn the_loans_of_an_earlier_record_stay() {
+        let record = with_terms(json!({"is_attached": true, "loans": {"GPU-1": ["a", "b"]}}));
+        assert_eq!(record.terms.loans["GPU-1"], ["a", "b"]);
+    }
+
+    #[test]
     fn a_newer_record_is_not_converted() {
         let newer = FIRST.replace(r#""version":1"#, r#""version":2"#);
         let error = parse(newer.as_bytes(), Some(OWN)).err().unwrap();

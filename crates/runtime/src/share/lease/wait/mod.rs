@@ -1,5 +1,7 @@
 //! Taking a lease, and queueing for one.
 
+#[cfg(test)]
+mod agreement;
 mod bundle;
 mod join;
 mod queueing;

@@ -145,7 +145,7 @@ impl Queued {
         }
         let mut line = refusal::notice(want, me, constraints, obstacle.cause, &in_the_way, place);
         if ahead.len() <= FORECAST_WITHIN
-            && let Some(time) = forecast(listing, &ahead, view)
+            && let Some(time) = forecast(&self.ledger, listing, &ahead, view)
         {
             line += &format!("; the time limits of those ahead free them within {}", Span(time));
         }
@@ -266,8 +266,14 @@ fn has_opened(kept_from: &[Device], want: &Want) -> bool {
 }
 
 /// By when we are served at the latest, where the limits of those ahead say so.
-fn forecast(listing: &Listing, ahead: &[&Name], view: View) -> Option<Duration> {
-    let entries = listing.up_to_us(ahead)?;
+fn forecast(ledger: &Ledger, listing: &Listing, ahead: &[&Name], view: View) -> Option<Duration> {
+    let is_wanted = |name: &Name| {
+        !name.is_waiting()
+            || name.token == listing.own.token
+            || ahead.iter().any(|waiter| waiter.token == name.token)
+    };
+    // They are listed anew, since a holder that has just started changes its record's name.
+    let entries = ledger.entries(is_wanted).ok()?;
     let limiter = Limiter::new(view.config, &listing.constraints.restrictions);
     let queue = line_up(&limiter, &entries, view.host);
     queue.into_iter().find(|waiter| waiter.entry.token() == listing.own.token)?.served_within

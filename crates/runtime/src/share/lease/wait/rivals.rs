@@ -1,5 +1,7 @@
-//! Reading as few records as a decision needs. Their number follows that of GPUs and of owners, and
-//! not that of waiters, of whom only the names are looked at.
+//! Reading as few records as a decision needs. Their number follows that of GPUs and of owners, and not that of waiters, of whom only the names are looked at.
+//!
+//! To know what it can leave out, this has to follow the order in `rules/queue.rs`. The tests in
+//! `agreement.rs` hold the two together.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,12 +10,13 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use crate::config::Order;
 use crate::driver::Host;
 use crate::request::{Hold, Token};
-use crate::share::lease::ledger::{Draft, Entry, Ledger, Name, OwnerTag, State};
+use crate::share::lease::ledger::{Draft, Entry, Name, OwnerTag, State};
 use crate::share::lease::rules::{Claimant, Constraints, Place, Turn, Usage, line_up};
 
 /// One look at the ledger, on behalf of a request.
 pub struct Listing<'a> {
-    pub ledger: &'a Ledger,
+    /// Reads the record of a name, if that is alive.
+    pub read: &'a dyn Fn(&Name) -> Option<Entry>,
     /// All that the ledger lists.
     pub names: &'a [Name],
     /// The name that the request has, or would have, as a waiter.
@@ -180,17 +183,6 @@ impl Listing<'_> {
         places.into_iter().find(is_next).map(|place| place.waiter.arrival.token)
     }
 
-    /// All holders, these waiters, and the request's own record. They are listed anew, since a
-    /// holder that has just started changes its record's name.
-    pub fn up_to_us(&self, ahead: &[&Name]) -> Option<Vec<Entry>> {
-        let is_wanted = |name: &Name| {
-            !name.is_waiting()
-                || name.token == self.own.token
-                || ahead.iter().any(|waiter| waiter.token == name.token)
-        };
-        self.ledger.entries(is_wanted).ok()
-    }
-
     /// The holders that are in the way of the request, and that the decision could do without.
     pub fn further_holders(&self, seen: &[Entry]) -> Vec<Entry> {
         let is_unseen = |name: &Name| seen.iter().all(|entry| entry.name != *name);
@@ -220,7 +212,7 @@ impl Listing<'_> {
 
     /// The entry, if the request has to reckon with it.
     fn examine(&self, name: &Name) -> Option<Entry> {
-        let entry = self.ledger.examine(name.clone())?;
+        let entry = (self.read)(name)?;
         // A stopped waiter cannot take its turn. It keeps its place, but holds up nobody.
         let is_asleep = entry.is_waiting() && entry.state == State::Stopped;
         // A hook that failed half-way can be run again for the same container.

@@ -90,7 +90,7 @@ impl Ticket {
             let mut me = want.claimant(constraints, self.arrival);
             me.is_overdue = names.iter().any(|name| name.token == own.token && name.is_overdue);
             let listing = Listing {
-                ledger: &self.ledger,
+                read: &|name| self.ledger.examine(name.clone()),
                 names: &names,
                 own: &own,
                 me: &me,

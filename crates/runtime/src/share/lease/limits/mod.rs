@@ -1,6 +1,12 @@
 //! Which limits a job has, from its records, the config of today, the bookings and the extensions.
 //! What follows from a limit is in `rules/deadline.rs`.
 
+mod limit;
+#[cfg(test)]
+mod tests;
+
+pub use limit::{Limit, Limits, Outcome, Source};
+
 use std::time::Duration;
 
 use rungpu_linux::clock::since_boot;
@@ -8,13 +14,13 @@ use rungpu_linux::user::{self, Lookup};
 
 use super::job::Job;
 use super::ledger::extensions::{self, Extension};
-use super::ledger::watch::{SeenQuota, Warning, Watch};
+use super::ledger::watch::{SeenQuota, Watch};
 use super::ledger::{Entry, Record};
 use super::owner::{Basis, Owner};
 use super::rules::Restrictions;
-use super::rules::deadline::{Action, Deadline, NEVER, Seen};
+use super::rules::deadline::{Deadline, NEVER, Seen};
 use crate::config::Config;
-use crate::request::{Hold, Token};
+use crate::request::Hold;
 use crate::state;
 
 /// How often the packages' timer runs `enforce`.
@@ -28,59 +34,6 @@ pub struct Limiter<'a> {
     pub watch: Watch,
     /// On the boot clock, as are all moments here.
     now: Duration,
-}
-
-#[derive(Clone, Default)]
-pub struct Limits {
-    /// The one that runs out first is the first.
-    pub times: Vec<Limit>,
-    /// The quota's `max-idle`.
-    pub max_idle: Option<Duration>,
-}
-
-#[derive(Clone)]
-pub struct Limit {
-    /// The key of the lease that has it.
-    pub lease: String,
-    /// What tells its warning from those of that lease's other limits.
-    pub subject: String,
-    pub allowed: Duration,
-    /// For how long the job has run, or been idle.
-    pub used: Duration,
-    pub left: Duration,
-    pub source: Source,
-    pub outcome: Outcome,
-    pub deadline: Deadline,
-    /// The warning that the job has had of it.
-    pub warning: Option<Warning>,
-    pub action: Action,
-}
-
-/// Who has set a limit.
-#[derive(Clone, PartialEq)]
-pub enum Source {
-    /// The job itself, or the `attach` that gave it the GPUs.
-    Asked,
-    MaxTime,
-    MaxIdle,
-    /// By `rungpuctl extend`.
-    Root,
-    Booking {
-        owner: String,
-    },
-}
-
-/// What happens at a limit.
-#[derive(Clone, PartialEq)]
-pub enum Outcome {
-    End,
-    /// A container loses the GPUs with these UUIDs, and goes on running.
-    Detach {
-        uuids: Vec<String>,
-        /// The lease that has them, unless it is all of the job's. Another container of the same
-        /// job may have the same GPU for longer.
-        lease: Option<Token>,
-    },
 }
 
 /// A limit before the job's warnings are taken into account.
@@ -249,11 +202,12 @@ impl<'a> Limiter<'a> {
 
     /// A job that was running before a booking was made has never been told of it, and goes on.
     fn bookings_on(&self, lease: &Entry, record: &Record) -> Vec<Term> {
+        let age = self.now.saturating_sub(record.terms.began);
         let mut terms = Vec::new();
         for booking in &self.restrictions.bookings {
             let mut booked = record.devices.clone();
             booked.retain(|uuid| booking.overlaps.contains(uuid));
-            if booked.is_empty() || booking.is_for(&lease.owner) || record.age() > booking.age {
+            if booked.is_empty() || booking.is_for(&lease.owner) || age > booking.age {
                 continue;
             }
             let mut term = self.term_until(
@@ -348,18 +302,6 @@ impl Term {
     }
 }
 
-impl Limit {
-    /// Whether it takes the same from the job as the other, and sooner whatever the warnings.
-    pub fn forestalls(&self, other: &Self) -> bool {
-        let is_idle = |limit: &Self| limit.source == Source::MaxIdle;
-        self.outcome == other.outcome
-            && is_idle(self) == is_idle(other)
-            && !self.deadline.is_in_doubt
-            && self.deadline.at <= other.deadline.at
-            && self.left <= other.left
-    }
-}
-
 fn subject(source: &Source, outcome: &Outcome, deadline: &Deadline) -> String {
     let kind = match source {
         Source::MaxIdle => "max-idle",
@@ -369,48 +311,5 @@ fn subject(source: &Source, outcome: &Outcome, deadline: &Deadline) -> String {
     match outcome {
         Outcome::End => kind.into(),
         Outcome::Detach { uuids, .. } => format!("{kind} {}", uuids.join(",")),
-    }
-}
-
-impl Outcome {
-    /// At a limit on the job as a whole.
-    pub fn of_whole(job: &Job) -> Self {
-        if job.is_notebook() {
-            Self::Detach { uuids: job.devices(), lease: None }
-        } else {
-            Self::End
-        }
-    }
-
-    /// At a limit on these GPUs of a lease. Where they were attached, it is not the container's.
-    fn of_part(lease: &Entry, uuids: Vec<String>) -> Self {
-        if lease.is_attached() {
-            Self::Detach { uuids, lease: Some(lease.token()) }
-        } else {
-            Self::End
-        }
-    }
-
-    fn of_lease(lease: &Entry) -> Self {
-        Self::of_part(lease, lease.devices().to_vec())
-    }
-
-    /// The UUIDs of the GPUs that this lease of the job loses.
-    pub fn taken_from(&self, entry: &Entry) -> Vec<String> {
-        let mut taken = entry.devices().to_vec();
-        if let Self::Detach { uuids, lease } = self {
-            let is_meant = lease.is_none_or(|lease| lease == entry.token());
-            taken.retain(|uuid| is_meant && uuids.contains(uuid));
-        }
-        taken
-    }
-}
-
-impl Limits {
-    /// The first limit at which this lease of the job loses a GPU.
-    pub fn time_of(&self, lease: &Entry) -> Option<&Limit> {
-        let ends_it =
-            |outcome: &Outcome| *outcome == Outcome::End || !outcome.taken_from(lease).is_empty();
-        self.times.iter().find(|limit| ends_it(&limit.outcome))
     }
 }
