@@ -9,7 +9,7 @@ use crate::common::sim::{self, Bundle, LIBDIR, Library, Sim, Way, sh, write};
 use crate::common::time_call;
 
 pub struct Case {
-    /// Plain runc, the shim, the hook alone, the floor, and perhaps another runtime.
+    /// Plain runc, the shim, the hook alone, the floor, and perhaps other runtimes.
     pub contenders: Vec<Contender>,
 }
 
@@ -22,18 +22,19 @@ pub struct Contender {
 pub struct Fresh(pub Bundle);
 
 impl Case {
-    pub fn new(sim: &Sim, variables: &[&str], libraries: u32, other: Option<&str>) -> Self {
+    pub fn new(sim: &Sim, variables: &[&str], libraries: u32, others: &[&str]) -> Self {
         let image = variables.iter().fold(sim.bundle(), |bundle, variable| bundle.env(variable));
         add_libraries(&image, libraries);
         let [plain, shim, hook] =
             [Way::Plain, Way::Shim, Way::Hook].map(|way| Contender { image: image.clone(), way });
         let floor = shim.floor();
-        let other = other.map(|path| Contender { image: image.runtime(path), way: Way::Plain });
+        let other = |path: &&str| Contender { image: image.clone().runtime(path), way: Way::Plain };
+        let others = Vec::from_iter(others.iter().map(other));
         // One that left the work undone would look fast.
-        for rival in [&hook, &floor].into_iter().chain(&other) {
+        for rival in [&hook, &floor].into_iter().chain(&others) {
             assert_eq!(rival.gives(), shim.gives());
         }
-        Self { contenders: [plain, shim, hook, floor].into_iter().chain(other).collect() }
+        Self { contenders: [plain, shim, hook, floor].into_iter().chain(others).collect() }
     }
 
     pub fn plain(&self) -> &Contender {

@@ -1,6 +1,6 @@
 //! What a GPU adds to a container's life, beside plain runc in interleaved rounds.
 //!
-//! `RUNGPU_BENCH_RUNTIME=/path/to/runtime` adds a column for any other runtime. An argument
+//! `RUNGPU_BENCH_RUNTIME=PATH[:PATH...]` adds a column for each other runtime. An argument
 //! selects the rows whose names have it in them. With `RUNGPU_BENCH_REAL_NVML` set, the host has
 //! NVIDIA's real driver on the emulated module, and only whole lives are measured.
 
@@ -33,19 +33,20 @@ const CASES: [(&str, &[&str], u32); 6] = [
 ];
 
 fn main() -> ExitCode {
-    let other = std::env::var("RUNGPU_BENCH_RUNTIME").ok();
+    let others = std::env::var("RUNGPU_BENCH_RUNTIME").unwrap_or_default();
+    let others = &Vec::from_iter(others.split_terminator(':'));
     if std::env::var_os("RUNGPU_BENCH_REAL_NVML").is_some() {
         return Host::with_gpus(8).real_driver("550").main(|sim| {
             sim.config(PACKAGED_CONFIG);
-            real_lives(sim, other.as_deref());
+            real_lives(sim, others);
             true
         });
     }
     // AMD's cards are not served until NVIDIA's have gone.
     Host::with_gpus(8).and_amd(8).main(|sim| {
         sim.config(PACKAGED_CONFIG);
-        lives(sim, other.as_deref());
-        calls(sim, other.as_deref());
+        lives(sim, others);
+        calls(sim, others);
         memory(sim);
         slow_nvml(sim);
         amd_lives(sim);
@@ -58,37 +59,37 @@ fn is_selected(name: &str) -> bool {
     wanted.peek().is_none() || wanted.any(|part| name.contains(&part))
 }
 
-fn heading(title: &str, other: Option<&str>) {
-    let columns = ["shim", "hook alone", "floor"].into_iter().chain(other.map(|_| "other"));
+fn heading(title: &str, others: &[&str]) {
+    let columns = ["shim", "hook alone", "floor"].into_iter().chain(others.iter().map(|_| "other"));
     let columns: String = columns.map(|name| format!("{name:>14}")).collect();
     println!("\n{title:<30}{:>10}{columns}", "runc");
 }
 
-fn lives(sim: &Sim, other: Option<&str>) {
-    heading("Ratio of a whole life", other);
+fn lives(sim: &Sim, others: &[&str]) {
+    heading("Ratio of a whole life", others);
     for (name, variables, libraries) in CASES.into_iter().filter(|case| is_selected(case.0)) {
         // Another runtime knows no count, and may take seconds for the larger images.
-        let other = other.filter(|_| libraries <= 3_000 && !name.ends_with("count"));
-        let case = Case::new(sim, variables, libraries, other);
+        let others = if libraries <= 3_000 && !name.ends_with("count") { others } else { &[] };
+        let case = Case::new(sim, variables, libraries, others);
         let life = |one: &Contender| time_life(&one.fresh("once").0, one.way);
         Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
     }
     let name = "1 GPU, 32 starts at once";
     if is_selected(name) {
-        let case = Case::new(sim, ONE, 0, other);
+        let case = Case::new(sim, ONE, 0, others);
         Rounds::measure(&case.contenders, 41, Contender::many_at_once).print_ratios(name);
     }
 }
 
 /// A cold start finds no cache, as the first one after a boot or a change of the driver does.
-fn real_lives(sim: &Sim, other: Option<&str>) {
-    heading("Ratio of a life, real NVML", other);
+fn real_lives(sim: &Sim, others: &[&str]) {
+    heading("Ratio of a life, real NVML", others);
     for (name, variables, is_cold) in [
         ("1 GPU by name", ONE, false),
         ("the same, cold", ONE, true),
         ("8 GPUs, all capabilities", ALL, false),
     ] {
-        let case = Case::new(sim, variables, 0, other);
+        let case = Case::new(sim, variables, 0, others);
         let life = |one: &Contender| {
             if is_cold {
                 sh("rm -f /run/rungpu/host");
@@ -99,9 +100,9 @@ fn real_lives(sim: &Sim, other: Option<&str>) {
     }
 }
 
-fn calls(sim: &Sim, other: Option<&str>) {
-    heading("Milliseconds added to a call", other);
-    let case = Case::new(sim, &[], 0, other);
+fn calls(sim: &Sim, others: &[&str]) {
+    heading("Milliseconds added to a call", others);
+    let case = Case::new(sim, &[], 0, others);
     let name = "state";
     if is_selected(name) {
         let running = sim.bundle().sleeper(Way::Plain);
@@ -129,7 +130,7 @@ fn memory(sim: &Sim) {
     };
     write("/run/no-runtime.toml", "runtimes = ['true']");
     for (name, variables, libraries) in CASES {
-        let case = Case::new(sim, variables, libraries, None);
+        let case = Case::new(sim, variables, libraries, &[]);
         let fresh = case.plain().fresh("measured");
         let container = fresh.0.create(Way::ByHand, "true").unwrap();
         write("/run/state", container.state().to_string());
@@ -149,7 +150,7 @@ fn slow_nvml(sim: &mut Sim) {
     if !is_selected("NVML") {
         return;
     }
-    let case = Case::new(sim, ONE, 0, None);
+    let case = Case::new(sim, ONE, 0, &[]);
     sim.change(|host| host.nvml_delay = Duration::from_secs(2));
     sh("rm /run/rungpu/host");
     println!("\nWith an NVML that takes 2 s, 32 starts at once through the shim");
@@ -162,10 +163,10 @@ fn slow_nvml(sim: &mut Sim) {
 
 /// On a host that has only AMD's GPUs, with the same config.
 fn amd_lives(sim: &mut Sim) {
-    heading("Ratio of a whole life", None);
+    heading("Ratio of a whole life", &[]);
     let measure = |sim: &Sim, name, variable| {
         if is_selected(name) {
-            let case = Case::new(sim, &[variable], 0, None);
+            let case = Case::new(sim, &[variable], 0, &[]);
             let life = |one: &Contender| time_life(&one.fresh("once").0, one.way);
             Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
         }

@@ -1,13 +1,16 @@
 //! Who has had which GPUs.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use serde_json::json;
 
 use super::{add_users, by, endings, json_of, of};
 use crate::sim::{Health, Host, Way, command, finish, run, sh, spawn, wait_until, write};
 
 fn line(owner: &str, holder: &str, weight: u32, [start, end]: [u64; 2]) -> String {
+    let token = format!("{:032x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(holder));
     let line = json!({
-        "version": 1, "lease": holder, "owner": owner, "holder": holder, "id": null, "gpus": ["GPU-1", "GPU-2"],
+        "version": 1, "lease": token, "owner": owner, "holder": holder, "id": null, "gpus": ["GPU-1", "GPU-2"],
         "weight": weight, "wait": 5, "start": start, "end": end, "ended": "exited",
     });
     format!("{line}\n")
