@@ -1,5 +1,6 @@
 //! Config files as they are on disk: reading them, and changing all of them or none.
 
+use diffy::{DiffOptions, PatchFormatter};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -70,7 +71,11 @@ impl Change {
     pub fn diff(&self) -> String {
         let [old, new] = [&self.old.content, &self.new].map(|text| text.as_deref().unwrap_or(""));
         let shown = self.path().display().to_string();
-        similar::TextDiff::from_lines(old, new).unified_diff().header(&shown, &shown).to_string()
+        let patch = DiffOptions::new()
+            .set_original_filename(shown.clone())
+            .set_modified_filename(shown)
+            .create_patch(old, new);
+        PatchFormatter::new().suppress_blank_empty(false).fmt_patch(&patch).to_string()
     }
 }
 

@@ -28,11 +28,7 @@ fn assert_snapshot(name: &str, text: &str) {
         std::fs::write(&path, &text).unwrap();
     }
     let recorded = std::fs::read_to_string(&path).unwrap();
-    assert!(
-        recorded == text,
-        "{name}:\n{}",
-        similar::TextDiff::from_lines(&recorded, &text).unified_diff()
-    );
+    assert!(recorded == text, "{name}:\n{}", diffy::create_patch(&recorded, &text));
 }
 
 #[test]

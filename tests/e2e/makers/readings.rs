@@ -3,7 +3,6 @@
 use std::process::Child;
 
 use serde_json::{Value, json};
-use similar::TextDiff;
 
 use super::{NVIDIA_RTX, amd_host, with_each_driver};
 use crate::sim::emulated::download;
@@ -147,8 +146,8 @@ fn the_stand_in_answers_as_the_nvml_of_smi_does() {
             sh(&format!("umount {nvml}"));
             assert_eq!(gpus_of(&real[0]).len(), usable, "{what}");
             let [simulated, real] = [simulated, real].map(|it| format!("{:#}", json!(it)));
-            let difference = TextDiff::from_lines(&simulated, &real).unified_diff().to_string();
-            assert!(difference.is_empty(), "{what}, from the stand-in to the real:\n{difference}");
+            let difference = diffy::create_patch(&simulated, &real);
+            assert!(simulated == real, "{what}, from the stand-in to the real:\n{difference}");
         };
         compare("a sound host", "", 4);
         for health in [Health::OffTheBus, Health::SilentlyLost, Health::NotStarted] {
