@@ -10,7 +10,8 @@ pub const PCI_DEVICES: &str = "/sys/bus/pci/devices";
 /// The classes of display controllers and of accelerators.
 const CLASSES: [&str; 2] = ["0x03", "0x12"];
 
-/// Whether the machine has a display controller or an accelerator with this vendor id, such as `0x1002`. It wakes no device.
+/// Whether the machine has a display controller or an accelerator with this vendor id, such as
+/// `0x1002`. It wakes no device.
 pub fn has_card_of(vendor_id: &str) -> bool {
     file::names(PCI_DEVICES).iter().any(|device| {
         let starts_with = |name: &str, start: &str| {

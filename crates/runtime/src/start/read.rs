@@ -46,7 +46,10 @@ pub(super) fn read_granted(container: &Container, grant: &Grant, loaded: &Loaded
     let allocated_by = AllocatedBy::for_container(container, loaded.lenient());
     let request =
         request(container, &[grant.vendor], grant.reading, &allocated_by, loaded.lenient())?;
-    let request = request.context("config.json has GPUs that it no longer asks for; run it through rungpu, which takes them out")?;
+    let request = request.context(
+        "config.json has GPUs that it no longer asks for; run it through rungpu, which takes \
+         them out",
+    )?;
     start_with(request, container, Caller::hook(grant.reading), allocated_by, loaded)
 }
 

@@ -1,4 +1,5 @@
-//! Reading as few records as a decision needs. Their number follows that of GPUs and of owners, and not that of waiters, of whom only the names are looked at.
+//! Reading as few records as a decision needs. Their number follows that of GPUs and of owners, and
+//! not that of waiters, of whom only the names are looked at.
 //!
 //! To know what it can leave out, this has to follow the order in `rules/queue.rs`. The tests in
 //! `agreement.rs` hold the two together.
