@@ -1,12 +1,13 @@
 //! A container, and the ways of starting it that are compared.
 
 use std::fs;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::common::sim::{self, Bundle, LIBDIR, Library, Sim, Way, sh, write};
-use crate::common::time_call;
+use crate::common::{time_call, time_life};
 
 pub struct Case {
     /// Plain runc, the shim, the hook alone, the floor, and perhaps other runtimes.
@@ -16,6 +17,7 @@ pub struct Case {
 pub struct Contender {
     image: Bundle,
     pub way: Way,
+    cache: Mutex<Option<Vec<u8>>>,
 }
 
 /// A container's own overlay on the image, as an engine makes one for each.
@@ -26,9 +28,9 @@ impl Case {
         let image = variables.iter().fold(sim.bundle(), |bundle, variable| bundle.env(variable));
         add_libraries(&image, libraries);
         let [plain, shim, hook] =
-            [Way::Plain, Way::Shim, Way::Hook].map(|way| Contender { image: image.clone(), way });
+            [Way::Plain, Way::Shim, Way::Hook].map(|way| Contender::new(image.clone(), way));
         let floor = shim.floor();
-        let other = |path: &&str| Contender { image: image.clone().runtime(path), way: Way::Plain };
+        let other = |path: &&str| Contender::new(image.clone().runtime(path), Way::Plain);
         let others = Vec::from_iter(others.iter().map(other));
         // One that left the work undone would look fast.
         for rival in [&hook, &floor].into_iter().chain(&others) {
@@ -58,6 +60,10 @@ fn add_libraries(image: &Bundle, count: u32) {
 }
 
 impl Contender {
+    fn new(image: Bundle, way: Way) -> Self {
+        Self { image, way, cache: Mutex::new(None) }
+    }
+
     pub fn fresh(&self, id: &str) -> Fresh {
         let bundle = self.image.twin(id).edit(|spec| spec["root"]["path"] = "rootfs".into());
         let (lower, dir) = (self.image.rootfs.display(), bundle.dir.display());
@@ -67,6 +73,19 @@ impl Contender {
         ));
         bundle.run_command(self.way, "true");
         Fresh(bundle)
+    }
+
+    /// The time of a whole life. Two releases would spoil each other's cache of the host, so each
+    /// contender gets its own back first.
+    pub fn life(&self) -> Duration {
+        const CACHE: &str = "/run/rungpu/host";
+        let mut own = self.cache.lock().unwrap();
+        if let Some(bytes) = &*own {
+            fs::write(CACHE, bytes).unwrap();
+        }
+        let time = time_life(&self.fresh("once").0, self.way);
+        *own = fs::read(CACHE).ok();
+        time
     }
 
     /// For calls that need no overlay.
@@ -109,7 +128,7 @@ impl Contender {
                 *hook = json!({"path": program, "args": ["floor", "hook", plan]});
             }
         });
-        Self { image: image.runtime(program.to_str().unwrap()), way: Way::Plain }
+        Self::new(image.runtime(program.to_str().unwrap()), Way::Plain)
     }
 
     fn gives(&self) -> String {

@@ -71,8 +71,7 @@ fn lives(sim: &Sim, others: &[&str]) {
         // Another runtime knows no count, and may take seconds for the larger images.
         let others = if libraries <= 3_000 && !name.ends_with("count") { others } else { &[] };
         let case = Case::new(sim, variables, libraries, others);
-        let life = |one: &Contender| time_life(&one.fresh("once").0, one.way);
-        Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
+        Rounds::measure(&case.contenders, ROUNDS, Contender::life).print_ratios(name);
     }
     let name = "1 GPU, 32 starts at once";
     if is_selected(name) {
@@ -167,8 +166,7 @@ fn amd_lives(sim: &mut Sim) {
     let measure = |sim: &Sim, name, variable| {
         if is_selected(name) {
             let case = Case::new(sim, &[variable], 0, &[]);
-            let life = |one: &Contender| time_life(&one.fresh("once").0, one.way);
-            Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
+            Rounds::measure(&case.contenders, ROUNDS, Contender::life).print_ratios(name);
         }
     };
     sim.change(|host| *host = Host { amd: host.amd.clone(), ..Host::without_driver() });

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rungpu_linux::processes::{self, KILL_PATIENCE};
+use rungpu_linux::processes::{self};
 use rungpu_runtime::config::{Config, Loaded};
 use rungpu_runtime::logging;
 use rungpu_runtime::share::lease::job::Job;
@@ -17,6 +17,8 @@ use super::notices;
 use super::outbox::{Event, Outbox};
 use super::signals::{self, Force};
 
+/// How long the kernel may take to end processes that it has been told to kill.
+pub(super) const KILL_PATIENCE: Duration = Duration::from_secs(30);
 /// Nothing would come of waiting long for a job whose processes we may not signal.
 const POWERLESS_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a waiter has to leave by itself, and so to tell its user why.

@@ -3,6 +3,7 @@
 //! If this fails, Slurm drains the node. So of the records only root's can make it fail: they are
 //! those of the daemons' containers, and root has verified the number in them.
 
+use super::ending::KILL_PATIENCE;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -74,7 +75,7 @@ fn end_cgroups_beneath_steps(number: u32, enforcer: &Enforcer) -> Result<()> {
 /// They have had their SIGTERM from Slurm, through the runtime.
 fn kill_members(cgroup: &CgroupId, path: &Path) -> Result<()> {
     ensure!(
-        processes::kill_all(|| cgroup.processes()).is_ok(),
+        processes::kill_all(KILL_PATIENCE, || cgroup.processes()).is_ok(),
         "the processes in {} were killed and have not ended, so they keep the job's GPUs; look in \
          `dmesg`",
         path.display()

@@ -3,6 +3,8 @@
 //! We may be killed at any point, and a GPU must never be reachable without a lease. So a lease
 //! shrinks only after the cgroup denies its GPUs and no process has them open.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use rungpu_linux::device_filter::DeviceNumber;
 use rungpu_linux::processes;
@@ -14,6 +16,9 @@ use rungpu_runtime::plan::Plan;
 use rungpu_runtime::share::lease::ledger::ended::End;
 use rungpu_runtime::start::Resolved;
 use rungpu_runtime::start::served::Served;
+
+/// How long the kernel may take to end processes that it has been told to kill.
+const KILL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What to take, and how.
 pub struct Withdrawal<'a> {
@@ -46,7 +51,7 @@ pub(super) fn deactivate(
                 log::warn!("killing process {pid} ({name}), which also ends its work on {others}");
             }
         }
-        if let Err(pid) = processes::kill_all(|| target.processes_with(&numbers)) {
+        if let Err(pid) = processes::kill_all(KILL_PATIENCE, || target.processes_with(&numbers)) {
             bail!(
                 "process {pid} was killed and has not ended, so the container keeps its lease; \
                  look in `dmesg`"

@@ -178,3 +178,56 @@ fn the_hook_uses_the_config_that_the_shim_was_given() {
         );
     });
 }
+
+#[test]
+fn the_hook_takes_what_the_shim_has_worked_out_and_can_do_without_it() {
+    Host::with_gpus(2).run(|sim| {
+        let bundle = sim.bundle().gpus("1");
+        let handover = bundle.dir.join("rungpu-handover.json");
+        let before_runc = |commands: &str| {
+            write("/run/runtime", format!("#!/bin/sh\n{commands}\nexec runc \"$@\"\n"));
+            sh("chmod +x /run/runtime");
+            sim.config("runtimes = ['/run/runtime']");
+        };
+        let output = || bundle.output(Way::Shim, "gpus; probe load libcuda.so.1");
+        let usual = output();
+        assert!(!handover.exists());
+
+        before_runc(&format!("rm -f {}", handover.display()));
+        assert_eq!(output(), usual);
+
+        // Neither a config that breaks meanwhile nor the loss of the cache reaches the hook.
+        before_runc("echo 'not toml' >>/etc/rungpu/config.toml; rm -f /run/rungpu/host");
+        let loads = sim.nvml_loads();
+        assert_eq!(output(), usual);
+        assert_eq!(sim.nvml_loads(), loads);
+    });
+}
+
+#[test]
+fn an_image_that_the_hook_refuses_has_failed_to_start() {
+    Host::with_gpus(1).run(|sim| {
+        let bundle = sim.bundle().count(1);
+        sh(&format!(
+            "mkdir /run/volumes; cp -a {0}/usr {0}/etc /run/volumes",
+            bundle.rootfs.display()
+        ));
+        let bundle = bundle.bind("/run/volumes/usr", "/usr").bind("/run/volumes/etc", "/etc");
+        bundle.refused(Way::Shim, &["both on volumes"]);
+        assert_eq!(sh("rungpuctl history --json | jq -r '.jobs[].ended'"), "failed-to-start");
+    });
+}
+
+#[test]
+fn only_rungpuctl_has_the_doctor_and_the_self_test() {
+    let programs = [
+        env!("CARGO_BIN_EXE_rungpu"),
+        env!("CARGO_BIN_EXE_rungpu-hook"),
+        env!("CARGO_BIN_EXE_rungpuctl"),
+    ];
+    for words in ["cuLaunchKernel", "it lists the same GPUs as rungpu", "sudoedit"] {
+        let has_them =
+            |program| command("grep -qF").args([words, program]).status().unwrap().success();
+        assert_eq!(programs.map(has_them), [false, false, true], "{words}");
+    }
+}

@@ -1,4 +1,6 @@
-//! What the targets in `.ci/fuzz/` check. It is here because std::collections::BTreeMap;
+//! What the targets in `.ci/fuzz/` check. It is here so that the tests compile it.
+
+#![allow(clippy::indexing_slicing, clippy::unwrap_used)]
 
 use std::collections::BTreeMap;
 

@@ -17,9 +17,6 @@ use crate::{file, text};
 pub use procfs_core::ProcessCGroup;
 pub use procfs_core::process::{Stat, Status};
 
-/// How long the kernel may take to end a process that it has been told to kill.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(30);
-
 const SIGKILL_BIT: u64 = 1 << 8;
 /// The most that is read of a command line or an environment.
 const MAX_STRINGS: usize = 1 << 20;
@@ -160,8 +157,8 @@ pub fn signal((pid, start): (u32, u64), signal: Signal) -> bool {
 }
 
 /// Kills what `find` gives, again and again, until it gives nothing and all of that has ended. The
-/// error is a process that is still there after [`KILL_PATIENCE`].
-pub fn kill_all(find: impl Fn() -> Vec<(u32, u64)>) -> Result<(), u32> {
+/// error is a process that is still there after `patience`.
+pub fn kill_all(patience: Duration, find: impl Fn() -> Vec<(u32, u64)>) -> Result<(), u32> {
     let began = Instant::now();
     let mut left = BTreeSet::new();
     loop {
@@ -172,7 +169,7 @@ pub fn kill_all(find: impl Fn() -> Vec<(u32, u64)>) -> Result<(), u32> {
             left.insert(process);
         }
         let Some(&(pid, _)) = left.first() else { return Ok(()) };
-        if began.elapsed() > KILL_PATIENCE {
+        if began.elapsed() > patience {
             return Err(pid);
         }
         std::thread::sleep(Duration::from_millis(5));

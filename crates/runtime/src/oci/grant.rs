@@ -27,8 +27,6 @@ pub struct Grant {
     pub devices: Vec<String>,
     /// The token of their lease, if there is one.
     pub lease: Option<Token>,
-    /// The id of what the shim has left for the hook in the bundle.
-    pub handover: Option<Token>,
     #[serde(rename = "mode")]
     pub reading: Reading,
     /// The bundle's configuration, which crun lets have any name.
@@ -64,7 +62,7 @@ impl Grant {
             vendor,
             devices: Vec::new(),
             lease: None,
-            handover: None,
+
             reading,
             spec,
             log,

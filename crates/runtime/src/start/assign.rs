@@ -44,7 +44,7 @@ impl Resolved {
     }
 
     /// The devices that the shim has granted, for a hook that was handed nothing.
-    pub(super) fn as_granted(mut self, grant: &Grant, life: Life) -> Result<Assignment> {
+    pub(super) fn with_grant(mut self, grant: &Grant, life: Life) -> Result<Assignment> {
         let mut without_gpus = None;
         if grant.devices.is_empty() && grant.lease.is_none() {
             self.selection.devices = DeviceList::NONE;

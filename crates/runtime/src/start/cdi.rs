@@ -32,7 +32,6 @@ pub fn keep_extras(edits: &mut Edits, container: &Container, host: &Host) -> Res
     edits.env.retain(|entry| !entry.starts_with(&list) && !entry.starts_with("RUNGPU_"));
     let is_drivers = |mount: &cdi::Mount| {
         let name = mount.host_path.file_name().unwrap_or_default();
-
         let is_file = host.files.iter().any(|file| file.path.file_name() == Some(name));
         is_file || makes::of(host.vendor).brings(&mount.host_path)
     };

@@ -76,7 +76,6 @@ impl Note {
     /// The GPUs that the container had, to be held as it asks.
     pub fn selection(&self, asked: &Selection, hold: Hold, host: &Host) -> Result<Selection> {
         const ORIGIN: &str = "the checkpoint";
-
         ensure!(
             self.driver == host.driver,
             "the checkpoint was made with the driver {}, and this host has {}; start the container \

@@ -8,7 +8,6 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rungpu_linux::file;
 use rungpu_linux::life::Life;
 use rungpu_linux::tree::Node;
 use rustix::fs::CWD;
@@ -26,19 +25,20 @@ use crate::oci::grant::Grant;
 use crate::plan::Plan;
 use crate::request::{Container, Token};
 use crate::share::lease::ledger::{Lease, Record, containers};
-use crate::share::scheduler::{Scheduled, Step};
+use crate::share::scheduler::{Scheduled, SlurmStep};
 use crate::state;
 use crate::state::json::{self, Format};
 
 #[derive(Deserialize, Serialize)]
 pub struct Handover {
-    /// The grant has the same, so that what another start has left is never taken for it.
-    id: Token,
+    // These two tell it from what another start of the same bundle has left.
+    container_id: Option<String>,
+    lease: Option<Token>,
     delivery: Delivery,
     /// For a container that gets no GPU, the record by which `attach` finds it.
     without_gpus: Option<Record>,
     /// The step of a Slurm job that the container must stay in.
-    slurm_step: Option<Step>,
+    slurm_step: Option<SlurmStep>,
     debug_log: Option<PathBuf>,
 }
 
@@ -51,7 +51,8 @@ impl Handover {
     pub(super) fn of(assignment: &Assignment) -> Result<Self> {
         let start = &assignment.resolved.start;
         Ok(Self {
-            id: Token(file::random()?),
+            lease: assignment.lease.as_ref().map(Lease::token),
+            container_id: start.container().and_then(|container| container.id.clone()),
             delivery: assignment.resolved.delivery(&assignment.devices()?)?,
             without_gpus: assignment.without_gpus.clone(),
             slurm_step: start.allocated_by.scheduled().and_then(Scheduled::step).cloned(),
@@ -64,21 +65,31 @@ impl Handover {
         &self.delivery.plan
     }
 
-    /// Returns what the grant must have for the hook to take it.
-    pub(super) fn leave_in(&self, bundle: &Path) -> Option<Token> {
-        let written = json::write(bundle.join(state::HANDOVER), self);
-        written.inspect_err(|error| log::debug!("{error:#}")).ok().map(|()| self.id)
+    pub(super) fn leave_in(&self, bundle: &Path) {
+        if let Err(error) = json::write(bundle.join(state::HANDOVER), self) {
+            log::debug!("{error:#}");
+        }
+    }
+
+    pub(super) fn remove_from(bundle: &Path) {
+        let _ = fs::remove_file(bundle.join(state::HANDOVER));
     }
 
     pub(super) fn receive(container: &Container, grant: &Grant, target: &Target) -> Result<Self> {
-        let path = container.bundle.join(state::HANDOVER);
-        if let Some(handover) = Self::read(&path).filter(|it| grant.handover == Some(it.id)) {
-            let _ = fs::remove_file(path);
+        let is_for_us = |it: &Self| {
+            it.container_id == container.id
+                && it.lease == grant.lease
+                && it.delivery.uuids == grant.devices
+        };
+        if let Some(handover) =
+            Self::read(&container.bundle.join(state::HANDOVER)).filter(is_for_us)
+        {
+            Self::remove_from(&container.bundle);
             logging::add_debug_log(handover.debug_log.as_deref());
             return Ok(handover);
         }
         let resolved = read_granted(container, grant, &Loaded::read())?.on_host(Refresh::Never)?;
-        Self::of(&resolved.as_granted(grant, target.life()?)?)
+        Self::of(&resolved.with_grant(grant, target.life()?)?)
     }
 
     /// A bundle can be in a directory such as `/tmp`, so only a file of our own is believed.
@@ -94,11 +105,6 @@ impl Handover {
         if let Some(step) = &self.slurm_step {
             step.ensure_has(&life)?;
         }
-        let lease = take_over_lease(grant, &life)?;
-        if let Some(mut record) = self.without_gpus {
-            record.life = life;
-            containers::remember(&record);
-        }
         // The shim has taken those out of `config.json`, so the container never had them.
         self.delivery.plan.withdrawn.clear();
         // CRIU brings back the nodes and the mounts.
@@ -108,6 +114,13 @@ impl Handover {
         } else {
             self.delivery.whole_plan(Some(&target.rootfs))?
         };
+
+        // Only now, so that the history says of an image that we refuse that it failed to start.
+        let lease = take_over_lease(grant, &life)?;
+        if let Some(mut record) = self.without_gpus {
+            record.life = life;
+            containers::remember(&record);
+        }
         let cap = self.delivery.cap(lease.and_then(|lease| lease.terms().share));
         activate(Activation { cap, plan, ..Activation::default() }, target)
     }

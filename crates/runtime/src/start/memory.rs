@@ -30,7 +30,6 @@ impl<'a> Cap<'a> {
     /// is no limit, or the driver could not keep to it.
     pub fn new(
         host: &'a Host,
-
         devices: &[Device],
         by_variable: Option<[u64; 2]>,
         share: Option<u64>,

@@ -69,7 +69,6 @@ impl Served {
         Some(Self {
             record: container.main().record()?.clone(),
             owner: container.owner().clone(),
-
             leases: with_gpus.filter_map(|entry| Lease::of(ledger, entry)).collect(),
         })
     }
@@ -97,6 +96,6 @@ impl Served {
 fn roots_containers(ledger: &Ledger) -> Result<Vec<Entry>> {
     let mut entries = ledger.entries(|name| matches!(name.phase, Phase::Held { .. }))?;
     entries.retain(|entry| entry.uid == 0 && entry.is_container());
-    entries.extend(containers::remembered());
+    entries.extend(containers::read_all());
     Ok(entries)
 }

@@ -43,10 +43,14 @@ fn prepare(
     reading: Reading,
 ) -> Result<Option<Prepared>> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
-    let was_granted_before = bundle.revoke()?;
-    let container = Container { was_granted_before, ..bundle.container(&call.id)? };
+    let wwith_grant_before = bundle.revoke()?;
+    let container = Container { wwith_grant_before, ..bundle.container(&call.id)? };
     let caller = Caller::shim(reading, call.action, &bundle.spec_path);
     let Some(mut start) = read(&container, caller, loaded)? else {
+        // The runtime of an earlier start may have failed before it ran the hook.
+        if wwith_grant_before {
+            Handover::remove_from(&container.bundle);
+        }
         bundle.save()?;
         return Ok(None);
     };
@@ -68,7 +72,7 @@ fn prepare(
         handover.node_plan().nodes.link_for_systemd();
     }
     if !grant.is_restore {
-        grant.handover = handover.leave_in(&container.bundle);
+        handover.leave_in(&container.bundle);
     }
     grant.notices = notices::for_hook(&container);
     bundle.grant(&container, handover.node_plan(), grant.clone(), hook)?;

@@ -27,7 +27,6 @@ pub enum Basis {
     Declared,
     /// It is a namespace of Kubernetes, to which quotas do not apply.
     Namespace,
-
     Unknown,
 }
 

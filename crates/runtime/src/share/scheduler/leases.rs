@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::slurm::Step;
+use super::slurm::SlurmStep;
 use super::{Asking, Scheduled, Tie};
 use crate::config::Scheduler;
 use crate::logging::TO_USER;
@@ -50,7 +50,7 @@ impl Scheduled {
         match (&self.tie, run) {
             (Tie::Cgroup(Some(step)), _) => Ok(step.job_number()),
             (Tie::Lease, Some(run)) if self.scheduler == Scheduler::Slurm => {
-                let number_of = |(pid, _start)| Step::of(pid)?.job_number();
+                let number_of = |(pid, _start)| SlurmStep::of(pid)?.job_number();
                 let number = run.life().living().into_iter().find_map(number_of).context(
                     "the `rungpuctl run` of RUNGPU_LEASE is in no Slurm job that we can find, so \
                      nothing would end this container; start it inside a job",

@@ -20,7 +20,7 @@ use crate::oci::engine;
 use crate::request::{Container, DeviceList, LEASE, Reading, Request, Selection};
 
 pub use leases::LeaseNeed;
-pub use slurm::Step;
+pub use slurm::SlurmStep;
 
 /// `srun --container` and `sbatch --container` set this.
 const SLURMS_CONTAINER: &str = "SLURM_CONTAINER";
@@ -52,7 +52,7 @@ enum Tie {
     /// The scheduler has had the engine give it the nodes of its GPUs.
     Nodes(Vendor),
     /// We have been started inside the job, which is this step if it is Slurm's.
-    Cgroup(Option<Step>),
+    Cgroup(Option<SlurmStep>),
     None,
 }
 
@@ -74,7 +74,9 @@ impl Scheduled {
 
     pub fn of_caller(scheduler: Scheduler) -> Self {
         let tie = match scheduler {
-            Scheduler::Slurm => Step::of("self").map_or(Tie::None, |step| Tie::Cgroup(Some(step))),
+            Scheduler::Slurm => {
+                SlurmStep::of("self").map_or(Tie::None, |step| Tie::Cgroup(Some(step)))
+            }
             Scheduler::Other => Tie::Cgroup(None),
         };
         Self { scheduler, tie }
@@ -138,7 +140,7 @@ impl Scheduled {
     }
 
     /// The step of a Slurm job that we were called in.
-    pub fn step(&self) -> Option<&Step> {
+    pub fn step(&self) -> Option<&SlurmStep> {
         match &self.tie {
             Tie::Cgroup(step) => step.as_ref(),
             _ => None,

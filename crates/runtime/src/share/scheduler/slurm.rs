@@ -22,12 +22,12 @@ use crate::request::LEASE;
 use crate::text;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub enum Step {
+pub enum SlurmStep {
     V1 { job: u32 },
     V2 { cgroup: PathBuf },
 }
 
-impl Step {
+impl SlurmStep {
     /// `pid` can be `self`.
     pub fn of(pid: impl Display) -> Option<Self> {
         Self::among(&processes::cgroups(pid)?)
@@ -96,16 +96,22 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn step_in(memberships: &str) -> Option<Step> {
-        Step::among(&processes::parse_cgroups(memberships.as_bytes()).unwrap())
+    fn step_in(memberships: &str) -> Option<SlurmStep> {
+        SlurmStep::among(&processes::parse_cgroups(memberships.as_bytes()).unwrap())
     }
 
     #[test]
     fn the_cgroups_of_each_release_are_recognized() {
-        let v2 = |cgroup: &str| Some(Step::V2 { cgroup: cgroup.into() });
+        let v2 = |cgroup: &str| Some(SlurmStep::V2 { cgroup: cgroup.into() });
         for (memberships, step) in [
-            ("4:memory:/\n5:devices:/slurm/uid_7/job_12/step_batch\n", Some(Step::V1 { job: 12 })),
-            ("6:freezer:/slurm_n1/uid_7/job_3/step_0/task_0/c\n0::/", Some(Step::V1 { job: 3 })),
+            (
+                "4:memory:/\n5:devices:/slurm/uid_7/job_12/step_batch\n",
+                Some(SlurmStep::V1 { job: 12 }),
+            ),
+            (
+                "6:freezer:/slurm_n1/uid_7/job_3/step_0/task_0/c\n0::/",
+                Some(SlurmStep::V1 { job: 3 }),
+            ),
             (
                 "0::/system.slice/slurmstepd.scope/job_12/step_extern/user/task_special",
                 v2("system.slice/slurmstepd.scope/job_12/step_extern"),
@@ -140,10 +146,10 @@ mod tests {
             beneath in "(/(job_1|step_0|slurmstepd.scope|user@1.service|[a-z:]{1,4})){0,5}",
         ) {
             let v1 = format!("5:devices:/slurm/uid_7/job_{job}/step_0{beneath}");
-            prop_assert_eq!(step_in(&v1), Some(Step::V1 { job }));
+            prop_assert_eq!(step_in(&v1), Some(SlurmStep::V1 { job }));
             let cgroup = format!("system.slice/slurmstepd.scope/job_{job}/step_0");
             let v2 = format!("0::/{cgroup}{beneath}");
-            prop_assert_eq!(step_in(&v2), Some(Step::V2 { cgroup: cgroup.into() }));
+            prop_assert_eq!(step_in(&v2), Some(SlurmStep::V2 { cgroup: cgroup.into() }));
         }
     }
 }

@@ -43,8 +43,8 @@ pub fn remember(record: &Record) {
     }
 }
 
-/// Each as if it had a lease on nothing.
-pub fn remembered() -> Vec<Entry> {
+/// Each as if it had a lease on nothing. Like the ledger, it retires the dead as it reads.
+pub fn read_all() -> Vec<Entry> {
     let records = file::names(CONTAINERS).into_iter().filter_map(|name| read_or_retire(&name));
     let entry = |record: Record| Entry {
         name: Name::new(record.job, Hold::Monitor, Phase::FIRST, &[]),

@@ -93,6 +93,7 @@ fn convert(mut record: Value, token: Option<Token>) -> Result<Value> {
     fields.insert("role".into(), json!(role));
     let terms = fields.entry("terms").or_insert(json!({})).as_object_mut();
     let terms = terms.context("its terms are damaged")?;
+    terms.retain(|_, value| !value.is_null());
     terms.entry("vendor").or_insert(json!(Vendor::of_unnamed()));
     terms.entry("owner").or_insert(json!(Owner::default()));
     terms.entry("waited").or_insert(json!(0));
@@ -130,7 +131,7 @@ mod tests {
     #[test]
     fn earlier_terms_become_a_job_and_a_role() {
         for (terms, job, role) in [
-            (json!({"joins": null}), OWN, Role::Container),
+            (json!({"joins": null, "owner": null}), OWN, Role::Container),
             (json!({"joins": OTHER}), OTHER, Role::Joined),
             (json!({"joins": OTHER, "divides_run": true}), OTHER, Role::JoinedWithCount),
             (json!({"job": OTHER}), OTHER, Role::Container),

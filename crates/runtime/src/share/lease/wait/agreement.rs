@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::rivals::Listing;
+use super::rivals::LedgerView;
 use crate::config::{Order, WHOLE};
 use crate::driver::Host;
 use crate::gpu::{Gpu, Vendor};
@@ -113,20 +113,20 @@ impl<'a> Party<'a> {
         Self { want, constraints, draft, me, name }
     }
 
-    fn look<T>(&self, ledger: &[Entry], host: &Host, then: impl FnOnce(&Listing) -> T) -> T {
+    fn look<T>(&self, ledger: &[Entry], host: &Host, then: impl FnOnce(&LedgerView) -> T) -> T {
         let read = |name: &Name| {
             let entry = ledger.iter().find(|entry| entry.name == *name)?;
             Some(self::entry(name.clone(), entry.record()?.clone()))
         };
         let names = Vec::from_iter(ledger.iter().map(|entry| entry.name.clone()));
         let Self { constraints, draft, me, name, .. } = self;
-        then(&Listing { read: &read, names: &names, own: name, me, draft, constraints, host })
+        then(&LedgerView { read: &read, names: &names, own: name, me, draft, constraints, host })
     }
 
-    fn decide(&self, listing: &Listing, seen: &[Entry]) -> Decision<'a> {
+    fn decide(&self, ledger_view: &LedgerView, seen: &[Entry]) -> Decision<'a> {
         let Claimant { arrival, is_overdue, .. } = self.me;
         let snapshot = Snapshot {
-            others: listing.claimants(seen),
+            others: ledger_view.claimants(seen),
             arrival,
             is_overdue,
             waited: Duration::ZERO,
@@ -137,7 +137,9 @@ impl<'a> Party<'a> {
     /// The record that it writes, unless it is refused.
     fn arrive(&self, ledger: &[Entry], host: &Host) -> Option<Entry> {
         let token = self.name.token;
-        match self.look(ledger, host, |listing| self.decide(listing, &listing.everyone())) {
+        match self
+            .look(ledger, host, |ledger_view| self.decide(ledger_view, &ledger_view.everyone()))
+        {
             Decision::Grant { devices, .. } => {
                 let record = Record::new(token, &self.draft, &self.want, &devices);
                 Some(entry(Name::new(token, self.want.hold, Phase::FIRST, &record.units), record))
@@ -184,16 +186,16 @@ proptest! {
         // The others come as newcomers do, with no record yet.
         let holds = |party: &Party| ledger.iter().any(|it| !it.is_waiting() && it.token() == party.name.token);
         for party in parties.iter().filter(|party| !holds(party)) {
-            party.look(&ledger, &host, |listing| {
-                let (rivals, everyone) = (listing.rivals(), listing.everyone());
-                let grant = granted(party.decide(listing, &everyone));
-                prop_assert_eq!(granted(party.decide(listing, &rivals)), grant, "{}", party.draft.label);
+            party.look(&ledger, &host, |ledger_view| {
+                let (rivals, everyone) = (ledger_view.rivals(), ledger_view.everyone());
+                let grant = granted(party.decide(ledger_view, &everyone));
+                prop_assert_eq!(granted(party.decide(ledger_view, &rivals)), grant, "{}", party.draft.label);
 
-                let claimants = listing.claimants(&everyone);
+                let claimants = ledger_view.claimants(&everyone);
                 let all = Vec::from_iter(claimants.iter().chain([&party.me]));
                 let places = rules::line_up(&all, case.order);
                 let place = places.iter().position(|it| it.waiter.arrival == party.me.arrival);
-                prop_assert_eq!(Some(listing.ahead(&rivals).len()), place, "{}", party.draft.label);
+                prop_assert_eq!(Some(ledger_view.ahead(&rivals).len()), place, "{}", party.draft.label);
                 Ok(())
             })?;
         }

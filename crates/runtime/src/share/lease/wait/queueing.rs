@@ -9,7 +9,7 @@ use rungpu_linux::life::Life;
 use rustix::process::{Pid, getppid};
 
 use super::refusal;
-use super::rivals::Listing;
+use super::rivals::LedgerView;
 use super::sleep::{self, Bell};
 use super::view::View;
 use crate::config::Order;
@@ -69,8 +69,8 @@ impl Queued {
     }
 
     /// Joins the queue, or keeps the place and changes what it waits for.
-    pub fn enter(&mut self, listing: &Listing, want: &Want) -> Result<()> {
-        let Listing { own, me, draft, constraints, .. } = *listing;
+    pub fn enter(&mut self, ledger_view: &LedgerView, want: &Want) -> Result<()> {
+        let LedgerView { own, me, draft, constraints, .. } = *ledger_view;
         let is_current = |(name, then): &(Name, Claimant)| {
             name == own
                 && then.units == me.units
@@ -121,18 +121,21 @@ impl Queued {
     /// Says what we wait for, whenever that has changed.
     pub fn tell(
         &mut self,
-        listing: &Listing,
+        ledger_view: &LedgerView,
         want: &Want,
         obstacle: &Obstacle,
         seen: &[Entry],
         view: View,
     ) {
-        let Listing { me, constraints, .. } = *listing;
+        let LedgerView { me, constraints, .. } = *ledger_view;
         // The decision needed only some of the holders, and a person wants them all.
-        let further =
-            if obstacle.cause == Cause::Taken { listing.further_holders(seen) } else { Vec::new() };
+        let further = if obstacle.cause == Cause::Taken {
+            ledger_view.further_holders(seen)
+        } else {
+            Vec::new()
+        };
         let in_the_way = Vec::from_iter(further.iter().chain(in_the_way(obstacle, seen)));
-        let ahead = listing.ahead(seen);
+        let ahead = ledger_view.ahead(seen);
         let place = ahead.len() + 1;
         let news = Some(News::Obstacle {
             cause: obstacle.cause,
@@ -145,7 +148,7 @@ impl Queued {
         }
         let mut line = refusal::notice(want, me, constraints, obstacle.cause, &in_the_way, place);
         if ahead.len() <= FORECAST_WITHIN
-            && let Some(time) = forecast(&self.ledger, listing, &ahead, view)
+            && let Some(time) = forecast(&self.ledger, ledger_view, &ahead, view)
         {
             line += &format!("; the time limits of those ahead free them within {}", Span(time));
         }
@@ -183,13 +186,13 @@ impl Queued {
     /// Sleeps until something may have changed, and for `limit` at most.
     pub fn sleep(
         &mut self,
-        listing: &Listing,
+        ledger_view: &LedgerView,
         want: &Want,
         obstacle: &Obstacle,
         seen: &[Entry],
         limit: Duration,
     ) -> Result<()> {
-        let Listing { me, draft, .. } = *listing;
+        let LedgerView { me, draft, .. } = *ledger_view;
         let in_the_way = in_the_way(obstacle, seen);
         let mut waiters = in_the_way.clone();
         waiters.retain(|entry| entry.is_waiting());
@@ -197,35 +200,35 @@ impl Queued {
 
         // Nothing can change for us before a waiter has left that keeps all of our GPUs from us.
         if obstacle.cause == Cause::Taken {
-            waiters.retain(|entry| listing.claimant(entry).blocks_all_of(me));
+            waiters.retain(|entry| ledger_view.claimant(entry).blocks_all_of(me));
         }
         // Our owner's own stays ahead of us however the owners are ranked. Sleeping on that one
         // leaves only the first of each owner to be woken when the ranks change.
         let owners_own = waiters.iter().rfind(|entry| entry.owner.key() == me.owner);
-        if listing.constraints.order == Order::Fair
+        if ledger_view.constraints.order == Order::Fair
             && owners_own.is_none()
             && let Some(first) = first
         {
-            self.wake_first(listing, first);
+            self.wake_first(ledger_view, first);
         }
         let slowly = |records: usize| {
             LOOK_EVERY.max(LOOK_PER_RECORD * u32::try_from(records).unwrap_or(u32::MAX))
         };
         let (watched, period) = match (owners_own, waiters.last()) {
-            (Some(&ahead), _) => (vec![ahead], slowly(listing.names.len())),
-            (None, Some(&ahead)) if listing.constraints.order == Order::Fair => {
+            (Some(&ahead), _) => (vec![ahead], slowly(ledger_view.names.len())),
+            (None, Some(&ahead)) if ledger_view.constraints.order == Order::Fair => {
                 (vec![ahead], slowly(seen.len()))
             }
-            (None, Some(&ahead)) => (vec![ahead], slowly(listing.names.len())),
+            (None, Some(&ahead)) => (vec![ahead], slowly(ledger_view.names.len())),
             (None, None) if obstacle.cause == Cause::ShutOut => {
-                (Vec::new(), slowly(listing.names.len()))
+                (Vec::new(), slowly(ledger_view.names.len()))
             }
             (None, None) => (in_the_way, LOOK_EVERY),
         };
 
         let container = container_pid(draft);
         let parent = self.parent.map(|pid| pid.as_raw_pid().unsigned_abs());
-        let kept_from = want.kept_from(listing.constraints);
+        let kept_from = want.kept_from(ledger_view.constraints);
         let go_on = || {
             self.ensure_is_still_wanted(draft)?;
             Ok(!has_opened(&kept_from, want))
@@ -238,8 +241,8 @@ impl Queued {
     }
 
     /// When the ranks change, a waiter can move to the front without its knowing.
-    fn wake_first(&mut self, listing: &Listing, first: Token) {
-        let ledger = listing.fingerprint();
+    fn wake_first(&mut self, ledger_view: &LedgerView, first: Token) {
+        let ledger = ledger_view.fingerprint();
         // Two that disagree about the order must not ring for each other without end.
         let is_echo = self.was_rung && self.last_rang_at == Some(ledger);
         if !is_echo {
@@ -266,17 +269,22 @@ fn has_opened(kept_from: &[Device], want: &Want) -> bool {
 }
 
 /// By when we are served at the latest, where the limits of those ahead say so.
-fn forecast(ledger: &Ledger, listing: &Listing, ahead: &[&Name], view: View) -> Option<Duration> {
+fn forecast(
+    ledger: &Ledger,
+    ledger_view: &LedgerView,
+    ahead: &[&Name],
+    view: View,
+) -> Option<Duration> {
     let is_wanted = |name: &Name| {
         !name.is_waiting()
-            || name.token == listing.own.token
+            || name.token == ledger_view.own.token
             || ahead.iter().any(|waiter| waiter.token == name.token)
     };
     // They are listed anew, since a holder that has just started changes its record's name.
     let entries = ledger.entries(is_wanted).ok()?;
-    let limiter = Limiter::new(view.config, &listing.constraints.restrictions);
+    let limiter = Limiter::new(view.config, &ledger_view.constraints.restrictions);
     let queue = line_up(&limiter, &entries, view.host);
-    queue.into_iter().find(|waiter| waiter.entry.token() == listing.own.token)?.served_within
+    queue.into_iter().find(|waiter| waiter.entry.token() == ledger_view.own.token)?.served_within
 }
 
 /// The entries that the obstacle names, in its order.

@@ -15,7 +15,7 @@ use crate::share::lease::ledger::{Draft, Entry, Name, OwnerTag, State};
 use crate::share::lease::rules::{Claimant, Constraints, Place, Turn, Usage, line_up};
 
 /// One look at the ledger, on behalf of a request.
-pub struct Listing<'a> {
+pub struct LedgerView<'a> {
     /// Reads the record of a name, if that is alive.
     pub read: &'a dyn Fn(&Name) -> Option<Entry>,
     /// All that the ledger lists.
@@ -28,7 +28,7 @@ pub struct Listing<'a> {
     pub host: &'a Host,
 }
 
-impl Listing<'_> {
+impl LedgerView<'_> {
     /// Every holder and waiter, for a refusal that names them.
     pub fn everyone(&self) -> Vec<Entry> {
         self.others(|_| true).into_iter().filter_map(|name| self.examine(name)).collect()

@@ -13,7 +13,7 @@ use rungpu_linux::clock::since_boot;
 
 use super::queueing::{LOOK_EVERY, Queued};
 use super::refusal::Refusal;
-use super::rivals::Listing;
+use super::rivals::LedgerView;
 use super::view::View;
 use super::{bundle, sleep};
 use crate::config::Order;
@@ -89,7 +89,7 @@ impl Ticket {
             constraints.reserved = constraints.restrictions.reserved(view.host);
             let mut me = want.claimant(constraints, self.arrival);
             me.is_overdue = names.iter().any(|name| name.token == own.token && name.is_overdue);
-            let listing = Listing {
+            let ledger_view = LedgerView {
                 read: &|name| self.ledger.examine(name.clone()),
                 names: &names,
                 own: &own,
@@ -101,9 +101,10 @@ impl Ticket {
             let waited = self.waited();
             let time_left =
                 constraints.patience().checked_sub(waited).filter(|left| !left.is_zero());
-            let others = if time_left.is_some() { listing.rivals() } else { listing.everyone() };
+            let others =
+                if time_left.is_some() { ledger_view.rivals() } else { ledger_view.everyone() };
             let snapshot = Snapshot {
-                others: listing.claimants(&others),
+                others: ledger_view.claimants(&others),
                 arrival: self.arrival,
                 is_overdue: me.is_overdue,
                 waited,
@@ -123,7 +124,7 @@ impl Ticket {
                     }
                     // As ranks change, it can happen that nobody sleeps on us any more.
                     if constraints.order == Order::Fair
-                        && let Some(next) = listing.next_in_line(&others)
+                        && let Some(next) = ledger_view.next_in_line(&others)
                     {
                         self.queued.leave();
                         sleep::wake(next);
@@ -135,12 +136,12 @@ impl Ticket {
                     bail!(Refusal::new(want, &me, &obstacle, &others, waited, constraints))
                 }
                 Decision::Wait(obstacle) => {
-                    self.queued.enter(&listing, want)?;
+                    self.queued.enter(&ledger_view, want)?;
                     drop(lock);
-                    self.queued.tell(&listing, want, &obstacle, &others, view);
+                    self.queued.tell(&ledger_view, want, &obstacle, &others, view);
                     // Past its patience, it waits only for holders that are ending.
                     let limit = time_left.unwrap_or(LOOK_EVERY / 8);
-                    self.queued.sleep(&listing, want, &obstacle, &others, limit)?;
+                    self.queued.sleep(&ledger_view, want, &obstacle, &others, limit)?;
                     return Ok(None);
                 }
             }
