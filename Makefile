@@ -4,6 +4,9 @@ CARGO_TARGET_DIR ?= target
 CONTAINERS ?= 2000
 SEQUENCES ?= 200
 
+# With only one job for each of two cores, rungpuctl may be optimised last, and alone.
+export CARGO_BUILD_JOBS ?= $(shell expr $$(nproc) + 1)
+
 PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 DEBUG := $(abspath $(CARGO_TARGET_DIR))/debug
