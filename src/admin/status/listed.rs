@@ -160,6 +160,6 @@ impl<'a> Listed<'a> {
 }
 
 fn memory_used(job: &Job, device: &Device) -> Option<u64> {
-    let own = device.usage().processes.iter().filter(|(pid, _)| job.includes(*pid));
-    own.filter_map(|(_, bytes)| *bytes).reduce(u64::saturating_add)
+    let own = device.usage().processes.iter().filter(|process| job.includes(process.pid));
+    own.filter_map(|process| process.memory).reduce(u64::saturating_add)
 }

@@ -55,6 +55,8 @@ pub enum Reader {
 
 pub struct Status<'a> {
     pub facts: &'a Facts,
+    /// Those that run.
+    pub jobs: Vec<Job<'a>>,
     pub holders: Vec<Listed<'a>>,
     /// In the order in which they will be served.
     pub queue: Vec<Listed<'a>>,
@@ -134,7 +136,7 @@ impl Facts {
         }
         let queue = line_up(&limiter, &self.entries, &self.host);
         let queue = queue.into_iter().map(|waiter| Listed::waiter(waiter, &limiter)).collect();
-        Status { facts: self, holders, queue, owners }
+        Status { facts: self, jobs, holders, queue, owners }
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use rungpu_linux::processes;
+use rungpu_linux::clock::since_boot;
 use rungpu_runtime::gpu::Device;
 use rungpu_runtime::request::Hold;
 use rungpu_runtime::select;
 use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
+use rungpu_runtime::share::outside::{self, Outsider};
 
 use super::states::{GpuState, LeaseState};
 use super::{Listed, Status};
@@ -14,8 +15,7 @@ use super::{Listed, Status};
 pub struct Row<'a> {
     pub device: Device<'a>,
     pub holders: Vec<&'a Listed<'a>>,
-    /// The pids and names of the processes that compute on it without a lease.
-    pub outsiders: Vec<(u32, String)>,
+    pub outsiders: Vec<Outsider>,
     /// The first waiter that could use it, and that later requests must leave it to.
     pub kept_for: Option<&'a Listed<'a>>,
     pub restriction: Option<&'a Restriction>,
@@ -27,12 +27,7 @@ pub struct Row<'a> {
 impl<'a> Row<'a> {
     pub(super) fn new(device: Device<'a>, status: &'a Status) -> Self {
         let holders = Vec::from_iter(status.holders.iter().filter(|it| it.overlaps(&device)));
-        let mut outsiders = Vec::new();
-        for &(pid, _) in &device.usage().processes {
-            if !holders.iter().any(|holder| holder.job.includes(pid)) {
-                outsiders.push((pid, processes::name(pid)));
-            }
-        }
+        let outsiders = outside::on(&device, device.usage(), since_boot(), &status.jobs);
         let keeps_it = |waiter: &&Listed| {
             waiter.state() == LeaseState::Waiting
                 && waiter.turn == Some(Turn::Due)

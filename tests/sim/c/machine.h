@@ -7,6 +7,7 @@
 #pragma once
 #include <stdbool.h>
 #include <stdio.h>
+#include <string.h>
 
 /* The values of `Health` in hardware.rs. */
 enum { SOUND, OFF_THE_BUS, SILENTLY_LOST, LOST_LATER, NOT_STARTED, DENIED };
@@ -82,11 +83,44 @@ static inline bool read_use(const struct device *gpu, struct use *use)
     return fields == 2;
 }
 
-static inline bool has_process(const struct device *gpu)
+struct process {
+    unsigned pid;
+    unsigned long long bytes;
+};
+
+enum { MAX_PROCESSES = 64 };
+
+/* Each line of /run/sim/processes/<uuid> has a pid, its MiB, and letters for what it does: c computes,
+ * g draws, m is a client of MPS. Returns how many have that letter, or with 0 any. */
+static inline unsigned read_processes(const struct device *gpu, char letter, struct process *found)
 {
+    char path[96], letters[8];
+    unsigned count = 0;
     struct use use;
     read_use(gpu, &use);
-    return gpu->process || use.percent || use.bytes;
+    if (gpu->process && (!letter || letter == 'c'))
+        found[count++] = (struct process){gpu->process, use.bytes};
+    snprintf(path, sizeof path, "/run/sim/processes/%s", gpu->uuid);
+    FILE *file = fopen(path, "r");
+    if (!file) {
+        if (!gpu->process && (use.percent || use.bytes) && (!letter || letter == 'g'))
+            found[count++] = (struct process){DRAWING_PID, use.bytes};
+        return count;
+    }
+    struct process next;
+    while (count < MAX_PROCESSES && fscanf(file, "%u %llu %7s", &next.pid, &next.bytes, letters) == 3) {
+        next.bytes <<= 20;
+        if (!letter || strchr(letters, letter))
+            found[count++] = next;
+    }
+    fclose(file);
+    return count;
+}
+
+static inline bool has_process(const struct device *gpu)
+{
+    struct process found[MAX_PROCESSES];
+    return read_processes(gpu, 0, found) > 0;
 }
 
 /* Tests count the bytes of this file, to know how often the driver was started. */

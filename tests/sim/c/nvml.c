@@ -200,20 +200,26 @@ int nvmlDeviceGetProcessUtilization(const struct device *d, unsigned long long *
     return OK;
 }
 
-int nvmlDeviceGetGraphicsRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *pid_and_bytes)
+/* An nvmlProcessInfo_t is three words: the pid, the bytes, and the ids of a MIG device. */
+static int list_processes(const struct device *d, char letter, unsigned *room, unsigned long long *out)
 {
-    unsigned percent, had = *room;
-    unsigned long long bytes;
-    if (usage(d, &percent, &bytes) != OK)
-        return UNSUPPORTED;
-    *room = has_process(d) && !d->process ? 1 : 0;
+    struct process found[MAX_PROCESSES];
+    unsigned had = *room;
+    *room = read_processes(d, letter, found);
     if (had < *room)
         return TOO_SMALL;
-    if (*room) {
-        pid_and_bytes[0] = DRAWING_PID;
-        pid_and_bytes[1] = bytes;
+    for (unsigned i = 0; i < *room; i++) {
+        out[3 * i] = found[i].pid;
+        out[3 * i + 1] = found[i].bytes;
     }
     return OK;
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *out)
+{
+    unsigned percent;
+    unsigned long long bytes;
+    return usage(d, &percent, &bytes) == OK ? list_processes(d, 'g', room, out) : UNSUPPORTED;
 }
 
 #if HAS_MEMORY_LIMITS
@@ -300,20 +306,16 @@ int nvmlDeviceGetTopologyCommonAncestor(const struct device *a, const struct dev
     return number(out, a->socket != b->socket ? 50 : a->pcie_switch != b->pcie_switch ? 30 : 10);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *pid_and_bytes)
+int nvmlDeviceGetComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *out)
 {
     if (d->health == LOST_LATER)
         return LOST;
-    unsigned had = *room;
-    *room = d->process ? 1 : 0;
-    if (had < *room)
-        return TOO_SMALL;
-    if (d->process) {
-        unsigned percent;
-        pid_and_bytes[0] = d->process;
-        usage(d, &percent, pid_and_bytes + 1);
-    }
-    return OK;
+    return access("/run/sim/lists-no-processes", F_OK) == 0 ? UNSUPPORTED : list_processes(d, 'c', room, out);
+}
+
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(const struct device *d, unsigned *room, unsigned long long *out)
+{
+    return list_processes(d, 'm', room, out);
 }
 
 /* rungpu makes none of the rest. They let `make bench` run other runtimes on this host. */

@@ -28,8 +28,11 @@ pub struct Allocator {
     /// The longest wait while an engine is waiting for us.
     #[serde(deserialize_with = "super::timeout")]
     pub max_wait: Duration,
-    /// Whether a count asks NVML which GPUs are computing.
-    pub avoid_busy: bool,
+    /// Whether counts and exclusive requests stay off occupied GPUs. Without the key they do, except
+    /// that on a host with one GPU only a request that waits does.
+    pub avoid_busy: Option<bool>,
+    /// Whether quotas also end processes that have no lease.
+    pub limit_outside: bool,
     /// Whether Docker's `--gpus N` is a count.
     pub engine_counts: bool,
     /// What `all` means where neither a count nor a hold is given.
@@ -89,7 +92,8 @@ impl Default for Allocator {
             default_hold: Hold::Shared,
             allow_holds: Hold::ALL.into(),
             max_wait: Duration::from_secs(100),
-            avoid_busy: false,
+            avoid_busy: None,
+            limit_outside: false,
             engine_counts: false,
             default_count: None,
             image_count: None,
@@ -116,6 +120,7 @@ impl Allocator {
             allow_holds,
             max_wait,
             avoid_busy,
+            limit_outside,
             engine_counts,
             default_count,
             image_count,
@@ -138,7 +143,11 @@ impl Allocator {
             let own = Some(self.max_wait).filter(|own| *own != Self::default().max_wait);
             self.max_wait = own.unwrap_or(Duration::MAX).min(max_wait);
         }
-        self.avoid_busy |= avoid_busy;
+        // A user may turn it on. Only the admin turns it off.
+        if self.avoid_busy != Some(true) {
+            self.avoid_busy = avoid_busy;
+        }
+        self.limit_outside = limit_outside;
         self.engine_counts |= engine_counts;
         self.require_owner |= require_owner;
         self.default_count = self.default_count.into_iter().chain(default_count).min();

@@ -15,6 +15,9 @@ use serde::{Deserialize, Serialize};
 use crate::text;
 use crate::version::Version;
 
+/// Processes that have this many bytes of a GPU leave it to no other job.
+pub const OCCUPYING_MEMORY: u64 = 1 << 30;
+
 /// The number in the name of a GPU's device node. It is not the GPU's index.
 ///
 /// Leases tell GPUs apart by it, so one that has no such node is given a number all the same. No two
@@ -85,8 +88,8 @@ pub struct Usage {
     pub last_work: Option<u64>,
     /// In bytes.
     pub memory: Option<u64>,
-    /// The processes that were computing on it, with the bytes that each had.
-    pub processes: Vec<(u32, Option<u64>)>,
+    /// Those that were computing on it. MPS's server is not among them, and its clients are.
+    pub processes: Vec<Computing>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -107,6 +110,18 @@ pub struct Link {
     pub nvlinks: u8,
     /// From 0 between two sockets, through a NUMA node and a host bridge, to 5 on one board.
     pub pcie: u8,
+}
+
+/// A process that computes on a GPU.
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+pub struct Computing {
+    pub pid: u32,
+    /// In bytes.
+    pub memory: Option<u64>,
+    /// Whether it also does graphics, as a browser or a desktop does.
+    pub draws: bool,
+    /// Whether it has lately had the GPU work. Not every driver says that of single processes.
+    pub has_worked: Option<bool>,
 }
 
 /// A GPU that the host has, but that the driver does not describe to us.

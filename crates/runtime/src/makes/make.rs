@@ -1,6 +1,7 @@
 //! What a start needs of each make.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -8,7 +9,7 @@ use crate::config::Config;
 use crate::container::Rootfs;
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor};
+use crate::gpu::{Device, Minor, Usage};
 use crate::plan::{Inputs, Plan, Step};
 use crate::request::{Container, Policy, Reading, Request, Selection};
 
@@ -25,6 +26,9 @@ pub trait Make {
 
     /// The GPUs, and with [`Refresh::Always`] what they are doing.
     fn discover(&self, config: &Config, refresh: Refresh) -> Result<Host>;
+
+    /// What the devices with these UUIDs are doing now, in the same order.
+    fn usage(&self, host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>>;
 
     /// Whether the container names this vendor's GPUs, whatever the policy says to that.
     fn is_asked_for(&self, container: &Container, policy: &Policy) -> bool;

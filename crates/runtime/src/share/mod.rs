@@ -6,4 +6,5 @@ mod find_owner;
 pub mod history;
 pub mod lease;
 pub mod misspelt;
+pub mod outside;
 pub mod scheduler;

@@ -7,7 +7,8 @@ use rungpu_linux::file;
 use rungpu_linux::life::Life;
 
 use super::advice::QUEUE_OUTSIDE;
-use super::{Assignment, Resolved, memory, resolve, wanting};
+use super::outsiders::{self, Regard};
+use super::{Assignment, Resolved, memory, resolve};
 use crate::config::{Config, Loaded};
 use crate::driver::Host;
 use crate::gpu::Device;
@@ -18,7 +19,8 @@ use crate::share::history;
 use crate::share::lease::Owner;
 use crate::share::lease::ledger::{Draft, Lease, Ledger, Record};
 use crate::share::lease::rules::{Constraints, Want};
-use crate::share::lease::wait::{self, Granted, Ticket, View};
+use crate::share::lease::wait::{self, Attempt, Granted, Ticket, View};
+use crate::share::outside::Readings;
 use crate::share::scheduler::LeaseNeed;
 use crate::text::Span;
 use crate::{makes, select};
@@ -108,9 +110,10 @@ impl Resolved {
     ) -> Result<Outcome> {
         let life = draft.life.clone();
         let owner = first.owner.clone();
+        let mut readings = Readings::default();
         let mut ticket = Ticket::new(ledger.clone(), draft, &first, self.start.caller.waiting)?;
         let view = View { host: &self.host, config: &self.start.config };
-        if let Some(outcome) = self.attempt(&mut ticket, first, view)? {
+        if let Some(outcome) = self.attempt(&mut ticket, &mut readings, first, view)? {
             return Ok(outcome);
         }
         // It has waited, so a GPU may have been lost or taken out of the pool.
@@ -131,7 +134,7 @@ impl Resolved {
             if want.candidates.is_empty() {
                 return Ok(Outcome::default());
             }
-            if let Some(outcome) = self.attempt(&mut ticket, want, view)? {
+            if let Some(outcome) = self.attempt(&mut ticket, &mut readings, want, view)? {
                 return Ok(outcome);
             }
         }
@@ -141,19 +144,33 @@ impl Resolved {
     fn attempt<'a>(
         &self,
         ticket: &mut Ticket,
+        readings: &mut Readings,
         mut want: Want<'a>,
         view: View<'a>,
     ) -> Result<Option<Outcome>> {
-        if view.config.allocator.avoid_busy && want.count.is_some() {
-            want.busy = wanting::busy(view);
-        }
         let mut constraints = self.constraints(view.config, &want.owner);
-        let attempted = ticket.attempt(&want, &mut constraints, view);
-        let Some(granted) = attempted.map_err(|error| self.with_advice(error, view.config))? else {
-            return Ok(None);
-        };
-        warn_of_restrictions(&want, &granted.devices, &constraints);
-        Ok(Some(granted.into()))
+        let regard = self.regard_for_outsiders(&want, view);
+        if regard != Regard::None {
+            want.unasked = want.candidates.clone();
+        }
+        loop {
+            // What has once been fresh stays so for this attempt, however slow the driver is.
+            want.unasked.retain(|device| !readings.is_fresh(device));
+            want.outside = outsiders::in_the_way(&want, readings, regard)?;
+            let attempted = ticket.attempt(&want, &mut constraints, view);
+            match attempted.map_err(|error| self.with_advice(error, view.config))? {
+                Attempt::MustAsk(chosen) => {
+                    readings.renew(&chosen, &want.candidates, view.host, view.config);
+                    want.unasked.retain(|device| !chosen.contains(device));
+                }
+                Attempt::Waited => return Ok(None),
+                Attempt::Granted(granted) => {
+                    warn_of_restrictions(&want, &granted.devices, &constraints);
+                    outsiders::warn_of_company(&want, &granted.devices);
+                    return Ok(Some(granted.into()));
+                }
+            }
+        }
     }
 
     /// The ticket adds the restrictions, which it reads each time that it looks.

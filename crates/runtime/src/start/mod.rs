@@ -18,6 +18,7 @@ mod handover;
 pub mod memory;
 mod misread;
 mod notices;
+mod outsiders;
 mod planning;
 mod read;
 mod resolve;

@@ -9,9 +9,8 @@ use rungpu_linux::{file, user};
 
 use super::served::Served;
 use super::{Resolved, Subject};
-use crate::driver::Refresh;
 use crate::gpu::{Device, Minor};
-use crate::makes::{self, given};
+use crate::makes::given;
 use crate::request::{Container, DeviceList, Hold, OnUnmet};
 use crate::select;
 use crate::share::lease::Owner;
@@ -49,7 +48,8 @@ impl Resolved {
             is_all: is_all && !selection.assigns(),
             only_watches: hold == Hold::Monitor && self.cannot_compute(),
             max_time,
-            busy: Vec::new(),
+            outside: Vec::new(),
+            unasked: Vec::new(),
             owner: owner.clone(),
         })
     }
@@ -109,19 +109,4 @@ fn leave_out_what_it_has(
         candidates.len()
     );
     Ok(())
-}
-
-/// The GPUs that a count is to avoid. Not knowing is no reason to refuse a start.
-pub(super) fn busy<'a>(view: View<'a>) -> Vec<Device<'a>> {
-    let now = match makes::discover(view.host.vendor, view.config, Refresh::Always) {
-        Ok(now) => now,
-        Err(error) => {
-            log::warn!("cannot tell which GPUs are busy: {error:#}");
-            return Vec::new();
-        }
-    };
-    let is_busy = |device: &Device| {
-        now.device(device.uuid()).is_some_and(|now| !now.usage().processes.is_empty())
-    };
-    view.host.devices().filter(is_busy).collect()
 }

@@ -21,6 +21,7 @@ pub const ROOTS_GPUS: &str = "/run/rungpu/host.gpus";
 
 // Each user has these, in the directory of [`own_run_dir`].
 pub const HOST_CACHE: &str = "host";
+pub const READINGS: &str = "readings";
 pub const FAILURES: &str = "failures";
 pub const CRIU_CONFIG: &str = "criu.conf";
 

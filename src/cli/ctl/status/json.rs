@@ -6,6 +6,7 @@ use rungpu_linux::clock;
 use rungpu_runtime::config::in_gpus;
 use rungpu_runtime::share::lease::Basis;
 use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
+use rungpu_runtime::share::outside::Outsider;
 use rungpu_runtime::start::failures::Failure;
 use rungpu_runtime::state;
 use serde::Serialize;
@@ -38,7 +39,16 @@ pub fn render(status: &Status) -> Value {
 
 fn gpu(row: &Row) -> Value {
     let device = row.device;
-    let process = |(pid, name): &(u32, String)| json!({"pid": pid, "name": name});
+    let process = |outsider: &Outsider| {
+        json!({
+            "pid": outsider.pid,
+            "name": outsider.name,
+            "user": outsider.owner.name,
+            "memory_bytes": outsider.memory,
+            "age_seconds": outsider.age().map(|age| age.as_secs()),
+            "job": outsider.job.as_ref().map(|(id, _)| id),
+        })
+    };
     json!({
         "index": device.gpu.index,
         "vendor": device.gpu.vendor,

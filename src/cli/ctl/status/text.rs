@@ -6,6 +6,7 @@ use rungpu_linux::clock::unix_time;
 use rungpu_runtime::gpu::Device;
 use rungpu_runtime::share::lease::ledger::State;
 use rungpu_runtime::share::lease::rules::Turn;
+use rungpu_runtime::share::outside::Outsider;
 use rungpu_runtime::text::{OneLine, Span};
 
 use crate::admin::status::{Fault, GpuState, Listed, Row, Status};
@@ -84,10 +85,9 @@ fn block(row: &Row) -> Block {
             occupants.push(holder(listed));
         }
     }
-    for (pid, name) in &row.outsiders {
-        occupants
-            .push([&format!("{name}[{pid}]"), "-", "no lease", "", "", "", ""].map(String::from));
-    }
+    let is_recorded =
+        |pid| row.holders.iter().any(|it| it.job.is_outside() && it.job.includes(pid));
+    occupants.extend(row.outsiders.iter().filter(|it| !is_recorded(it.pid)).map(outsider));
     let gpu = [device.to_string(), device.model(), percent, size, state(row)];
     Block { place: (device.gpu.is_secondary, device.gpu.index), gpu, occupants }
 }
@@ -101,6 +101,24 @@ fn holder(listed: &Listed) -> [String; 7] {
         span(listed.idle.filter(|idle| idle.as_secs() > 0)),
         span(listed.time_left()),
         listed.job.short_id(),
+    ]
+}
+
+fn outsider(process: &Outsider) -> [String; 7] {
+    let mut name = format!("{}[{}]", process.name, process.pid);
+    let mut id = String::new();
+    if let Some((job, label)) = &process.job {
+        name += &format!(" of {label}");
+        id = job.short_id();
+    }
+    [
+        name,
+        process.owner.name.clone(),
+        "no lease".into(),
+        span(process.age()),
+        String::new(),
+        String::new(),
+        id,
     ]
 }
 

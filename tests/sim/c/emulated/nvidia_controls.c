@@ -356,12 +356,10 @@ static enum status processes(const struct control *control)
     struct {
         uint32_t kind, class, count, pids[];
     } *answer = control->parameters;
-    const struct device *gpu = control->gpu;
-    answer->count = 0;
-    if (answer->class != DRAWING_CLASS && gpu->process)
-        answer->pids[answer->count++] = gpu->process;
-    if (answer->class == DRAWING_CLASS && !gpu->process && has_process(gpu))
-        answer->pids[answer->count++] = DRAWING_PID;
+    struct process found[MAX_PROCESSES];
+    answer->count = read_processes(control->gpu, answer->class == DRAWING_CLASS ? 'g' : 'c', found);
+    for (uint32_t i = 0; i < answer->count; i++)
+        answer->pids[i] = found[i].pid;
     return DONE;
 }
 
@@ -375,10 +373,12 @@ static enum status process_memory(const struct control *control)
             uint32_t compute_instance, gpu_instance;
         } processes[];
     } *answer = control->parameters;
-    struct use use;
-    read_use(control->gpu, &use);
+    struct process found[MAX_PROCESSES];
+    unsigned count = read_processes(control->gpu, 0, found);
     for (uint32_t i = 0; i < answer->count; i++) {
-        answer->processes[i].private_bytes = use.bytes;
+        for (unsigned known = 0; known < count; known++)
+            if (found[known].pid == answer->processes[i].pid)
+                answer->processes[i].private_bytes = found[known].bytes;
         answer->processes[i].compute_instance = answer->processes[i].gpu_instance = NO_ID;
     }
     return DONE;

@@ -4,23 +4,36 @@ use std::path::Path;
 
 use rungpu_linux::file;
 
+use super::clients::Clients;
 use super::numbering::Place;
 use super::sysfs::{self, KFD, Node};
-use crate::gpu::Usage;
+use crate::gpu::{Computing, OCCUPYING_MEMORY, Usage};
 use crate::text;
 
-pub fn read(sys: &Path, place: &Place) -> Usage {
+pub fn read(sys: &Path, place: &Place, clients: &Clients) -> Usage {
     let card = &place.card.dir;
-    let processes = place.node.map(|node| processes(sys, node)).unwrap_or_default();
+    let mut processes = place.node.map(|node| processes(sys, node)).unwrap_or_default();
     let percent = busy_percent(card);
     if place.partition.is_none() {
         let memory = sysfs::number(&card.join("mem_info_vram_used"));
+        // Finding Vulkan's processes takes a search of /proc, so it needs a sign that there are any.
+        let of_rocm = processes.iter().filter_map(|it| it.memory).fold(0, u64::saturating_add);
+        let has_others = memory
+            .is_some_and(|used| used.saturating_sub(of_rocm) >= OCCUPYING_MEMORY)
+            || processes.is_empty() && percent > Some(0);
+        if has_others {
+            let mut others = clients.computing_on(place.card.bus_id);
+            others.retain(|other| processes.iter().all(|known| known.pid != other.pid));
+            processes.extend(others);
+        }
         return Usage { percent, memory, processes, ..Usage::default() };
     }
     Usage {
         // The driver measures only the whole card. If that is busy, it may be another partition.
         percent: percent.filter(|percent| *percent == 0),
-        memory: Some(processes.iter().filter_map(|(_, bytes)| *bytes).fold(0, u64::saturating_add)),
+        memory: Some(
+            processes.iter().filter_map(|process| process.memory).fold(0, u64::saturating_add),
+        ),
         processes,
         ..Usage::default()
     }
@@ -37,7 +50,7 @@ fn busy_percent(card: &Path) -> Option<u32> {
 }
 
 /// KFD lists a process for every GPU that it can see. Those that use this one have memory on it.
-fn processes(sys: &Path, node: &Node) -> Vec<(u32, Option<u64>)> {
+fn processes(sys: &Path, node: &Node) -> Vec<Computing> {
     let Some(gpu_id) = sysfs::number(&node.dir.join("gpu_id")) else { return Vec::new() };
     let all = sys.join(KFD).join("proc");
     let mut processes = Vec::new();
@@ -46,7 +59,7 @@ fn processes(sys: &Path, node: &Node) -> Vec<(u32, Option<u64>)> {
             && let Some(bytes) = sysfs::number(&all.join(format!("{pid}/vram_{gpu_id}")))
             && bytes > 0
         {
-            processes.push((pid, Some(bytes)));
+            processes.push(Computing { pid, memory: Some(bytes), ..Computing::default() });
         }
     }
     processes

@@ -1,5 +1,6 @@
 //! From sysfs to a [`Host`]. That is quick enough to do at each start, so nothing is cached.
 
+use super::clients::Clients;
 use std::path::Path;
 
 use anyhow::Result;
@@ -15,12 +16,13 @@ use crate::version::Version;
 pub fn discover(sys: &Path, refresh: Refresh) -> Result<Host> {
     let sysfs = Sysfs::read(sys)?;
     let wants_usage = matches!(refresh, Refresh::Always | Refresh::UnlessItStartsGpus);
+    let clients = Clients::default();
     let mut host = Host::new(Vendor::Amd, driver_version(sys));
     for (index, place) in (0..).zip(numbering::places(&sysfs)?) {
         match describe(index, &place, &sysfs) {
             Ok(mut gpu) => {
                 if wants_usage {
-                    gpu.usage = activity::read(sys, &place);
+                    gpu.usage = activity::read(sys, &place, &clients);
                 }
                 host.gpus.push(gpu);
             }

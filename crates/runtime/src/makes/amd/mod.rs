@@ -1,6 +1,7 @@
 //! AMD's GPUs. ROCm is in the image, so a container needs only device nodes, and sysfs says which.
 
 mod activity;
+mod clients;
 mod discovery;
 mod list;
 pub mod nodes;
@@ -10,6 +11,7 @@ mod sysfs;
 mod tests;
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::Result;
 use rungpu_linux::pci;
@@ -19,7 +21,7 @@ use crate::config::Config;
 use crate::container::{LINK_DIR_IN_DEV, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor, Vendor};
+use crate::gpu::{Device, Minor, Usage, Vendor};
 use crate::plan::{Action, Inputs, Plan, SERVED, Step};
 use crate::request::{Container, List, Policy, Reading, Request, Selection};
 
@@ -42,6 +44,12 @@ impl Make for Amd {
 
     fn discover(&self, _: &Config, refresh: Refresh) -> Result<Host> {
         discovery::discover(Path::new(SYS), refresh)
+    }
+
+    fn usage(&self, _: &Host, uuids: &[String], _: Duration) -> Result<Vec<Usage>> {
+        let now = discovery::discover(Path::new(SYS), Refresh::Always)?;
+        let usage = |uuid: &String| now.device(uuid).map(|device| device.usage().clone());
+        Ok(uuids.iter().map(|uuid| usage(uuid).unwrap_or_default()).collect())
     }
 
     fn is_asked_for(&self, container: &Container, _: &Policy) -> bool {

@@ -26,6 +26,7 @@ mod wsl;
 pub use nvml::cap_memory;
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -34,7 +35,7 @@ use crate::config::Config;
 use crate::container::{LINK_DIR, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor, with_prefix};
+use crate::gpu::{Device, Minor, Usage, with_prefix};
 use crate::plan::{Inputs, Plan, Step};
 use crate::request::{Capabilities, Container, Policy, Reading, Request, Selection};
 use nodes::Need;
@@ -53,6 +54,10 @@ impl Make for Nvidia {
 
     fn discover(&self, config: &Config, refresh: Refresh) -> Result<Host> {
         discovery::discover(config, refresh)
+    }
+
+    fn usage(&self, host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>> {
+        nvml::usage_of(host, uuids, limit)
     }
 
     fn is_asked_for(&self, container: &Container, policy: &Policy) -> bool {

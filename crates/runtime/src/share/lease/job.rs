@@ -123,6 +123,10 @@ impl<'a> Job<'a> {
         self.first.uid
     }
 
+    pub fn is_outside(&self) -> bool {
+        self.first.is_outside()
+    }
+
     pub fn is_waiting(&self) -> bool {
         self.first.is_waiting()
     }

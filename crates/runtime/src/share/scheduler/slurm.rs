@@ -33,7 +33,7 @@ impl SlurmStep {
         Self::among(&processes::cgroups(pid)?)
     }
 
-    fn among(memberships: &[ProcessCGroup]) -> Option<Self> {
+    pub fn among(memberships: &[ProcessCGroup]) -> Option<Self> {
         memberships.iter().find_map(|cgroup| {
             let names = Vec::from_iter(cgroup.pathname.strip_prefix('/')?.split('/'));
             if cgroup.controllers.is_empty() { Self::in_v2(&names) } else { Self::in_v1(&names) }

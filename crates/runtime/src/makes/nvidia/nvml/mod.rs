@@ -11,6 +11,7 @@ mod usage;
 
 use std::mem::ManuallyDrop;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use nvml_wrapper::error::NvmlError;
@@ -21,8 +22,9 @@ use serde::{Deserialize, Serialize};
 use super::cuda;
 use super::deadline::Deadline;
 use super::libraries::{CUDA, NVML, path_of};
-use crate::driver::Library;
+use crate::driver::{Host, Library};
 use crate::gpu::{Brand, BusId, Fault, Gpu, Mig, Minor, Usage, Vendor};
+use crate::text::Span;
 use crate::version::Version;
 
 pub use limits::cap_memory;
@@ -159,4 +161,16 @@ fn profile(mig: &Device) -> Result<String, NvmlError> {
         part if part < slices => format!("{part}c.{slices}g.{gigabytes}gb"),
         _ => format!("{slices}g.{gigabytes}gb"),
     })
+}
+
+/// What these devices are doing. The other GPUs are not started.
+pub fn usage_of(host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>> {
+    let library = path_of(&host.libraries, NVML).context("libnvidia-ml is not installed")?;
+    let answer = child::run_isolated(limit, || {
+        let nvml = Nvml::builder().lib_path(library.as_os_str()).init();
+        let nvml = ManuallyDrop::new(nvml.map_err(|error| anyhow!("{error}"))?);
+        let read = |uuid: &String| usage::read(&nvml.device_by_uuid(uuid.as_str())?);
+        Ok(uuids.iter().map(|uuid| read(uuid).unwrap_or_default()).collect())
+    });
+    answer?.with_context(|| format!("NVML did not answer within {}", Span(limit)))
 }

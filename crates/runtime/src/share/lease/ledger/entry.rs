@@ -8,6 +8,7 @@ use rungpu_linux::life::Liveness;
 use super::dir::Ledger;
 use super::name::{Name, Phase};
 use super::record::Record;
+use super::role::Role;
 use crate::driver::Host;
 use crate::gpu::{Device, Minor};
 use crate::request::{Hold, Token};
@@ -195,6 +196,21 @@ impl Entry {
     /// Whether it has or wants this very device, rather than its GPU or a part of it.
     pub fn names(&self, device: &Device) -> bool {
         self.units().contains(&Unit::of(device))
+    }
+
+    /// Whether it has or wants this device, its GPU or a part of it.
+    pub fn overlaps(&self, device: &Device) -> bool {
+        self.units().iter().any(|unit| unit.overlaps(&Unit::of(device)))
+    }
+
+    /// Whether it is root's record of processes that compute without a lease.
+    pub fn is_outside(&self) -> bool {
+        self.uid == 0 && self.record().is_some_and(|record| record.role == Role::Outside)
+    }
+
+    /// Whether it is a monitor. An outside job blocks nobody either, but it computes.
+    pub fn is_monitor(&self) -> bool {
+        self.hold() == Hold::Monitor && !self.is_outside()
     }
 
     pub fn has_part_of(&self, gpu: Minor) -> bool {

@@ -18,6 +18,9 @@ pub enum Role {
     Attached,
     /// The same for a container that has joined a run.
     AttachedInRun,
+    /// Processes that `enforce` has found on GPUs without a lease. Their record is none: its hold is
+    /// `monitor`, so that it keeps nobody from anything.
+    Outside,
 }
 
 impl Role {
@@ -28,7 +31,11 @@ impl Role {
 
     /// Whether its job is a `rungpuctl run`.
     pub fn is_in_run(self) -> bool {
-        !matches!(self, Self::Container | Self::Attached)
+        !matches!(self, Self::Container | Self::Attached | Self::Outside)
+    }
+
+    pub fn is_container(self) -> bool {
+        !matches!(self, Self::Run | Self::Outside)
     }
 
     pub fn is_attached(self) -> bool {

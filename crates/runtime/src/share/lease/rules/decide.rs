@@ -72,7 +72,8 @@ pub fn decide<'a>(snapshot: &Snapshot, want: &Want<'a>, constraints: &Constraint
         let device = want.candidates.iter().find(|device| Unit::of(device) == *unit);
         device.and_then(Device::memory).unwrap_or(0)
     };
-    let others = Vec::from_iter(&snapshot.others);
+    let outside = want.outside_holders();
+    let others = Vec::from_iter(snapshot.others.iter().chain(&outside));
     let mut position = Position::of(&me, &others, constraints.order);
     let available = me.available(&position.ahead, &memory);
     if position.turn == Turn::Due && me.is_met_by(&available) {

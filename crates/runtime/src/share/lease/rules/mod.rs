@@ -16,4 +16,4 @@ pub use decide::{Cause, Decision, Obstacle, STUCK_AFTER, Snapshot, decide};
 pub use forecast::{Timed, forecast};
 pub use queue::{Place, Turn, Usage, line_up};
 pub use restrictions::{Booking, Restriction, Restrictions};
-pub use want::{Constraints, Want};
+pub use want::{Constraints, Outside, Want};

@@ -82,7 +82,8 @@ impl<'a> Server<'a> {
             is_all: false,
             max_time: None,
             only_watches: ask.hold == Monitor,
-            busy: Vec::new(),
+            outside: Vec::new(),
+            unasked: Vec::new(),
             owner: Owner { name: ask.owner.into(), basis: Basis::User },
         }
     }

@@ -7,7 +7,7 @@ use super::claimant::{self, Arrival, Claimant, Stage, Unit};
 use super::restrictions::{Closure, Reserved, Restrictions};
 use crate::config::{Order, WHOLE};
 use crate::gpu::Device;
-use crate::request::Hold;
+use crate::request::{Hold, Token};
 use crate::share::lease::owner::Owner;
 
 /// Long enough for an engine to notice that the previous job has ended.
@@ -29,9 +29,23 @@ pub struct Want<'a> {
     pub is_all: bool,
     /// Whether it is a monitor that cannot compute, which no quota counts.
     pub only_watches: bool,
-    /// The GPUs on which some process is computing.
-    pub busy: Vec<Device<'a>>,
+    /// The candidates on which somebody computes without a lease.
+    pub outside: Vec<Outside<'a>>,
+    /// The candidates that it must not be granted before the driver has been asked about them.
+    pub unasked: Vec<Device<'a>>,
     pub owner: Owner,
+}
+
+/// The processes that compute on one device without a lease.
+#[derive(Clone)]
+pub struct Outside<'a> {
+    pub device: Device<'a>,
+    /// The bytes that they have.
+    pub memory: u64,
+    /// If not, they only make it the last choice.
+    pub is_in_the_way: bool,
+    /// As a message names them.
+    pub who: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -135,6 +149,24 @@ impl<'a> Want<'a> {
         })
     }
 
+    /// The outside processes that are in its way, as holders. To a share they are another share.
+    pub fn outside_holders(&self) -> Vec<Claimant> {
+        let holder = |outside: &Outside| Claimant {
+            hold: if self.share.is_some() { Hold::Shared } else { Hold::Exclusive },
+            units: vec![Unit::of(&outside.device)],
+            reserved: Vec::new(),
+            stage: Stage::Holding,
+            share: self.share.map(|_| outside.memory),
+            owner: String::new(),
+            weight: 0,
+            max_gpus: None,
+            grant: Token(0),
+            arrival: Arrival { time: Duration::ZERO, token: Token(0) },
+            is_overdue: false,
+        };
+        self.outside.iter().filter(|outside| outside.is_in_the_way).map(holder).collect()
+    }
+
     /// The devices that it takes out of those that are available.
     pub fn choose(
         &self,
@@ -163,7 +195,7 @@ impl<'a> Want<'a> {
         };
         let sharers = others.iter().filter(|other| uses_it(other)).count() as u64;
         let mut load = Load {
-            with_outsider: u32::from(sharers == 0 && self.busy.contains(device)),
+            with_outsider: u32::from(self.outside.iter().any(|it| it.device == *device)),
             // If it is reserved and we may take it, it is reserved for us.
             not_reserved: u32::from(constraints.restrictions.of(device).is_none()),
             booked: u32::from(constraints.restrictions.next_booking(device, &self.owner).is_some()),

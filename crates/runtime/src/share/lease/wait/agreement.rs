@@ -86,7 +86,8 @@ impl<'a> Party<'a> {
             max_time: None,
             is_all: false,
             only_watches: false,
-            busy: Vec::new(),
+            outside: Vec::new(),
+            unasked: Vec::new(),
             owner: owner.clone(),
         };
         let constraints = Constraints {

@@ -14,5 +14,5 @@ mod view;
 pub use join::join;
 pub use refusal::Refusal;
 pub use sleep::wake;
-pub use ticket::{Granted, Ticket, Waiting};
+pub use ticket::{Attempt, Granted, Ticket, Waiting};
 pub use view::View;

@@ -157,6 +157,14 @@ fn why(
         Cause::ShutOut => restricted(want, constraints).join(", "),
         Cause::Taken => {
             let mut parts = vec![holders(want, me, in_the_way)];
+            parts.retain(|part| !part.is_empty());
+            let outside = want.outside.iter().filter(|outside| outside.is_in_the_way);
+            let occupied = Vec::from_iter(
+                outside.map(|it| format!("{} is occupied by {}", it.device, it.who)),
+            );
+            if !occupied.is_empty() {
+                parts.push(listed(occupied, ", "));
+            }
             parts.extend(restricted(want, constraints));
             parts.join(", ")
         }

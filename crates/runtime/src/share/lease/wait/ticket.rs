@@ -46,6 +46,14 @@ pub struct Granted<'a> {
     pub lease: Option<Lease>,
 }
 
+pub enum Attempt<'a> {
+    Granted(Granted<'a>),
+    /// It would get these devices, but the driver has to be asked about them first.
+    MustAsk(Vec<Device<'a>>),
+    /// It has waited until something may have changed.
+    Waited,
+}
+
 /// A request's place in the queue. Dropping it gives the place up.
 pub struct Ticket {
     ledger: Ledger,
@@ -62,14 +70,14 @@ impl Ticket {
         Ok(Self { ledger, draft, arrival, queued })
     }
 
-    /// Takes the GPUs. If they are not free, it waits until that may have changed, and returns
-    /// `None`. It brings the restrictions in `constraints` up to date.
+    /// Takes the GPUs. If they are not free, it waits until that may have changed. It brings
+    /// the restrictions in `constraints` up to date.
     pub fn attempt<'a>(
         &mut self,
         want: &Want<'a>,
         constraints: &mut Constraints,
         view: View,
-    ) -> Result<Option<Granted<'a>>> {
+    ) -> Result<Attempt<'a>> {
         self.queued.ensure_not_dismissed()?;
         // A name needs at least one GPU, even if none admits the request.
         let units = Vec::from_iter(want.candidates.iter().map(Unit::of));
@@ -110,9 +118,14 @@ impl Ticket {
                 waited,
             };
             match decide(&snapshot, want, constraints) {
+                Decision::Grant { devices, .. }
+                    if devices.iter().any(|it| want.unasked.contains(it)) =>
+                {
+                    return Ok(Attempt::MustAsk(devices));
+                }
                 Decision::Grant { devices, overtaken } => {
                     let Some(phase) = self.phase_to_record() else {
-                        return Ok(Some(Granted { devices, lease: None }));
+                        return Ok(Attempt::Granted(Granted { devices, lease: None }));
                     };
 
                     let Some(lease) = self.take(&devices, want, phase, has_quota, &names, lock)?
@@ -130,7 +143,7 @@ impl Ticket {
                         sleep::wake(next);
                     }
                     self.log_grant(want, &devices);
-                    return Ok(Some(Granted { devices, lease: Some(lease) }));
+                    return Ok(Attempt::Granted(Granted { devices, lease: Some(lease) }));
                 }
                 Decision::Refuse(obstacle) => {
                     bail!(Refusal::new(want, &me, &obstacle, &others, waited, constraints))
@@ -142,7 +155,7 @@ impl Ticket {
                     // Past its patience, it waits only for holders that are ending.
                     let limit = time_left.unwrap_or(LOOK_EVERY / 8);
                     self.queued.sleep(&ledger_view, want, &obstacle, &others, limit)?;
-                    return Ok(None);
+                    return Ok(Attempt::Waited);
                 }
             }
         }
@@ -222,13 +235,6 @@ impl Ticket {
     fn log_grant(&self, want: &Want, devices: &[Device]) {
         log::debug!("{} gets GPUs {}, {}", self.draft.label, Device::list(devices), want.hold);
         log::debug!("granted in {} us", self.waited().as_micros());
-        if want.hold == Hold::Exclusive {
-            for gpu in want.busy.iter().filter(|gpu| devices.contains(gpu)) {
-                log::warn!(
-                    "GPU {gpu} was busy with a process that holds no lease, but no other is free"
-                );
-            }
-        }
     }
 }
 

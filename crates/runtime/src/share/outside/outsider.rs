@@ -1,0 +1,172 @@
+//! Which of a GPU's processes are outside every lease on it, and whose they are.
+
+use std::fmt;
+use std::time::Duration;
+
+use rungpu_linux::clock::since_boot;
+use rungpu_linux::processes::{self, ProcessCGroup};
+
+use crate::gpu::{Computing, Device, OCCUPYING_MEMORY, Usage};
+use crate::request::Token;
+use crate::share::lease::Owner;
+use crate::share::lease::job::Job;
+use crate::share::scheduler::SlurmStep;
+use crate::text::{self, Span, cut};
+
+#[derive(Clone, Debug)]
+pub struct Outsider {
+    pub pid: u32,
+    /// When it started, in clock ticks. `None` if procfs hides it from us.
+    pub start: Option<u64>,
+    /// The name of its program. Its arguments may hold secrets, and are never read.
+    pub name: String,
+    /// The bytes that it has on the GPU.
+    pub memory: Option<u64>,
+    /// Whether it keeps the GPU working, and not for graphics.
+    pub is_working: bool,
+    pub home: Home,
+    pub owner: Owner,
+    /// The id and the name of the job that it is a process of. That job holds other GPUs.
+    pub job: Option<(Token, String)>,
+}
+
+/// Where a process runs, as its cgroup says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Home {
+    /// On the host or in a rootless container, as this user.
+    User(u32),
+    /// In the rootful container with this id, whose users are not the host's.
+    Container(String),
+    /// In a pod or a Slurm job, which are another allocator's business.
+    Scheduled,
+    Hidden,
+}
+
+/// The outsiders on a device. `usage` is what the driver said of it at the moment `asked`, on the boot
+/// clock, and `jobs` are all that run.
+pub fn on(device: &Device, usage: &Usage, asked: Duration, jobs: &[Job]) -> Vec<Outsider> {
+    let mut outsiders = Vec::new();
+    let mut has_holders_process = false;
+    for process in &usage.processes {
+        let job = jobs.iter().find(|job| !job.is_outside() && job.includes(process.pid));
+        if job.is_some_and(|job| job.leases().any(|lease| lease.overlaps(device))) {
+            has_holders_process = true;
+        } else if let Some(outsider) = Outsider::look_up(process, asked, job) {
+            outsiders.push((process, outsider));
+        }
+    }
+    let is_gpu_working = usage.percent > Some(0);
+    let finish = |(process, outsider): (&Computing, Outsider)| {
+        // Where the driver does not say whose work it is, it may be a holder's.
+        let has_worked = process.has_worked.unwrap_or(!has_holders_process);
+        Outsider { is_working: is_gpu_working && has_worked && !process.draws, ..outsider }
+    };
+    outsiders.into_iter().map(finish).collect()
+}
+
+/// Whether the outsiders on one GPU leave it to no count and no exclusive request.
+pub fn occupy<'a>(outsiders: impl IntoIterator<Item = &'a Outsider>) -> bool {
+    let mut memory = 0u64;
+    for outsider in outsiders {
+        if outsider.is_working {
+            return true;
+        }
+        memory = memory.saturating_add(outsider.memory.unwrap_or(0));
+    }
+    memory >= OCCUPYING_MEMORY
+}
+
+impl Outsider {
+    /// `None` if the process has ended since the driver was asked.
+    fn look_up(process: &Computing, asked: Duration, job: Option<&Job>) -> Option<Self> {
+        let pid = process.pid;
+        let (start, name, home) = match processes::stat(pid) {
+            // One that has begun since then has only got the same pid.
+            Some(stat)
+                if processes::is_dead(&stat) || processes::start_time(stat.starttime) > asked =>
+            {
+                return None;
+            }
+            Some(stat) => (Some(stat.starttime), cut(&stat.comm, 64), Home::of(pid)?),
+            None if processes::is_hidden(pid) => (None, "?".into(), Home::Hidden),
+            None => return None,
+        };
+        let owner = match (job, &home) {
+            (Some(job), _) => job.owner().clone(),
+            (None, Home::User(uid)) => Owner::user(*uid),
+            (None, _) => Owner::default(),
+        };
+        let job = job.map(|job| (job.id(), job.label().to_owned()));
+        Some(Self { pid, start, name, memory: process.memory, is_working: false, home, owner, job })
+    }
+
+    pub fn age(&self) -> Option<Duration> {
+        Some(since_boot().saturating_sub(processes::start_time(self.start?)))
+    }
+}
+
+/// `python[4242] of ann (20480 MiB, 3h old)`.
+impl fmt::Display for Outsider {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}[{}] of {}", self.name, self.pid, self.owner.name)?;
+        if let Some((_, label)) = &self.job {
+            write!(f, "'s job {label}")?;
+        }
+        match (self.memory, self.age()) {
+            (Some(bytes), Some(age)) => write!(f, " ({} MiB, {} old)", bytes >> 20, Span(age)),
+            (Some(bytes), None) => write!(f, " ({} MiB)", bytes >> 20),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+impl Home {
+    fn of(pid: u32) -> Option<Self> {
+        Some(Self::by(&processes::cgroups(pid)?, processes::status(pid)?.ruid))
+    }
+
+    fn by(cgroups: &[ProcessCGroup], uid: u32) -> Self {
+        let paths = || cgroups.iter().map(|cgroup| cgroup.pathname.as_str());
+        // Users name the cgroups beneath their own slice as they like. A rootless container there may
+        // run as one of its user's further ids.
+        let mut names = paths().flat_map(|path| path.split('/'));
+        let slice = |name: &str| text::number(name.strip_prefix("user-")?.strip_suffix(".slice")?);
+        let container = paths().find_map(container_id);
+        if let Some(login) = names.find_map(slice) {
+            return Self::User(if container.is_some() { login } else { uid });
+        }
+        if paths().any(|path| path.contains("/kubepods")) || SlurmStep::among(cgroups).is_some() {
+            return Self::Scheduled;
+        }
+        container.map_or(Self::User(uid), |id| Self::Container(id.into()))
+    }
+}
+
+/// Engines name a container's cgroup after its id.
+fn container_id(cgroup: &str) -> Option<&str> {
+    cgroup.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cgroup_says_whose_a_process_is() {
+        let id = "ab".repeat(32);
+        let users = "/user.slice/user-1000.slice";
+        for (cgroup, home) in [
+            (format!("{users}/session-3.scope"), Home::User(7)),
+            ("/system.slice/ollama.service".into(), Home::User(7)),
+            (format!("/system.slice/docker-{id}.scope"), Home::Container(id.clone())),
+            (format!("/docker/{id}"), Home::Container(id.clone())),
+            (format!("{users}/user@1000.service/user.slice/libpod-{id}.scope"), Home::User(1000)),
+            (format!("{users}/user@1000.service/kubepods.slice"), Home::User(7)),
+            (format!("/kubepods.slice/pod1.slice/cri-containerd-{id}.scope"), Home::Scheduled),
+            ("/system.slice/slurmstepd.scope/job_1/step_0/user/task_0".into(), Home::Scheduled),
+        ] {
+            let cgroups = processes::parse_cgroups(format!("0::{cgroup}\n").as_bytes()).unwrap();
+            assert_eq!(Home::by(&cgroups, 7), home, "{cgroup}");
+        }
+    }
+}
