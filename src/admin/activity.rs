@@ -53,12 +53,21 @@ impl Activity {
     }
 
     /// Adds what `host`, which is fresh from the driver, shows. A job is idle only if each of its
-    /// GPUs says that it computes nothing, and reads as it did the last time.
+    /// GPUs says that it computes nothing, and reads as it did the last time. A process of its own on
+    /// another GPU that works also keeps it from being idle.
     pub fn with_sample(self, jobs: &[Job], host: &Host, now: Duration) -> Self {
         let mut idle = BTreeMap::new();
         for job in jobs {
             let Ok(devices) = select::by_uuids(&job.devices(), host) else { continue };
             if devices.is_empty() || devices.iter().any(|it| it.usage().percent != Some(0)) {
+                continue;
+            }
+            let mut elsewhere = host
+                .devices()
+                .filter(|device| !devices.contains(device) && device.usage().percent > Some(0));
+            if elsewhere
+                .any(|device| device.usage().processes.iter().any(|it| job.includes(it.pid)))
+            {
                 continue;
             }
             let gpus = Vec::from_iter(devices.iter().map(Reading::of));

@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use rungpu_linux::{clock, user};
 use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::Refresh;
-use rungpu_runtime::request::{DeviceList, Hold};
+use rungpu_runtime::request::DeviceList;
 use rungpu_runtime::share::lease::job;
 use rungpu_runtime::share::lease::ledger::Ledger;
 use rungpu_runtime::share::lease::ledger::restrictions::{
@@ -203,7 +203,7 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
     let mut found = Vec::new();
     for job in job::jobs(entries.iter().filter(|entry| !entry.is_waiting())) {
         let on_them = job.leases().find(|lease| {
-            lease.hold() != Hold::Monitor
+            !lease.is_monitor()
                 && !new.owners.include(&lease.owner.name)
                 && lease.devices().iter().any(is_reserved)
         });

@@ -60,7 +60,7 @@ fn apply_limits(
     outbox: &mut Outbox,
     lock: Option<File>,
 ) -> Result<()> {
-    let holders = Holders::read(ledger, enforcer)?;
+    let holders = Holders::read(ledger, enforcer, outbox)?;
     let breaches = holders.look(enforcer, outbox);
     outbox.go_on();
 
@@ -107,7 +107,7 @@ fn only_warn(ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Resul
     let loaded = Loaded::read();
     loaded.strict()?;
     let enforcer = Enforcer { loaded: &loaded, ..*enforcer };
-    Holders::read(ledger, &enforcer)?.look(&enforcer, outbox);
+    Holders::read(ledger, &enforcer, outbox)?.look(&enforcer, outbox);
     Ok(())
 }
 

@@ -1,5 +1,10 @@
 //! Ending the jobs that a person names.
 
+use super::outside::{self, Sample};
+use anyhow::Context;
+use rungpu_linux::{processes, user};
+use rungpu_runtime::makes;
+use rungpu_runtime::state::Lock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -16,9 +21,11 @@ use super::choosing::{self, is_callers};
 use super::ending::{self, Enforcer, Verdict};
 use super::outbox::Outbox;
 
-/// Which jobs to end. It has a name, an owner, or both.
+/// Which jobs to end. It has a name or a pid, an owner, or both.
 pub struct Eviction<'a> {
     pub name: Option<&'a str>,
+    /// One of the job's processes.
+    pub pid: Option<u32>,
     pub owner: Option<&'a str>,
     /// Whether every job of that name is meant, and not only one.
     pub takes_all: bool,
@@ -37,6 +44,9 @@ pub fn evict(eviction: &Eviction, enforcer: &Enforcer) -> Result<()> {
 impl Eviction<'_> {
     fn carry_out(&self, ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Result<()> {
         let began = Instant::now();
+        if user::is_admin() && !enforcer.is_dry_run {
+            self.record_outsiders(ledger, enforcer)?;
+        }
         let entries = ledger.everyone()?;
         let chosen = self.choose(job::jobs(&entries), enforcer.config())?;
         let waiters = chosen.iter().filter(|job| job.is_waiting() && !job.is_notebook());
@@ -66,6 +76,24 @@ impl Eviction<'_> {
         Ok(())
     }
 
+    /// Those that have begun since `enforce` last looked have no record yet.
+    fn record_outsiders(&self, ledger: &Ledger, enforcer: &Enforcer) -> Result<()> {
+        let config = enforcer.config();
+        let names_a_process = self.name.is_some_and(|name| name.ends_with(']'));
+        let may_mean_one = names_a_process || self.name.is_none();
+        if !may_mean_one || config.allocator.scheduler.is_some() || !makes::may_be_in_use(config) {
+            return Ok(());
+        }
+        let _lock = Lock::Enforce.take()?;
+        match Sample::take(config) {
+            Ok(sample) => outside::record(&sample, ledger),
+            Err(error) => {
+                log::warn!("cannot tell who computes without a lease: {error:#}");
+                Ok(())
+            }
+        }
+    }
+
     fn end(
         &self,
         ledger: &Ledger,
@@ -87,6 +115,17 @@ impl Eviction<'_> {
         if let Some(owner) = self.owner {
             jobs.retain(|job| job.owner().is_called(owner));
             ensure!(!jobs.is_empty(), "{} has no job (see `rungpuctl status`)", Quoted(owner));
+        }
+        if let Some(pid) = self.pid {
+            jobs.retain(|job| job.includes(pid));
+            // A process that a job has started may have become a job by itself.
+            let distance = |job: &Job| {
+                processes::lineage(pid).position(|pid| {
+                    job.records().any(|it| it.life.living().iter().any(|(own, _)| *own == pid))
+                })
+            };
+            let nearest = jobs.into_iter().min_by_key(|job| distance(job).unwrap_or(usize::MAX));
+            jobs = vec![nearest.with_context(|| format!("process {pid} is no part of a job, and occupies no GPU (see `rungpuctl status`)"))?];
         }
         if let Some(name) = self.name {
             jobs = choosing::named(&jobs, name, config)?;

@@ -25,6 +25,8 @@ pub struct Usage {
     pub owner: String,
     pub jobs: u64,
     pub gpu_seconds: f64,
+    /// Those of them that were used without a lease.
+    pub outside_seconds: f64,
     pub wait_seconds: u64,
     /// In seconds since 1970.
     pub first_start: Option<u64>,
@@ -36,6 +38,7 @@ impl Usage {
             owner: "(total)".into(),
             jobs: all.iter().map(|usage| usage.jobs).sum(),
             gpu_seconds: all.iter().fold(0.0, |sum, usage| sum + usage.gpu_seconds),
+            outside_seconds: all.iter().fold(0.0, |sum, usage| sum + usage.outside_seconds),
             wait_seconds: all.iter().map(|usage| usage.wait_seconds).fold(0, u64::saturating_add),
             first_start: all.iter().filter_map(|usage| usage.first_start).min(),
         }
@@ -107,6 +110,9 @@ impl History {
             usage.first_start = usage.first_start.into_iter().chain([line.start]).min();
             usage.jobs += u64::from(is_new_job);
             usage.gpu_seconds += query.gpu_seconds(line);
+            if line.is_outside {
+                usage.outside_seconds += query.gpu_seconds(line);
+            }
             usage.wait_seconds = usage.wait_seconds.saturating_add(line.wait);
             Ok(())
         })?;

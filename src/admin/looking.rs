@@ -1,14 +1,12 @@
 //! One look of `enforce` at the running jobs: it notes their quotas, warns those that are near a
 //! limit, and finds those that are past one.
 
-use rungpu_linux::clock::since_boot;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::Result;
 use rungpu_linux::user::Lookup;
 use rungpu_runtime::config::Config;
-use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::makes;
 use rungpu_runtime::oci::bundle::Bundle;
 use rungpu_runtime::oci::engine::restarts;
@@ -24,6 +22,7 @@ use rungpu_runtime::text::Span;
 use super::activity::Activity;
 use super::ending::Enforcer;
 use super::outbox::{Event, Outbox};
+use super::outside::{self, Sample};
 use super::{notices, wording};
 
 /// The holders, and how long they have been idle.
@@ -42,17 +41,34 @@ pub struct Breach<'a> {
 }
 
 impl Holders {
-    pub fn read(ledger: &Ledger, enforcer: &Enforcer) -> Result<Self> {
+    pub fn read(ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Result<Self> {
         let config = enforcer.config();
         let extensions = extensions::read_all();
-        let entries = holders(ledger)?;
-        // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
         let seen = Watch::read().quotas;
         let has_idle_limit = |lease: &Entry| {
             let had_one =
                 seen.get(&lease.key()).is_some_and(|quota| quota.idle.allowed().is_some());
-            had_one || lease.owner.allowance(config).idle.is_some()
+            had_one || lease.allowance(config).idle.is_some()
         };
+        let needs_activity = holders(ledger)?.iter().any(has_idle_limit);
+        let takes_in_outsiders = config.allocator.scheduler.is_none() && !enforcer.is_dry_run;
+
+        // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
+        let sample = if needs_activity || takes_in_outsiders && makes::may_be_in_use(config) {
+            sample(config, needs_activity)
+        } else {
+            None
+        };
+        // It may have taken seconds.
+        let mut entries = holders(ledger)?;
+        if let Some(sample) = sample.as_ref().filter(|_| takes_in_outsiders) {
+            if let Err(error) =
+                outside::take_in(sample, &job::jobs(&entries), ledger, enforcer, outbox)
+            {
+                log::warn!("not all that compute without a lease are recorded: {error:#}");
+            }
+            entries = holders(ledger)?;
+        }
         if !entries.iter().any(has_idle_limit) {
             return Ok(Self {
                 entries,
@@ -61,12 +77,15 @@ impl Holders {
                 extensions,
             });
         }
-        let activity = sample(&job::jobs(&entries), config);
+        let activity = match &sample {
+            Some(Sample { host, at }) => {
+                Activity::read().with_sample(&job::jobs(&entries), host, *at)
+            }
+            None => Activity::default(),
+        };
         if !enforcer.is_dry_run {
             activity.save();
         }
-        // The driver may have taken seconds.
-        let entries = holders(ledger)?;
         let services = entries.iter().filter(|lease| is_service(lease)).map(Entry::key).collect();
         Ok(Self { entries, activity, services, extensions })
     }
@@ -127,14 +146,16 @@ fn holders(ledger: &Ledger) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn sample(jobs: &[Job], config: &Config) -> Activity {
-    match makes::discover_all(config, Refresh::Always) {
-        Ok(host) => Activity::read().with_sample(jobs, &host, since_boot()),
-        Err(error) => {
-            log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}");
-            Activity::default()
+fn sample(config: &Config, needs_activity: bool) -> Option<Sample> {
+    match Sample::take(config) {
+        Ok(sample) => return Some(sample),
+        Err(error) if needs_activity => {
+            log::warn!("cannot tell which GPUs are idle, so no job is ended for that: {error:#}")
         }
+        // Otherwise a host whose driver is not yet installed would hear of it every minute.
+        Err(error) => log::debug!("{error:#}"),
     }
+    None
 }
 
 /// A member could name any bundle, so only root's records count.
@@ -151,6 +172,7 @@ fn is_service(lease: &Entry) -> bool {
 fn seen_by(limiter: &Limiter, jobs: &[Job]) -> Watch {
     let mut watch = Watch::default();
     watch.services = limiter.watch.services.clone();
+    watch.trespasses = limiter.watch.trespasses.clone();
     let mut doubts = BTreeSet::new();
     for job in jobs {
         for lease in job.leases() {

@@ -13,6 +13,7 @@ pub mod history;
 mod looking;
 mod notices;
 mod outbox;
+mod outside;
 #[cfg(test)]
 mod samples;
 mod signals;

@@ -1,5 +1,6 @@
 //! Telling a job of its fate, in the places where its owner looks.
 
+use rungpu_linux::terminal;
 use rungpu_linux::{processes, stderr};
 use rungpu_runtime::share::lease::job::Job;
 use rungpu_runtime::share::lease::ledger::Entry;
@@ -24,11 +25,34 @@ pub fn tell_containers<'a>(leases: impl Iterator<Item = &'a Entry>, sentence: &s
     }
 }
 
+/// Writes a line to the first terminal that one of these processes has.
+pub fn tell_terminal(processes: &[(u32, u64)], sentence: &str) {
+    let line = format!("rungpu: {}", OneLine(sentence));
+    for process in processes {
+        match terminal::write(*process, &line) {
+            Ok(()) => return,
+            Err(error) => {
+                log::debug!("cannot write to the terminal of process {}: {error:#}", process.0)
+            }
+        }
+    }
+}
+
+/// Writes a line to where the job's owner may be looking.
+fn tell(job: &Job, sentence: &str) {
+    if job.is_outside() {
+        let processes = Vec::from_iter(job.records().flat_map(|record| record.life.living()));
+        tell_terminal(&processes, &format!("{}: {sentence}", job.label()));
+    } else {
+        tell_containers(job.leases(), sentence);
+    }
+}
+
 pub fn warn(job: &Job, sentence: &str) {
     for run in job.leases().filter(|lease| lease.is_run()) {
         Note::Warning(run.token()).write(sentence);
     }
-    tell_containers(job.leases(), sentence);
+    tell(job, sentence);
 }
 
 /// Says that this process is ending the job. From now on `extend` is refused.
@@ -64,7 +88,7 @@ pub fn give_notice(job: &Job, ending: Ending, reason: &str) {
             Note::Stopped { container_id }.write_for(lease.uid, reason);
         }
     }
-    tell_containers(job.leases(), &format!("this job is being ended: {reason}"));
+    tell(job, &format!("this job is being ended: {reason}"));
 }
 
 pub fn has_notice(lease: &Entry) -> bool {

@@ -15,6 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rungpu_linux::clock::since_boot;
 use rungpu_linux::{file, user};
 use rungpu_runtime::config::Loaded;
+use rungpu_runtime::share::lease::Owner;
 use rungpu_runtime::share::lease::job::Job;
 use rungpu_runtime::share::lease::ledger::watch::Watch;
 use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
@@ -38,6 +39,7 @@ pub enum Event {
     Warning,
     Ended,
     Detached,
+    Trespass,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -95,9 +97,6 @@ impl Outbox {
     /// `subject` tells it from the job's other notices, and a later one with the same replaces it.
     /// The notice that a job has ended is kept back until that is so.
     pub fn post(&mut self, event: Event, job: &Job, subject: &str, reason: &str, left: Duration) {
-        if !user::is_admin() || self.command.as_ref().is_some_and(Vec::is_empty) {
-            return;
-        }
         let notice = Notice {
             event,
             owner: job.owner().name.clone(),
@@ -107,11 +106,32 @@ impl Outbox {
             end: since_boot().saturating_add(left),
             leases: job.leases().map(Entry::key).collect(),
         };
-        let name = Sha256::digest(json!([event, job.key(), subject]).to_string());
+        self.keep(&job.key(), &notice);
+    }
+
+    /// The one who is told need not have a job.
+    pub fn post_trespass(&mut self, owner: &Owner, name: &str, reason: &str) {
+        let notice = Notice {
+            event: Event::Trespass,
+            owner: owner.name.clone(),
+            name: name.into(),
+            subject: reason.into(),
+            reason: reason.into(),
+            end: since_boot(),
+            leases: Vec::new(),
+        };
+        self.keep(&format!("{name} {}", owner.key()), &notice);
+    }
+
+    fn keep(&mut self, job: &str, notice: &Notice) {
+        if !user::is_admin() || self.command.as_ref().is_some_and(Vec::is_empty) {
+            return;
+        }
+        let name = Sha256::digest(json!([notice.event, job, notice.subject]).to_string());
         let path = Path::new(NOTICES).join(format!("{name:x}"));
         let write = || {
             file::create_dir(Path::new(NOTICES), 0o700)?;
-            json::write(&path, &notice)
+            json::write(&path, notice)
         };
         match write() {
             Ok(()) if self.untried.contains(&path) => {}
@@ -174,7 +194,7 @@ impl Outbox {
         let is_true = match notice.event {
             Event::Warning => stands(&notice.subject, &living),
             Event::Ended => living.is_empty(),
-            Event::Detached => true,
+            Event::Detached | Event::Trespass => true,
         };
         let is_news = is_true && since_boot().saturating_sub(notice.end) < TRIED_FOR;
         let Some((program, arguments)) = command.split_first().filter(|_| is_news) else {

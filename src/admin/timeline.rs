@@ -5,13 +5,13 @@ use std::rc::Rc;
 use anyhow::Result;
 use rungpu_linux::clock;
 use rungpu_runtime::gpu::MissingGpu;
-use rungpu_runtime::request::Hold;
 use rungpu_runtime::share::lease::ledger::ended::Ending;
 use rungpu_runtime::share::lease::rules::{Booking, Restriction};
 use serde::{Serialize, Serializer};
 
 use super::history::{History, Query};
 use super::status::{Listed, Status};
+use super::wording;
 
 /// The names of these fields are JSON keys, and a promise to scripts. Times are in seconds since
 /// 1970.
@@ -120,12 +120,12 @@ fn spans_to_come(
     bookings: &[&Booking],
 ) -> Vec<Rc<Span>> {
     let mut spans = Vec::new();
-    for holder in holders.iter().filter(|holder| holder.entry.hold() != Hold::Monitor) {
+    for holder in holders.iter().filter(|holder| !holder.entry.is_monitor()) {
         let Some(record) = holder.entry.record() else { continue };
         spans.push(Span {
             kind: Kind::Running,
             owner: Some(holder.entry.owner.name.clone()),
-            name: Some(record.label.clone()),
+            name: Some(wording::job_name(&record.label, holder.entry.is_outside())),
             start: record.start_date(),
             end: holder.time_left().map(clock::date_in),
             reason: None,

@@ -46,3 +46,8 @@ pub fn advice(job: &Job, limit: &Limit) -> String {
 pub fn fate(limit: &Limit) -> &'static str {
     if limit.outcome == Outcome::End { "be ended" } else { "lose attached GPUs" }
 }
+
+/// For a listing that has no column for the hold.
+pub fn job_name(label: &str, is_outside: bool) -> String {
+    if is_outside { format!("{label} (no lease)") } else { label.into() }
+}

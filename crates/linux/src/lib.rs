@@ -23,6 +23,7 @@ pub mod pci;
 pub mod processes;
 pub mod stderr;
 pub mod sys;
+pub mod terminal;
 pub mod text;
 pub mod tree;
 pub mod user;

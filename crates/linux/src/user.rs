@@ -140,3 +140,8 @@ fn directory_in(variable: &str) -> Option<PathBuf> {
 pub fn config_dir() -> PathBuf {
     own_config_dir().unwrap_or_else(|| "/etc".into())
 }
+
+/// Whether the id is outside the ranges that distributions and systemd keep for services and `nobody`.
+pub fn is_a_persons(uid: u32) -> bool {
+    uid >= 1000 && !(61184..=65535).contains(&uid)
+}

@@ -146,7 +146,7 @@ impl<'a> Listed<'a> {
     /// The driver's files that are mounted in its container now. The driver may have been upgraded
     /// since.
     pub fn driver_files(&self, host: &Host) -> Vec<String> {
-        let container = self.entry.record().filter(|record| !record.is_run());
+        let container = self.entry.record().filter(|record| record.role.is_container());
         let Some(record) = container else { return Vec::new() };
         let Some(pid) = record.life.pid() else { return Vec::new() };
         let is_drivers = |mount: &mountinfo::Mount| {

@@ -52,7 +52,9 @@ impl<'a> Row<'a> {
             GpuState::Drained
         } else if self.reservation().is_some() {
             GpuState::Reserved
-        } else if !self.outsiders.is_empty() {
+        } else if !self.outsiders.is_empty()
+            || self.holders.iter().any(|holder| holder.entry.is_outside())
+        {
             GpuState::Busy
         } else if self.kept_for.is_some() {
             GpuState::Kept

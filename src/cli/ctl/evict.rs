@@ -25,6 +25,9 @@ pub struct Evict {
     /// End all of this owner's jobs and waiters, or with a name only those of that name
     #[arg(long, value_name = "NAME", value_parser = owners::name, group = "which")]
     owner: Option<String>,
+    /// End the job that this process belongs to, with or without a lease
+    #[arg(long, group = "which", conflicts_with_all = ["holder", "owner", "job"])]
+    pid: Option<u32>,
     /// End every job and waiter of that name
     #[arg(long, requires = "holder")]
     all: bool,
@@ -69,6 +72,7 @@ pub fn evict(args: &Evict, loaded: &Loaded) -> Result<()> {
     }
     let eviction = Eviction {
         name: args.holder.as_deref(),
+        pid: args.pid,
         owner: args.owner.as_deref(),
         takes_all: args.all || args.owner.is_some(),
         reason: args.reason.as_deref(),

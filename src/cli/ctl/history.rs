@@ -15,6 +15,7 @@ use serde_json::json;
 
 use super::moment::{self, in_local_time, in_utc};
 use crate::admin::history::{History, Query};
+use crate::admin::wording;
 use crate::cli::output::{JsonList, print_with};
 use crate::table::{self, Columns, Csv};
 
@@ -115,6 +116,7 @@ impl Listing {
                 "slurm_job": line.slurm_job,
                 "vendor": line.vendor,
                 "short_id": line.job().short_id(),
+                "outside": line.is_outside,
             }))
         })?;
         list.end()
@@ -135,6 +137,7 @@ impl Listing {
             "reason",
             "exit_status",
             "slurm_job",
+            "outside",
         ];
         let mut csv = Csv::new(out, heading)?;
         self.each(|line| {
@@ -152,6 +155,7 @@ impl Listing {
                 &line.reason.as_deref().unwrap_or_default(),
                 &line.exit_status.map(|status| status.to_string()).unwrap_or_default(),
                 &line.slurm_job.map(|number| number.to_string()).unwrap_or_default(),
+                &line.is_outside,
             ])
         })?;
         csv.end()
@@ -164,7 +168,7 @@ impl Listing {
         let cells = |line: &Line| {
             table::cells([
                 &line.owner,
-                &with_slurm_job(&line.holder, line.slurm_job),
+                &with_slurm_job(&wording::job_name(&line.holder, line.is_outside), line.slurm_job),
                 &in_gpus(line.weight.min(WHOLE) * line.gpus.len() as u64),
                 &span(line.wait),
                 &in_local_time(line.start),

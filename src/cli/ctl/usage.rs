@@ -33,6 +33,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
                 "gpu_hours": hours(usage.gpu_seconds),
                 "wait_seconds": usage.wait_seconds,
                 "capacity_percent": percent(usage),
+                "outside_gpu_hours": hours(usage.outside_seconds),
             })
         };
         return print_json(&json!({
@@ -45,21 +46,45 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     // A spreadsheet adds up by itself, and would count a total twice.
     if args.csv {
         return print_with(|out| {
-            let heading = ["owner", "jobs", "gpu_hours", "wait_seconds", "capacity_percent"];
+            let heading = [
+                "owner",
+                "jobs",
+                "gpu_hours",
+                "wait_seconds",
+                "capacity_percent",
+                "outside_gpu_hours",
+            ];
             let mut csv = Csv::new(out, heading)?;
             for usage in &usages {
                 let percent = percent(usage).map(|it| it.to_string()).unwrap_or_default();
+                let outside = hours(usage.outside_seconds);
                 let hours = hours(usage.gpu_seconds);
-                csv.row([&usage.owner, &usage.jobs, &hours, &usage.wait_seconds, &percent])?;
+                csv.row([
+                    &usage.owner,
+                    &usage.jobs,
+                    &hours,
+                    &usage.wait_seconds,
+                    &percent,
+                    &outside,
+                ])?;
             }
             csv.end()
         });
     }
-    let mut table = Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED", "OF CAPACITY"]);
+    let mut table =
+        Table::new(["OWNER", "JOBS", "GPU-HOURS", "WAITED", "OF CAPACITY", "WITHOUT LEASE"]);
     for usage in usages.iter().chain([&total]) {
         let hours = format!("{:.1}", usage.gpu_seconds / 3600.0);
         let percent = percent(usage).map_or("-".into(), |percent| format!("{percent:.1}%"));
-        table.row([&usage.owner, &usage.jobs, &hours, &span(usage.wait_seconds), &percent]);
+        let outside = format!("{:.1}", usage.outside_seconds / 3600.0);
+        table.row([
+            &usage.owner,
+            &usage.jobs,
+            &hours,
+            &span(usage.wait_seconds),
+            &percent,
+            &outside,
+        ]);
     }
     print(&(table.render() + &covered(since, query.until)))
 }

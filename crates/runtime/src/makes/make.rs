@@ -30,6 +30,11 @@ pub trait Make {
     /// What the devices with these UUIDs are doing now, in the same order.
     fn usage(&self, host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>>;
 
+    /// `false` if we can tell without starting a GPU that nobody computes.
+    fn may_be_in_use(&self) -> bool {
+        true
+    }
+
     /// Whether the container names this vendor's GPUs, whatever the policy says to that.
     fn is_asked_for(&self, container: &Container, policy: &Policy) -> bool;
 

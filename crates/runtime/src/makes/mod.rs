@@ -16,6 +16,7 @@ pub use discovery::{discover, discover_all, discover_each, joined, last_known};
 pub use make::{Make, Variable};
 pub use served::{ensure_served, first, served};
 
+use crate::config::Config;
 use crate::gpu::Vendor;
 
 pub fn of(vendor: Vendor) -> &'static dyn Make {
@@ -23,4 +24,10 @@ pub fn of(vendor: Vendor) -> &'static dyn Make {
         Vendor::Nvidia => &nvidia::Nvidia,
         Vendor::Amd => &amd::Amd,
     }
+}
+
+/// `false` if we can tell without starting a GPU that nobody computes on any.
+pub fn may_be_in_use(config: &Config) -> bool {
+    let host = last_known(config);
+    host.gpus.is_empty() || host.gpus.iter().any(|gpu| of(gpu.vendor).may_be_in_use())
 }

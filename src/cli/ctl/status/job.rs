@@ -33,7 +33,7 @@ pub fn show(status: &Status, name: &str, as_json: bool) -> Result<()> {
     }
     let label = OneLine(named.entry.label());
     let mut text =
-        format!("{label} is {}, with the hold {}\n", named.state().name(), named.entry.hold());
+        format!("{label} is {}, with the hold {}\n", named.state().name(), named.entry.hold_name());
     text += &format!("Id: {}\n", named.job.short_id());
     if let Some(first) = named.first_limit().filter(|limit| limit.source == Source::MaxIdle) {
         let why = wording::approaching(first);

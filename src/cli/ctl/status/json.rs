@@ -90,7 +90,7 @@ pub fn lease(listed: &Listed) -> Value {
         "pid": record.map(|record| record.terms.container_pid.or(record.life.pid())),
         "uid": listed.job.uid(),
         "user": state::user_name(listed.job.uid()),
-        "hold": entry.hold().name(),
+        "hold": entry.hold_name(),
         "state": listed.state().name(),
         "since": record.map(|record| record.since),
         "count": count,

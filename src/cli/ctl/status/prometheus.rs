@@ -97,7 +97,7 @@ impl Metrics {
         for listed in holders {
             let entry = listed.entry;
             let user = state::user_name(listed.job.uid());
-            let own = [("holder", entry.label()), ("user", &user), ("hold", entry.hold().name())];
+            let own = [("holder", entry.label()), ("user", &user), ("hold", entry.hold_name())];
             let holder = [gpu, &own].concat();
             self.set("holder_age_seconds", &holder, seconds(listed.age()).or(Some(0)));
             let holder = with(&holder, "owner", &entry.owner.name);

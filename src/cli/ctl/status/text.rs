@@ -105,7 +105,7 @@ fn holder(listed: &Listed) -> [String; 7] {
 }
 
 fn outsider(process: &Outsider) -> [String; 7] {
-    let mut name = format!("{}[{}]", process.name, process.pid);
+    let mut name = process.label();
     let mut id = String::new();
     if let Some((job, label)) = &process.job {
         name += &format!(" of {label}");
@@ -125,6 +125,7 @@ fn outsider(process: &Outsider) -> [String; 7] {
 fn hold(listed: &Listed) -> String {
     match listed.share() {
         Some(bytes) => format!("{} share", memory(Some(bytes))),
+        None if listed.entry.is_outside() => "no lease".into(),
         None => listed.entry.hold().to_string(),
     }
 }

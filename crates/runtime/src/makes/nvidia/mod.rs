@@ -29,6 +29,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
+use rungpu_linux::file;
 
 use super::{Make, Variable};
 use crate::config::Config;
@@ -54,6 +55,11 @@ impl Make for Nvidia {
 
     fn discover(&self, config: &Config, refresh: Refresh) -> Result<Host> {
         discovery::discover(config, refresh)
+    }
+
+    /// Every process that uses CUDA has `/dev/nvidia-uvm` open.
+    fn may_be_in_use(&self) -> bool {
+        !file::read("/sys/module/nvidia_uvm/refcnt", 64).is_ok_and(|count| count == b"0\n")
     }
 
     fn usage(&self, host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>> {

@@ -41,6 +41,9 @@ pub struct Line {
     pub exit_status: Option<u8>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm_job: Option<u32>,
+    /// Whether it computed without a lease.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_outside: bool,
     /// The job, where that is not `lease`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) job: Option<Token>,

@@ -14,7 +14,7 @@ use super::overlaps::{Overlaps, Stretch};
 use crate::request::Token;
 use crate::share::lease::Owner;
 use crate::share::lease::ledger::ended::{self, Ending};
-use crate::share::lease::ledger::{Ledger, Record};
+use crate::share::lease::ledger::{Ledger, Record, Role};
 use crate::text::cut;
 
 /// A line is a member's word, so its size is bounded.
@@ -160,6 +160,7 @@ fn lines_of<'a>(grant: &'a GrantKey, parts: &'a [Part], overlaps: &Overlaps<'a>)
                 .find_map(|part| part.reason.clone()),
             exit_status: first.record.terms.exit_status,
             slurm_job: named.terms.slurm_job,
+            is_outside: first.record.role == Role::Outside,
             job,
         });
     }

@@ -28,6 +28,8 @@ enum Tie<'a> {
     Container(u32, u128),
     /// The same user, and the id of a container for which `attach` waits.
     Attaching(u32, &'a str),
+    /// The id of an outside job. Only root writes those.
+    Outside(Token),
 }
 
 /// The jobs that these entries make up, in their order. What waits is no part of a running job.
@@ -57,6 +59,9 @@ fn ties_of(entry: &Entry) -> Vec<Tie<'_>> {
     if entry.is_waiting() {
         let container = record.id.as_deref().filter(|_| entry.is_attached());
         return Vec::from_iter(container.map(|id| Tie::Attaching(entry.uid, id)));
+    }
+    if entry.is_outside() {
+        return vec![Tie::Outside(record.job)];
     }
     let mut ties = Vec::new();
     if !record.is_run() {

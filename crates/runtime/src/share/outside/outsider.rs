@@ -56,9 +56,10 @@ pub fn on(device: &Device, usage: &Usage, asked: Duration, jobs: &[Job]) -> Vec<
         }
     }
     let is_gpu_working = usage.percent > Some(0);
+    let has_large_process = usage.processes.iter().any(|it| it.memory >= Some(OCCUPYING_MEMORY));
     let finish = |(process, outsider): (&Computing, Outsider)| {
-        // Where the driver does not say whose work it is, it may be a holder's.
-        let has_worked = process.has_worked.unwrap_or(!has_holders_process);
+        // Where the driver does not say whose work it is, it may be a holder's or a larger process's.
+        let has_worked = process.has_worked.unwrap_or(!has_holders_process && !has_large_process);
         Outsider { is_working: is_gpu_working && has_worked && !process.draws, ..outsider }
     };
     outsiders.into_iter().map(finish).collect()
@@ -100,6 +101,11 @@ impl Outsider {
         Some(Self { pid, start, name, memory: process.memory, is_working: false, home, owner, job })
     }
 
+    /// `python[4242]`, which is also its name as a job.
+    pub fn label(&self) -> String {
+        format!("{}[{}]", self.name, self.pid)
+    }
+
     pub fn age(&self) -> Option<Duration> {
         Some(since_boot().saturating_sub(processes::start_time(self.start?)))
     }
@@ -108,7 +114,7 @@ impl Outsider {
 /// `python[4242] of ann (20480 MiB, 3h old)`.
 impl fmt::Display for Outsider {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}[{}] of {}", self.name, self.pid, self.owner.name)?;
+        write!(f, "{} of {}", self.label(), self.owner.name)?;
         if let Some((_, label)) = &self.job {
             write!(f, "'s job {label}")?;
         }

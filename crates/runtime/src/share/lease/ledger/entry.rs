@@ -1,5 +1,7 @@
 //! Reading the ledger: which records are alive, and what they say.
 
+use crate::config::{Allowance, Config};
+use rungpu_linux::user;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -111,6 +113,10 @@ impl Ledger {
             Ok(Liveness::Ended) => None,
             // A waiter holds nothing, so nothing is lost with its record.
             _ if name.is_waiting() => None,
+            // No process of an outside job is its main one.
+            Ok(Liveness::Ending) if record.as_ref().is_ok_and(|it| it.role == Role::Outside) => {
+                Some(State::Running)
+            }
             Ok(Liveness::Ending) => match self.note_ending(name) {
                 long if long >= STUCK_AFTER => Some(State::Stuck(long)),
                 _ => Some(State::Ending),
@@ -168,7 +174,7 @@ impl Entry {
     }
 
     pub fn is_container(&self) -> bool {
-        self.record().is_some_and(|record| !record.is_run())
+        self.record().is_some_and(|record| record.role.is_container())
     }
 
     pub fn is_attached(&self) -> bool {
@@ -211,6 +217,27 @@ impl Entry {
     /// Whether it is a monitor. An outside job blocks nobody either, but it computes.
     pub fn is_monitor(&self) -> bool {
         self.hold() == Hold::Monitor && !self.is_outside()
+    }
+
+    /// Whether the config has limits end it. They end no process of root's or of a system account's that has no lease.
+    pub fn is_under_limits(&self, config: &Config) -> bool {
+        let outside_user = self.record().and_then(|record| record.terms.outside_user);
+        !self.is_outside()
+            || config.allocator.limit_outside && outside_user.is_none_or(user::is_a_persons)
+    }
+
+    /// The quota that limits its time.
+    pub fn allowance(&self, config: &Config) -> Allowance {
+        if self.is_under_limits(config) {
+            self.owner.allowance(config)
+        } else {
+            Allowance::default()
+        }
+    }
+
+    /// What a listing calls its hold.
+    pub fn hold_name(&self) -> &'static str {
+        if self.is_outside() { "outside" } else { self.hold().name() }
     }
 
     pub fn has_part_of(&self, gpu: Minor) -> bool {

@@ -92,6 +92,9 @@ pub struct Terms {
     pub kept_from: Vec<String>,
     /// The number of its Slurm job. In a file of root's it has been verified.
     pub slurm_job: Option<u32>,
+    /// The user whose processes an outside job is. Those of a rootful container have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outside_user: Option<u32>,
     /// The devices that it has only while commands run, each with the names of those commands.
     #[serde(default)]
     pub loans: BTreeMap<String, Vec<String>>,
@@ -126,6 +129,7 @@ impl Terms {
             container_pid: None,
             kept_from: Vec::new(),
             slurm_job: None,
+            outside_user: None,
             loans: BTreeMap::new(),
         }
     }

@@ -24,6 +24,9 @@ pub struct Watch {
     /// The keys of the leases whose containers are to run for good.
     pub services: BTreeSet<String>,
     pub was_config_broken: bool,
+    /// Those of which the trespasser has been told.
+    #[serde(default)]
+    pub trespasses: BTreeSet<Trespass>,
 }
 
 impl Format for Watch {
@@ -42,6 +45,14 @@ pub struct Warning {
     pub warned: Warned,
     /// The reason and the advice, as its owner was told.
     pub text: String,
+}
+
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct Trespass {
+    /// Its pid and its start time.
+    pub process: (u32, u64),
+    /// The UUID.
+    pub gpu: String,
 }
 
 impl Watch {

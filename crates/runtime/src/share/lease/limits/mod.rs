@@ -20,7 +20,6 @@ use super::owner::{Basis, Owner};
 use super::rules::Restrictions;
 use super::rules::deadline::{Deadline, NEVER, Seen};
 use crate::config::Config;
-use crate::request::Hold;
 use crate::state;
 
 /// How often the packages' timer runs `enforce`.
@@ -58,7 +57,7 @@ impl<'a> Limiter<'a> {
             let Some(record) = lease.record() else { continue };
             let quota = self.quota_of(job, lease);
             let mut terms = self.times_of(job, lease, record, &quota.time);
-            if lease.hold() != Hold::Monitor {
+            if !lease.is_monitor() && lease.is_under_limits(self.config) {
                 terms.extend(self.bookings_on(lease, record));
             }
             terms.retain(|term| term.deadline.at != NEVER);
@@ -117,12 +116,12 @@ impl<'a> Limiter<'a> {
         if self.doubt_about(lease).is_some() {
             return before;
         }
-        let allowance = lease.owner.allowance(self.config);
+        let allowance = lease.allowance(self.config);
         let only_watches = record.weight() == 0;
         let max_time =
             allowance.time.filter(|_| !only_watches).map(|it| it.max(self.reserved_time(lease)));
         let is_service = self.watch.services.contains(&lease.key());
-        let max_idle = allowance.idle.filter(|_| lease.hold() != Hold::Monitor && !is_service);
+        let max_idle = allowance.idle.filter(|_| !lease.is_monitor() && !is_service);
 
         // A member can write any extension. It counts if the old limit bounds it, or if `enforce`
         // has seen that there was none.
