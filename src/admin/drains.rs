@@ -220,6 +220,16 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
     Ok(found)
 }
 
+/// The names and the owners of the outside jobs on these GPUs. Nothing has told them of the change.
+pub fn outside_jobs_on(changes: &[Change]) -> Result<Vec<(String, String)>> {
+    let is_changed =
+        |uuid: &String| changes.iter().any(|change| change.gpu.overlaps.contains(uuid));
+    let entries = Ledger::open()?.entries(|name| !name.is_waiting())?;
+    let mut jobs = job::jobs(&entries);
+    jobs.retain(|job| job.is_outside() && job.devices().iter().any(is_changed));
+    Ok(jobs.iter().map(|job| (job.label().into(), job.owner().name.clone())).collect())
+}
+
 impl Change {
     fn none(gpu: Gpu) -> Self {
         Self { gpu, lifted: None, cancelled: Vec::new(), kept: Vec::new(), stays: None }

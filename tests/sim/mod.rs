@@ -24,6 +24,7 @@ mod hardware;
 mod image;
 mod installed;
 mod machine;
+mod outsiders;
 pub mod people;
 pub mod platforms;
 pub mod schedulers;

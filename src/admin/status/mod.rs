@@ -4,14 +4,15 @@ mod listed;
 mod row;
 mod states;
 
-use rungpu_linux::clock::since_boot;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use rungpu_linux::clock::since_boot;
 use rungpu_linux::user;
 use rungpu_runtime::config::{Config, Loaded};
 use rungpu_runtime::driver::{Host, Refresh};
 use rungpu_runtime::gpu::MissingGpu;
+use rungpu_runtime::share::lease::Owner;
 use rungpu_runtime::share::lease::job::{self, Job};
 use rungpu_runtime::share::lease::ledger::{Entry, Ledger, restrictions};
 use rungpu_runtime::share::lease::limits::Limiter;
@@ -36,7 +37,7 @@ pub struct Facts {
     pub faults: Vec<Fault>,
     entries: Vec<Entry>,
     activity: Activity,
-    config: Config,
+    pub config: Config,
 }
 
 /// Containers run on whatever is broken, so a fault is shown beside them and is no error.
@@ -148,6 +149,14 @@ impl<'a> Status<'a> {
     /// One for each GPU and MIG device.
     pub fn rows(&self) -> Vec<Row<'_>> {
         self.facts.host.devices().map(|device| Row::new(device, self)).collect()
+    }
+
+    pub fn account_of(&self, owner: &Owner) -> Account {
+        let leases = Vec::from_iter(self.jobs.iter().flat_map(Job::leases).map(Entry::claimant));
+        Account {
+            held: Usage::of(leases.iter()).total(&owner.key()),
+            max_gpus: owner.allowance(&self.facts.config).gpus,
+        }
     }
 
     pub fn holders_of(&self, gpu: &MissingGpu) -> Vec<&Listed<'a>> {

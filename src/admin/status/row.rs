@@ -63,6 +63,21 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// A MIG device's holder is shown there, not at its GPU as well.
+    pub fn own_holders(&self) -> impl Iterator<Item = &'a Listed<'a>> {
+        self.holders
+            .iter()
+            .copied()
+            .filter(|it| self.device.mig.is_some() || it.names(&self.device))
+    }
+
+    /// Those that no outside job among the holders stands for.
+    pub fn unrecorded_outsiders(&self) -> impl Iterator<Item = &Outsider> {
+        let is_recorded =
+            |pid| self.holders.iter().any(|it| it.job.is_outside() && it.job.includes(pid));
+        self.outsiders.iter().filter(move |outsider| !is_recorded(outsider.pid))
+    }
+
     pub fn drain(&self) -> Option<&Restriction> {
         self.restriction.filter(|restriction| restriction.is_drain())
     }

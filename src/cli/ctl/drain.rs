@@ -79,11 +79,18 @@ impl Gpus {
 
 pub fn drain(args: &Drain, config: &Config) -> Result<()> {
     let mut lines = Vec::new();
-    for change in drains::drain(&args.gpus.list()?, args.reason.clone(), config)? {
+    let changes = drains::drain(&args.gpus.list()?, args.reason.clone(), config)?;
+    for change in &changes {
         lines.push(format!("GPU {} is drained{}.", change.gpu.name, bracketed(&args.reason)));
-        lines.extend(replaced(&change));
+        lines.extend(replaced(change));
     }
     lines.push(JOBS_GO_ON.into());
+    for (name, owner) in drains::outside_jobs_on(&changes)? {
+        lines.push(format!(
+            "{name} of {owner} computes there without a lease. To end it: `rungpuctl evict {}`.",
+            shell_word(&name)
+        ));
+    }
     print_lines(&lines)
 }
 

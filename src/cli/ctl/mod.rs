@@ -13,6 +13,7 @@ pub mod register;
 mod run;
 mod status;
 mod timeline;
+mod top;
 mod usage;
 
 use std::process::ExitCode;
@@ -39,6 +40,8 @@ enum Command {
     List(list::Args),
     /// Show who holds each GPU, and who is waiting
     Status(status::Args),
+    /// Watch the GPUs, their jobs, the queue and your quota on one screen. q quits
+    Top,
     /// Draw who has had each GPU, who has it and until when, and who has booked it
     Timeline(timeline::Args),
     /// Hold GPUs while a command runs on the host
@@ -120,6 +123,7 @@ pub fn main() -> Result<ExitCode> {
     match cli.command {
         Command::List(args) => list::run(&args, config.strict()?)?,
         Command::Status(args) => status::run(&args, config)?,
+        Command::Top => top::run()?,
         Command::Timeline(args) => timeline::run(&args, config)?,
         Command::Run(args) => return run::run(&args, config.strict()?),
         Command::Register { args, default } => {

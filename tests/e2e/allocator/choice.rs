@@ -67,21 +67,14 @@ fn a_shared_count_spreads_out() {
 }
 
 #[test]
-fn a_gpu_that_computes_without_a_lease_is_shown_and_can_be_taken_last() {
+fn a_gpu_with_a_stray_context_is_shown_and_taken_last() {
     Host::with_gpus(2).run(|sim| {
         sim.change(|host| host.gpus[0].process = Some(1));
-        assert!(sh("rungpuctl status | tr -s ' '").contains("busy sandbox[1] - no lease"));
-        let loads = sim.nvml_loads();
-        assert_eq!(
-            (at_once(sim, 1).output(Way::Shim, "gpus"), sim.nvml_loads()),
-            ("0".into(), loads)
-        );
-
-        sim.config("[allocator]\navoid-busy = true");
+        assert!(sh("rungpuctl status | tr -s ' '").contains("busy sandbox[1] root no lease"));
         let holder = at_once(sim, 1).sleeper(Way::Hook);
         assert_eq!(holder.exec("gpus"), "1");
         let last = at_once(sim, 1).run(Way::Shim, "gpus");
-        assert!(last.stdout == "0" && last.stderr.contains("GPU 0 was busy"), "{last:#?}");
+        assert!(last.stdout == "0" && last.stderr.contains("GPU 0 is also used"), "{last:#?}");
 
         let inside = u32::try_from(holder.pid()).ok();
         sim.change(|host| host.gpus[1].process = inside);

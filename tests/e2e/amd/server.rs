@@ -46,9 +46,18 @@ fn status_shows_use_and_outsiders_and_a_count_avoids_those() {
         assert_eq!(gpus[0]["memory_used_bytes"], 9000u64 << 20);
         assert_eq!(column(&gpus[0]["outside_processes"], "pid"), "1");
         assert_eq!(sim.states(), "busy free");
-        assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "129");
-        sim.config("[allocator]\navoid-busy = true");
         assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "128");
+        sim.bundle()
+            .count(2)
+            .env("RUNGPU_WAIT=0")
+            .refused(Way::Shim, &["0 is occupied", "9000 MiB"]);
+        run(&mut command("rungpuctl enforce")).success();
+        assert_eq!(
+            [sim.column("leases", "hold"), sim.column("leases", "vendor")],
+            ["outside", "amd"]
+        );
+        sim.config("[allocator]\navoid-busy = false");
+        assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "129");
     });
 }
 

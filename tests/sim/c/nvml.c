@@ -329,5 +329,9 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, struct device **out)
     for (*out = machine.gpus; *out < machine.gpus + machine.count; ++*out)
         if (strcmp((*out)->uuid, uuid) == 0)
             return OK;
+    for (unsigned gpu = 0; gpu < machine.count; gpu++)
+        for (*out = machine.migs[gpu]; *out < machine.migs[gpu] + MAX_MIGS; ++*out)
+            if (strcmp((*out)->uuid, uuid) == 0)
+                return OK;
     return NOT_FOUND;
 }

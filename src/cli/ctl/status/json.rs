@@ -12,7 +12,7 @@ use rungpu_runtime::state;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::admin::status::{Fault, Listed, Row, Status};
+use crate::admin::status::{Account, Fault, Listed, Row, Status};
 use crate::cli::ctl::list::missing_as_json;
 
 pub fn render(status: &Status) -> Value {
@@ -21,10 +21,7 @@ pub fn render(status: &Status) -> Value {
         let holders: Value = status.holders_of(gpu).into_iter().map(lease).collect();
         with(missing_as_json(gpu), "holders", holders)
     });
-    let owners = status.owners.iter().map(|(name, account)| {
-        let max_gpus = account.max_gpus.map(in_gpus);
-        json!({"owner": name, "gpus": in_gpus(account.held), "max_gpus": max_gpus})
-    });
+    let owners = status.owners.iter().map(|(name, its)| account(name, its));
     let fault = |Fault { part, message }: &Fault| json!({"part": part, "message": message});
     json!({
         "gpus": status.rows().iter().map(gpu).collect::<Value>(),
@@ -35,6 +32,10 @@ pub fn render(status: &Status) -> Value {
         "failures": facts.failures.iter().map(failure).collect::<Value>(),
         "faults": facts.faults.iter().map(fault).collect::<Value>(),
     })
+}
+
+pub fn account(name: &str, Account { held, max_gpus }: &Account) -> Value {
+    json!({"owner": name, "gpus": in_gpus(*held), "max_gpus": max_gpus.map(in_gpus)})
 }
 
 fn gpu(row: &Row) -> Value {
@@ -116,7 +117,7 @@ pub fn lease(listed: &Listed) -> Value {
     })
 }
 
-fn waiter((listed, place): (&Listed, u32)) -> Value {
+pub fn waiter((listed, place): (&Listed, u32)) -> Value {
     let waits_for = match listed.turn {
         Some(Turn::OverQuota) => "quota",
         Some(Turn::ShutOut) => "drain",

@@ -2,6 +2,7 @@
 
 mod job;
 mod json;
+pub mod own;
 mod prometheus;
 mod text;
 
@@ -16,6 +17,9 @@ pub struct Args {
     /// Show only what this job was given, by its name, its id or the start of its container's id
     #[arg(conflicts_with = "prometheus")]
     container: Option<String>,
+    /// Show only your own jobs and your quota
+    #[arg(long, conflicts_with_all = ["container", "prometheus"])]
+    me: bool,
     /// Print JSON
     #[arg(long, conflicts_with = "prometheus")]
     json: bool,
@@ -30,6 +34,10 @@ pub fn run(args: &Args, loaded: &Loaded) -> Result<()> {
     let status = facts.status();
     if let Some(name) = &args.container {
         job::show(&status, name, args.json)
+    } else if args.me && args.json {
+        print_json(&own::as_json(&status, &own::caller()))
+    } else if args.me {
+        print(&own::render(&status, &own::caller()))
     } else if args.json {
         print_json(&json::render(&status))
     } else if args.prometheus {

@@ -30,7 +30,7 @@ struct Block {
 pub fn render(status: &Status) -> String {
     let rows = status.rows();
     let mut sections =
-        vec![gpus(status, &rows), queue(status), notes(status, &rows), failures(status)];
+        vec![gpus(status, &rows), queue(status, |_| true), notes(status, &rows), failures(status)];
     sections.retain(|section| !section.is_empty());
     sections.join("\n")
 }
@@ -78,21 +78,13 @@ fn block(row: &Row) -> Block {
         Some(used) => format!("{} / {}", used >> 20, memory(device.memory())),
         None => memory(device.memory()),
     };
-    let mut occupants = Vec::new();
-    for listed in &row.holders {
-        // A MIG device's holder is shown there, not at its GPU as well.
-        if device.mig.is_some() || listed.names(&device) {
-            occupants.push(holder(listed));
-        }
-    }
-    let is_recorded =
-        |pid| row.holders.iter().any(|it| it.job.is_outside() && it.job.includes(pid));
-    occupants.extend(row.outsiders.iter().filter(|it| !is_recorded(it.pid)).map(outsider));
+    let mut occupants = Vec::from_iter(row.own_holders().map(holder));
+    occupants.extend(row.unrecorded_outsiders().map(outsider));
     let gpu = [device.to_string(), device.model(), percent, size, state(row)];
     Block { place: (device.gpu.is_secondary, device.gpu.index), gpu, occupants }
 }
 
-fn holder(listed: &Listed) -> [String; 7] {
+pub fn holder(listed: &Listed) -> [String; 7] {
     [
         history::with_slurm_job(listed.entry.label(), listed.entry.slurm_job()),
         listed.entry.owner.to_string(),
@@ -104,7 +96,7 @@ fn holder(listed: &Listed) -> [String; 7] {
     ]
 }
 
-fn outsider(process: &Outsider) -> [String; 7] {
+pub fn outsider(process: &Outsider) -> [String; 7] {
     let mut name = process.label();
     let mut id = String::new();
     if let Some((job, label)) = &process.job {
@@ -140,8 +132,8 @@ fn state(row: &Row) -> String {
     state.name().into()
 }
 
-fn queue(status: &Status) -> String {
-    if status.queue.is_empty() {
+pub fn queue(status: &Status, is_shown: impl Fn(&Listed) -> bool) -> String {
+    if !status.queue.iter().any(&is_shown) {
         return String::new();
     }
     let mut table = Table::new([
@@ -155,7 +147,7 @@ fn queue(status: &Status) -> String {
         "SERVED WITHIN",
         "ID",
     ]);
-    for (waiter, place) in status.queue.iter().zip(1..) {
+    for (waiter, place) in status.queue.iter().zip(1..).filter(|(waiter, _)| is_shown(waiter)) {
         let entry = waiter.entry;
         let count = entry.record().map_or(0, |record| record.count);
         let among = Vec::from_iter(status.facts.host.devices().filter(|it| waiter.names(it)));
