@@ -11,8 +11,14 @@ use crate::text::cut;
 
 const MAX_LENGTH: usize = 500;
 
+/// It fails if there is a note already.
+pub fn create(path: &Path, text: &str) -> io::Result<()> {
+    symlink(cut(text, MAX_LENGTH), path)
+}
+
+/// It takes the place of the note that is there.
 pub fn write(path: &Path, text: &str) -> io::Result<()> {
-    file::create_by_rename(path, |new| symlink(cut(text, MAX_LENGTH), new))
+    file::create_by_rename(path, |new| create(new, text))
 }
 
 /// The user who wrote the note, and its text.

@@ -263,7 +263,9 @@ impl Ledger {
         let now = since_boot();
         let first_seen = || Some(Duration::from_secs(text::number(&note::read(&path)?.1)?));
         if self.is_writable() && first_seen().is_none() {
-            let _ = note::write(&path, &now.as_secs().to_string());
+            // Not by a rename: nothing here would remove what a killed writer leaves of that.
+            self.unlink(&ending_mark(name.token));
+            let _ = note::create(&path, &now.as_secs().to_string());
         }
         let seen = first_seen();
         // If the record went while we made the note, nobody else would remove that.
