@@ -1,25 +1,23 @@
 //! Ending the jobs that a person names.
 
-use super::outside::{self, Sample};
-use anyhow::Context;
-use rungpu_linux::{processes, user};
-use rungpu_runtime::makes;
-use rungpu_runtime::state::Lock;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use rungpu_linux::{processes, user};
 use rungpu_runtime::config::Config;
 use rungpu_runtime::share::history;
 use rungpu_runtime::share::lease;
 use rungpu_runtime::share::lease::job::{self, Job};
 use rungpu_runtime::share::lease::ledger::ended::Ending;
-use rungpu_runtime::share::lease::ledger::{Ledger, Record};
+use rungpu_runtime::share::lease::ledger::{Entry, Ledger, Record};
 use rungpu_runtime::share::lease::naming::Match;
+use rungpu_runtime::state::Lock;
 use rungpu_runtime::text::Quoted;
 
 use super::choosing::{self, is_callers};
 use super::ending::{self, Enforcer, Verdict};
 use super::outbox::Outbox;
+use super::outside::{self, Sample};
 
 /// Which jobs to end. It has a name or a pid, an owner, or both.
 pub struct Eviction<'a> {
@@ -44,10 +42,12 @@ pub fn evict(eviction: &Eviction, enforcer: &Enforcer) -> Result<()> {
 impl Eviction<'_> {
     fn carry_out(&self, ledger: &Ledger, enforcer: &Enforcer, outbox: &mut Outbox) -> Result<()> {
         let began = Instant::now();
-        if user::is_admin() && !enforcer.is_dry_run {
-            self.record_outsiders(ledger, enforcer)?;
-        }
-        let entries = ledger.everyone()?;
+        let unwritten = self.take_in_outsiders(ledger, enforcer).unwrap_or_else(|error| {
+            log::warn!("cannot tell who has begun to compute without a lease: {error:#}");
+            Vec::new()
+        });
+        let mut entries = ledger.everyone()?;
+        entries.extend(unwritten);
         let chosen = self.choose(job::jobs(&entries), enforcer.config())?;
         let waiters = chosen.iter().filter(|job| job.is_waiting() && !job.is_notebook());
         let waiters = Vec::from_iter(waiters.map(|job| (job.short_id(), job.owner().key())));
@@ -76,22 +76,22 @@ impl Eviction<'_> {
         Ok(())
     }
 
-    /// Those that have begun since `enforce` last looked have no record yet.
-    fn record_outsiders(&self, ledger: &Ledger, enforcer: &Enforcer) -> Result<()> {
+    /// Those that have begun since `enforce` last looked have no record yet. A dry run writes none, and returns them instead.
+    fn take_in_outsiders(&self, ledger: &Ledger, enforcer: &Enforcer) -> Result<Vec<Entry>> {
         let config = enforcer.config();
-        let names_a_process = self.name.is_some_and(|name| name.ends_with(']'));
-        let may_mean_one = names_a_process || self.name.is_none();
-        if !may_mean_one || config.allocator.scheduler.is_some() || !makes::may_be_in_use(config) {
-            return Ok(());
+        let may_mean_one = self.name.is_none_or(|name| name.ends_with(']'));
+        if !user::is_admin()
+            || !may_mean_one
+            || !outside::may_have_news(&ledger.everyone()?, config)
+        {
+            return Ok(Vec::new());
+        }
+        if enforcer.is_dry_run {
+            return outside::unrecorded(&Sample::take(config)?, ledger);
         }
         let _lock = Lock::Enforce.take()?;
-        match Sample::take(config) {
-            Ok(sample) => outside::record(&sample, ledger),
-            Err(error) => {
-                log::warn!("cannot tell who computes without a lease: {error:#}");
-                Ok(())
-            }
-        }
+        outside::record(&Sample::take(config)?, ledger)?;
+        Ok(Vec::new())
     }
 
     fn end(
@@ -114,6 +114,11 @@ impl Eviction<'_> {
     fn choose<'j>(&self, mut jobs: Vec<Job<'j>>, config: &Config) -> Result<Vec<Job<'j>>> {
         if let Some(owner) = self.owner {
             jobs.retain(|job| job.owner().is_called(owner));
+            if !user::is_admin() && self.name.is_none() {
+                for job in jobs.extract_if(.., |job| job.is_outside()) {
+                    log::warn!("{} has no lease, so it goes on; end it with `kill`", job.label());
+                }
+            }
             ensure!(!jobs.is_empty(), "{} has no job (see `rungpuctl status`)", Quoted(owner));
         }
         if let Some(pid) = self.pid {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 use rungpu_linux::user::Lookup;
 use rungpu_runtime::config::Config;
-use rungpu_runtime::makes;
 use rungpu_runtime::oci::bundle::Bundle;
 use rungpu_runtime::oci::engine::restarts;
 use rungpu_runtime::share::lease::job::{self, Job};
@@ -50,11 +49,12 @@ impl Holders {
                 seen.get(&lease.key()).is_some_and(|quota| quota.idle.allowed().is_some());
             had_one || lease.allowance(config).idle.is_some()
         };
-        let needs_activity = holders(ledger)?.iter().any(has_idle_limit);
-        let takes_in_outsiders = config.allocator.scheduler.is_none() && !enforcer.is_dry_run;
+        let before = holders(ledger)?;
+        let needs_activity = before.iter().any(has_idle_limit);
+        let takes_in_outsiders = !enforcer.is_dry_run && outside::may_have_news(&before, config);
 
         // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
-        let sample = if needs_activity || takes_in_outsiders && makes::may_be_in_use(config) {
+        let sample = if needs_activity || takes_in_outsiders {
             sample(config, needs_activity)
         } else {
             None

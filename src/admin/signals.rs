@@ -24,7 +24,7 @@ pub fn send(entry: &Entry, force: Force) -> Result<bool> {
     let signal = if force == Force::Terminate { Signal::TERM } else { Signal::KILL };
     let living = record.life.living();
     // A container's first process is told to stop, as its engine would do it.
-    let is_for_first_only = signal != Signal::KILL && !record.is_run() && !living.is_empty();
+    let is_for_first_only = signal != Signal::KILL && entry.is_container() && !living.is_empty();
     let targets =
         if is_for_first_only { living.clone() } else { every_process(record, entry.uid, force) };
     let send = || {
@@ -38,15 +38,17 @@ pub fn send(entry: &Entry, force: Force) -> Result<bool> {
     {
         cgroup.thaw();
     }
+    // What an outside job has started through `sudo` is not its to lose.
+    let sender = entry.outside_user().unwrap_or(entry.uid);
     let us = rustix::process::geteuid();
-    if us.as_raw() == entry.uid {
+    if us.as_raw() == sender {
         return Ok(send());
     }
     if !us.is_root() {
         return Ok(false);
     }
     child::run(|| {
-        let uid = Uid::from_raw(entry.uid);
+        let uid = Uid::from_raw(sender);
         setresuid(uid, uid, uid)?;
         Ok(send())
     })

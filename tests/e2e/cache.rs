@@ -32,7 +32,7 @@ fn thirty_two_cold_starts_load_nvml_once_and_a_warm_one_not_at_all() {
         let children = Vec::from_iter(starts.into_iter().map(|mut start| start.spawn().unwrap()));
         children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
         assert_eq!(sim.bundle().gpus("all").output(Way::Shim, "gpus"), "0,1");
-        assert_eq!(sim.bundle().count(2).output(Way::Hook, "gpus"), "0,1");
+        assert_eq!(sim.bundle().gpus("0,1").output(Way::Hook, "gpus"), "0,1");
         assert_eq!(sim.nvml_loads(), 1);
     });
 }

@@ -168,7 +168,8 @@ fn what_appears_when_the_gpus_start_leaves_the_cache_valid() {
 fn checking_the_cache_does_not_wake_a_suspended_gpu() {
     Host::with_gpus(1).run(|sim| {
         let pci = "/sys/bus/pci/devices/0000:1a:00.0";
-        let explain = "strace -f -e trace=open,openat rungpuctl explain -e RUNGPU_COUNT=1 2>&1";
+        let explain =
+            "strace -f -e trace=open,openat rungpuctl explain -e NVIDIA_VISIBLE_DEVICES=0 2>&1";
         write(format!("{pci}/power/runtime_status"), "active\n");
         assert!(sh(explain).contains(&format!("{pci}/config")));
         write(format!("{pci}/power/runtime_status"), "suspended\n");

@@ -24,6 +24,8 @@ pub fn write((pid, start): (u32, u64), line: &str) -> Result<()> {
         std::fs::File::from(rustix::fs::open(format!("/dev/pts/{minor}"), flags, Mode::empty())?);
     // A container numbers its terminals by itself, so ours with that number may be anybody's.
     let file = terminal.metadata()?;
+    let its_terminals = std::fs::metadata(format!("/proc/{pid}/root/dev/pts"))?;
+    ensure!(file.dev() == its_terminals.dev(), "its terminal is not one of the host's");
     ensure!(
         file.file_type().is_char_device() && file.uid() == user,
         "its terminal is another user's"

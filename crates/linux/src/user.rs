@@ -145,3 +145,8 @@ pub fn config_dir() -> PathBuf {
 pub fn is_a_persons(uid: u32) -> bool {
     uid >= 1000 && !(61184..=65535).contains(&uid)
 }
+
+/// Whether the id is what our user namespace shows for everybody outside it, root included.
+pub fn is_unmapped(uid: u32) -> bool {
+    uid == 65534 && is_rootless()
+}

@@ -65,9 +65,7 @@ fn sightings<'a>(sample: &'a Sample, jobs: &[Job]) -> Vec<Sighting<'a>> {
         return sightings;
     }
     for device in sample.host.devices() {
-        // A damaged record does not say which processes are its own.
-        let mut leases = jobs.iter().flat_map(Job::leases);
-        if leases.any(|lease| lease.state == State::Damaged && lease.overlaps(&device)) {
+        if !sample.shows(device.uuid(), jobs) {
             continue;
         }
         for outsider in outside::on(&device, device.usage(), sample.at, jobs) {
@@ -101,6 +99,13 @@ fn with_companions<'a>(
 impl Sample {
     pub fn take(config: &Config) -> Result<Self> {
         Ok(Self { host: makes::discover_all(config, Refresh::Always)?, at: since_boot() })
+    }
+
+    /// Whether it tells who is on the GPU without a lease. A damaged record does not say which processes are its own.
+    pub fn shows(&self, uuid: &str, jobs: &[Job]) -> bool {
+        let mut damaged =
+            jobs.iter().flat_map(Job::leases).filter(|lease| lease.state == State::Damaged);
+        self.host.device(uuid).is_some_and(|device| !damaged.any(|lease| lease.overlaps(&device)))
     }
 }
 

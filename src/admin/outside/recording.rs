@@ -15,28 +15,34 @@ use rungpu_runtime::share::lease::ledger::{
 use rungpu_runtime::share::lease::rules::Unit;
 use rungpu_runtime::share::outside::Home;
 
-use super::groups::Group;
+use super::groups::{Group, Sample};
 use crate::admin::notices;
 
 const LEFT: End = End { how: Ending::Exited, reason: None };
 
-pub fn update(groups: &[Group], jobs: &[Job], ledger: &Ledger) -> Result<()> {
+pub fn update(sample: &Sample, groups: &[Group], jobs: &[Job], ledger: &Ledger) -> Result<()> {
     // A fault with one job must not keep the others from being recorded.
     let mut outcomes = Vec::new();
     for job in jobs.iter().filter(|job| job.is_outside() && !notices::is_being_ended(job)) {
         let group =
             groups.iter().find(|group| group.recorded.is_some_and(|it| it.id() == job.id()));
-        outcomes.push(follow(job, group, ledger));
+        outcomes.push(follow(job, group, &|uuid| sample.shows(uuid, jobs), ledger));
     }
     for group in groups.iter().filter(|group| !group.recorded.is_some_and(notices::is_being_ended))
     {
-        outcomes.push(record_new_gpus(group, ledger));
+        let write = |(name, record): &(Name, Record)| ledger.write(name, record);
+        outcomes.push(new_records(group).and_then(|records| records.iter().try_for_each(write)));
     }
     outcomes.into_iter().collect()
 }
 
 /// Brings the job's processes up to date, and gives back the GPUs that they have left.
-fn follow(job: &Job, group: Option<&Group>, ledger: &Ledger) -> Result<()> {
+fn follow(
+    job: &Job,
+    group: Option<&Group>,
+    is_shown: &dyn Fn(&str) -> bool,
+    ledger: &Ledger,
+) -> Result<()> {
     let devices = group.map(Group::devices).unwrap_or_default();
     let life = group.and_then(|group| Life::new(&group.pids(), None).ok());
     for mut lease in job.leases().filter_map(|entry| Lease::of(ledger, entry)) {
@@ -44,20 +50,24 @@ fn follow(job: &Job, group: Option<&Group>, ledger: &Ledger) -> Result<()> {
             lease.pass_to(life)?;
         }
         let mut left = lease.devices().to_vec();
-        left.retain(|uuid| devices.iter().all(|device| device.uuid() != uuid));
+        left.retain(|uuid| is_shown(uuid) && devices.iter().all(|device| device.uuid() != uuid));
         lease.give_back(&left, LEFT)?;
     }
     Ok(())
 }
 
-fn record_new_gpus(group: &Group, ledger: &Ledger) -> Result<()> {
+/// Those for the GPUs that the group has begun to occupy.
+pub fn new_records(group: &Group) -> Result<Vec<(Name, Record)>> {
+    let mut records = Vec::new();
     // A process of a job with a lease is shown as that job's.
-    let Some(oldest) = group.oldest().filter(|oldest| oldest.job.is_none()) else { return Ok(()) };
+    let Some(oldest) = group.oldest().filter(|oldest| oldest.job.is_none()) else {
+        return Ok(records);
+    };
     let known = group.recorded.map(Job::devices).unwrap_or_default();
     let mut devices = group.devices();
     devices
         .retain(|device| group.occupies(device) && !known.iter().any(|uuid| uuid == device.uuid()));
-    let Ok(life) = Life::new(&group.pids(), None) else { return Ok(()) };
+    let Ok(life) = Life::new(&group.pids(), None) else { return Ok(records) };
 
     let mut job = group.recorded.map(Job::id);
     let label = group.recorded.map_or_else(|| oldest.label(), |job| job.label().into());
@@ -86,7 +96,7 @@ fn record_new_gpus(group: &Group, ledger: &Ledger) -> Result<()> {
                 ..Terms::new(first.gpu.vendor, oldest.owner.clone())
             },
         };
-        ledger.write(&Name::new(token, Hold::Monitor, Phase::FIRST, &record.units), &record)?;
+        records.push((Name::new(token, Hold::Monitor, Phase::FIRST, &record.units), record));
     }
-    Ok(())
+    Ok(records)
 }

@@ -40,6 +40,8 @@ fn enforce_ends_what_is_past_its_time_and_loads_no_nvml_for_that() {
         );
         let _held = [of(sim, "ann").env("RUNGPU_TIME=1s"), of(sim, "bob"), of(sim, "cy")]
             .map(|bundle| bundle.count(1).sleeper(Way::Shim));
+        // Nobody uses CUDA, so there is no outside process to look for either.
+        crate::sim::write("/sys/module/nvidia_uvm/refcnt", "0\n");
         let loads = sim.nvml_loads();
         wait_until("both are due", || sh("rungpuctl enforce --dry-run").lines().count() == 2);
         assert!(sh("rungpuctl enforce").contains("Ending c1 of bob: it has run for"));

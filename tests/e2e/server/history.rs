@@ -40,7 +40,7 @@ fn usage_adds_up_the_part_of_each_job_that_is_asked_for() {
         );
         assert_eq!(
             sh("rungpuctl usage --csv"),
-            "owner,jobs,gpu_hours,wait_seconds,capacity_percent\nann,1,96,5,0\n'=cmd|' /c'!A1,1,0.5,5,0"
+            "owner,jobs,gpu_hours,wait_seconds,capacity_percent,outside_gpu_hours\nann,1,96,5,0,0\n'=cmd|' /c'!A1,1,0.5,5,0,0"
         );
         assert!(
             sh("rungpuctl history --csv")
@@ -115,7 +115,7 @@ fn usage_has_a_total_and_each_owners_part_and_leaves_out_the_selftest() {
         let table = sh("rungpuctl usage --until 1970-01-02 | tr -s ' ' | head -4");
         assert_eq!(
             table,
-            "OWNER JOBS GPU-HOURS WAITED OF CAPACITY\nann 1 48.0 5s 50.0%\nbob 1 24.0 5s 25.0%\n(total) 3 74.0 15s 77.1%"
+            "OWNER JOBS GPU-HOURS WAITED OF CAPACITY WITHOUT LEASE\nann 1 48.0 5s 50.0% 0.0\nbob 1 24.0 5s 25.0% 0.0\n(total) 3 74.0 15s 77.1% 0.0"
         );
         assert_eq!(json_of("rungpuctl usage --json")["total"]["gpu_hours"], 74.0);
     });

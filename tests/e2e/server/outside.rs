@@ -146,9 +146,17 @@ fn a_waiter_starts_when_the_process_has_ended() {
         add_users();
         let anns = python("ann");
         sim.occupy(0, anns.id());
+        sh("rungpuctl enforce");
         let waiter = job(sim, "queue", "bob", "next", "--count 1 echo started");
+        assert_eq!(sim.status()["queue"][0]["served_within_seconds"], json!(null));
         stop(anns);
-        assert_eq!(finish(waiter).success(), "started");
+        let waiter = finish(waiter);
+        assert!(
+            waiter.stdout == "started"
+                && waiter.stderr.contains("occupied")
+                && !waiter.stderr.contains("within"),
+            "{waiter:#?}"
+        );
     });
 }
 
@@ -311,7 +319,13 @@ fn evict_takes_them_by_name_and_by_owner_before_enforce_has_seen_them() {
         for (gpu, child) in all.iter().enumerate() {
             sim.occupy(gpu, child.id());
         }
+        assert!(sh("rungpuctl evict --owner cy --dry-run").starts_with("Would end python["));
+        assert_eq!(sim.column("leases", "name"), "");
         sh(&format!("rungpuctl evict 'python[{}]'", all[0].id()));
+        let own = job(sim, "leases", "cy", "own", "--gpus device=0 sleep 600");
+        let by_herself = run(&mut command(&format!("{} rungpuctl evict --owner cy", by("cy"))));
+        assert!(by_herself.ok && by_herself.stderr.contains("so it goes on"), "{by_herself:#?}");
+        assert!(!finish(own).ok);
         assert_eq!(all.each_mut().map(is_running), [false, true, true]);
         sh("rungpuctl evict --owner bob");
         assert_eq!(all.each_mut().map(is_running), [false, true, false]);
@@ -448,5 +462,55 @@ fn enforce_leaves_the_driver_alone_while_nobody_uses_cuda_and_under_a_scheduler(
         write("/sys/module/nvidia_uvm/refcnt", "2\n");
         sh("rungpuctl enforce");
         assert_eq!(sim.column("leases", "hold"), "outside");
+    });
+}
+
+#[test]
+fn a_rootless_count_avoids_a_recorded_job_too() {
+    Host::with_gpus(2).run(|sim| {
+        add_users();
+        let anns = python("ann");
+        sim.occupy(0, anns.id());
+        sh("rungpuctl enforce");
+        let in_namespace =
+            format!("{} unshare --map-root-user rungpuctl run --wait 0 --count 2 true", by("bob"));
+        run(&mut command(&in_namespace)).refusal(&["0 is occupied by python["]);
+        stop(anns);
+    });
+}
+
+#[test]
+fn a_driver_that_hangs_at_the_second_question_does_not_undo_the_first() {
+    Host::with_gpus(2).run(|sim| {
+        sim.config("nvml-timeout = '3s'");
+        sim.occupy(0, 1);
+        sh("rungpuctl list");
+        write(
+            "/run/sim/when-nvml-starts",
+            "if [ -e /run/asked ]; then sleep 600; fi; touch /run/asked",
+        );
+        let started = count(sim, 1).run(Way::Shim, "gpus");
+        assert!(
+            started.stdout == "1" && started.stderr.contains("cannot tell whether"),
+            "{started:#?}"
+        );
+    });
+}
+
+#[test]
+fn a_job_stays_one_while_its_gpu_is_lost_and_ends_when_the_last_user_of_cuda_has_left() {
+    Host::with_gpus(2).run(|sim| {
+        sim.occupy(0, 1);
+        sh("rungpuctl enforce");
+        let id = sim.column("leases", "job");
+        for health in [crate::sim::Health::OffTheBus, crate::sim::Health::Sound] {
+            sim.set_health(0, health);
+            sh("rungpuctl enforce");
+        }
+        assert_eq!((sim.column("leases", "job"), endings()), (id, Vec::new()));
+        sim.vacate(0);
+        write("/sys/module/nvidia_uvm/refcnt", "0\n");
+        sh("rungpuctl enforce");
+        assert_eq!(endings(), ["root sandbox[1] exited"]);
     });
 }

@@ -71,6 +71,7 @@ fn with_another_driver_nvidias_limit_gets_a_warning_and_a_share_loads_no_nvml() 
             outcome.ok && outcome.stderr.contains("NVIDIA_GPU_MEMORY_LIMIT has no effect"),
             "{outcome:?}"
         );
+        sim.config("[allocator]\navoid-busy = false");
         let loads = sim.nvml_loads();
         sim.bundle().env("RUNGPU_MEMORY=2GiB").output(Way::Shim, "true");
         assert_eq!(sim.nvml_loads(), loads);

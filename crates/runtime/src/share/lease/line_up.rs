@@ -9,6 +9,7 @@ use super::limits::{Limiter, TIMER_PERIOD};
 use super::owner;
 use super::rules::{self, Claimant, Timed, Turn, Unit};
 use crate::driver::Host;
+use crate::request::Hold;
 
 /// A waiter at its place in the queue.
 pub struct InLine<'a> {
@@ -57,7 +58,11 @@ fn forecast(
         let limits = limiter.limits_of(job);
         for lease in job.leases() {
             let time = limits.time_of(lease).map(|it| with_slack(it.left, it.deadline.is_quotas));
-            timed_holders.push(timed(lease, time));
+            let mut holder = timed(lease, time);
+            if lease.is_outside() && config.allocator.avoid_busy != Some(false) {
+                holder.claimant.hold = Hold::Exclusive;
+            }
+            timed_holders.push(holder);
         }
     }
     let waiter = |&(entry, turn): &(&Entry, Turn)| {

@@ -43,9 +43,7 @@ impl Owner {
 
     /// The owner of a record whose file belongs to `uid`. Only root's word is taken for it.
     pub(super) fn of_file(uid: u32, stated: Option<&Self>) -> Self {
-        /// What a user namespace shows for everybody outside it, root included.
-        const UNMAPPED: u32 = 65534;
-        let is_roots = uid == 0 || uid == UNMAPPED && user::is_rootless();
+        let is_roots = uid == 0 || user::is_unmapped(uid);
         if is_roots { stated.cloned().unwrap_or_default() } else { Self::user(uid) }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rungpu_linux::clock::since_boot;
 use rungpu_linux::processes::{self, ProcessCGroup};
+use rungpu_linux::user;
 
 use crate::gpu::{Computing, Device, OCCUPYING_MEMORY, Usage};
 use crate::request::Token;
@@ -47,11 +48,19 @@ pub enum Home {
 pub fn on(device: &Device, usage: &Usage, asked: Duration, jobs: &[Job]) -> Vec<Outsider> {
     let mut outsiders = Vec::new();
     let mut has_holders_process = false;
+    let leased = || jobs.iter().filter(|job| !job.is_outside());
+    let has_it = |job: &&Job| job.leases().any(|lease| lease.overlaps(device));
+    let is_held = leased().filter(has_it).any(|job| !job.leases().all(|lease| lease.is_monitor()));
     for process in &usage.processes {
-        let job = jobs.iter().find(|job| !job.is_outside() && job.includes(process.pid));
-        if job.is_some_and(|job| job.leases().any(|lease| lease.overlaps(device))) {
+        // One `rungpuctl run` may have been started by another, so a process can be of several jobs.
+        let own_jobs = Vec::from_iter(leased().filter(|job| job.includes(process.pid)));
+        let Some(outsider) = Outsider::look_up(process, asked, own_jobs.last().copied()) else {
+            continue;
+        };
+        let may_be_holders = outsider.home == Home::Hidden && is_held;
+        if own_jobs.iter().any(has_it) || may_be_holders {
             has_holders_process = true;
-        } else if let Some(outsider) = Outsider::look_up(process, asked, job) {
+        } else {
             outsiders.push((process, outsider));
         }
     }
@@ -94,7 +103,7 @@ impl Outsider {
         };
         let owner = match (job, &home) {
             (Some(job), _) => job.owner().clone(),
-            (None, Home::User(uid)) => Owner::user(*uid),
+            (None, Home::User(uid)) if !user::is_unmapped(*uid) => Owner::user(*uid),
             (None, _) => Owner::default(),
         };
         let job = job.map(|job| (job.id(), job.label().to_owned()));
@@ -135,10 +144,12 @@ impl Home {
         let paths = || cgroups.iter().map(|cgroup| cgroup.pathname.as_str());
         // Users name the cgroups beneath their own slice as they like. A rootless container there may
         // run as one of its user's further ids.
-        let mut names = paths().flat_map(|path| path.split('/'));
-        let slice = |name: &str| text::number(name.strip_prefix("user-")?.strip_suffix(".slice")?);
+        let login_of = |path: &str| {
+            let slice = path.strip_prefix("/user.slice/user-")?;
+            text::number(slice.split_once(".slice")?.0)
+        };
         let container = paths().find_map(container_id);
-        if let Some(login) = names.find_map(slice) {
+        if let Some(login) = paths().find_map(login_of) {
             return Self::User(if container.is_some() { login } else { uid });
         }
         if paths().any(|path| path.contains("/kubepods")) || SlurmStep::among(cgroups).is_some() {
@@ -166,6 +177,7 @@ mod tests {
             ("/system.slice/ollama.service".into(), Home::User(7)),
             (format!("/system.slice/docker-{id}.scope"), Home::Container(id.clone())),
             (format!("/docker/{id}"), Home::Container(id.clone())),
+            (format!("/docker/{id}{users}/session-3.scope"), Home::Container(id.clone())),
             (format!("{users}/user@1000.service/user.slice/libpod-{id}.scope"), Home::User(1000)),
             (format!("{users}/user@1000.service/kubepods.slice"), Home::User(7)),
             (format!("/kubepods.slice/pod1.slice/cri-containerd-{id}.scope"), Home::Scheduled),

@@ -30,7 +30,7 @@ pub struct Readings {
     by_uuid: BTreeMap<String, Reading>,
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 struct Reading {
     /// When the driver answered or was given up on, on the boot clock.
     at: Duration,
@@ -82,19 +82,23 @@ impl Readings {
 
         // A cold GPU takes seconds to start, so at first only the chosen ones are asked about. If there
         // has just been a question, those were occupied or others are starting too.
-        let devices = if self.by_uuid.is_empty() { chosen } else { candidates };
+        let has_just_been_asked = candidates.iter().any(|device| self.is_fresh(device));
+        let devices = if has_just_been_asked { candidates } else { chosen };
         let uuids = Vec::from_iter(devices.iter().map(|device| device.uuid().to_owned()));
-        let (uuids, usages) = match makes::of(host.vendor).usage(host, &uuids, limit) {
-            Ok(usages) => (uuids, usages),
+        match makes::of(host.vendor).usage(host, &uuids, limit) {
+            Ok(usages) => {
+                let at = since_boot();
+                self.by_uuid.extend(
+                    uuids.into_iter().zip(usages.into_iter().map(|usage| Reading { at, usage })),
+                );
+            }
             Err(error) => {
                 log::warn!(target: TO_USER, "cannot tell whether others compute on the GPUs: {error:#}");
-                (candidates.iter().map(|device| device.uuid().to_owned()).collect(), Vec::new())
+                // What is known already stays known.
+                for device in candidates {
+                    self.by_uuid.entry(device.uuid().into()).or_default().at = since_boot();
+                }
             }
-        };
-        let at = since_boot();
-        let mut usages = usages.into_iter();
-        for uuid in uuids {
-            self.by_uuid.insert(uuid, Reading { at, usage: usages.next().unwrap_or_default() });
         }
         if let Some(path) = path
             && let Err(error) = json::write(path, self)

@@ -211,7 +211,8 @@ impl Entry {
 
     /// Whether it is root's record of processes that compute without a lease.
     pub fn is_outside(&self) -> bool {
-        self.uid == 0 && self.record().is_some_and(|record| record.role == Role::Outside)
+        let is_roots = || self.uid == 0 || user::is_unmapped(self.uid);
+        self.record().is_some_and(|record| record.role == Role::Outside) && is_roots()
     }
 
     /// Whether it is a monitor. An outside job blocks nobody either, but it computes.
@@ -220,10 +221,14 @@ impl Entry {
     }
 
     /// Whether the config has limits end it. They end no process of root's or of a system account's that has no lease.
-    pub fn is_under_limits(&self, config: &Config) -> bool {
-        let outside_user = self.record().and_then(|record| record.terms.outside_user);
+    fn is_under_limits(&self, config: &Config) -> bool {
         !self.is_outside()
-            || config.allocator.limit_outside && outside_user.is_none_or(user::is_a_persons)
+            || config.allocator.limit_outside && self.outside_user().is_none_or(user::is_a_persons)
+    }
+
+    /// The user whose processes an outside job is.
+    pub fn outside_user(&self) -> Option<u32> {
+        self.record().filter(|_| self.is_outside())?.terms.outside_user
     }
 
     /// The quota that limits its time.

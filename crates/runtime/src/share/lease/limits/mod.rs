@@ -20,6 +20,7 @@ use super::owner::{Basis, Owner};
 use super::rules::Restrictions;
 use super::rules::deadline::{Deadline, NEVER, Seen};
 use crate::config::Config;
+use crate::request::Hold;
 use crate::state;
 
 /// How often the packages' timer runs `enforce`.
@@ -57,7 +58,8 @@ impl<'a> Limiter<'a> {
             let Some(record) = lease.record() else { continue };
             let quota = self.quota_of(job, lease);
             let mut terms = self.times_of(job, lease, record, &quota.time);
-            if !lease.is_monitor() && lease.is_under_limits(self.config) {
+            // Nothing has told an outside job of a booking. It is only a trespasser.
+            if lease.hold() != Hold::Monitor {
                 terms.extend(self.bookings_on(lease, record));
             }
             terms.retain(|term| term.deadline.at != NEVER);

@@ -147,7 +147,9 @@ impl Queued {
             return;
         }
         let mut line = refusal::notice(want, me, constraints, obstacle.cause, &in_the_way, place);
+        // Nothing says when a process without a lease will end.
         if ahead.len() <= FORECAST_WITHIN
+            && want.outside_holders().is_empty()
             && let Some(time) = forecast(&self.ledger, ledger_view, &ahead, view)
         {
             line += &format!("; the time limits of those ahead free them within {}", Span(time));
