@@ -36,8 +36,8 @@ pub fn explain(bundle: Option<&Path>, env: &[String], loaded: &Loaded) -> Result
 
 fn open(dir: &Path) -> Result<Container> {
     let mut bundle = Bundle::open(dir, Path::new(SPEC_NAME))?;
-    let wwith_grant_before = bundle.revoke()?;
-    Ok(Container { wwith_grant_before, ..bundle.container("")? })
+    let was_granted_before = bundle.revoke()?;
+    Ok(Container { was_granted_before, ..bundle.container("")? })
 }
 
 fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> {

@@ -38,7 +38,7 @@ pub struct Container {
     pub is_podmans: bool,
     pub has_terminal: bool,
     /// Whether its bundle shows that the shim has started it before.
-    pub wwith_grant_before: bool,
+    pub was_granted_before: bool,
     pub has_user_namespace: bool,
     /// Whether its bundle leaves it in the mount namespace of its runtime.
     pub lacks_mount_namespace: bool,

@@ -43,12 +43,12 @@ fn prepare(
     reading: Reading,
 ) -> Result<Option<Prepared>> {
     let mut bundle = Bundle::open(&call.bundle, &call.spec)?;
-    let wwith_grant_before = bundle.revoke()?;
-    let container = Container { wwith_grant_before, ..bundle.container(&call.id)? };
+    let was_granted_before = bundle.revoke()?;
+    let container = Container { was_granted_before, ..bundle.container(&call.id)? };
     let caller = Caller::shim(reading, call.action, &bundle.spec_path);
     let Some(mut start) = read(&container, caller, loaded)? else {
         // The runtime of an earlier start may have failed before it ran the hook.
-        if wwith_grant_before {
+        if was_granted_before {
             Handover::remove_from(&container.bundle);
         }
         bundle.save()?;

@@ -55,7 +55,7 @@ pub fn has_run(container: &Container) -> bool {
         Some(docker) => docker.has_run,
         None => {
             let age = || podmans_entry(container)?.created()?.elapsed().ok();
-            container.wwith_grant_before || age().is_some_and(|age| age > PODMANS_FRESH_FOR)
+            container.was_granted_before || age().is_some_and(|age| age > PODMANS_FRESH_FOR)
         }
     }
 }

@@ -60,7 +60,7 @@ fn a_jobs_own_time_ends_it_on_time_without_a_warning() {
 }
 
 #[test]
-fn a_quota_counts_from_the_start_only_if_the_job_wwith_grant_under_it() {
+fn a_quota_counts_from_the_start_only_if_the_job_was_granted_under_it() {
     let server = Server::with_quota("max-time = '8h'");
     let left = |lease: Entry| first_limit(&server.limiter(Vec::new()), &lease).unwrap().1;
     assert_eq!(left(granted_under(8)), hours(3));
