@@ -103,12 +103,12 @@ stress:
 
 bench:
 	@scripts/setup test
-	$(CARGO) bench --locked --bench start --bench allocator --bench owner
+	$(CARGO) bench --locked --bench start --bench allocator --bench outside --bench owner
 
 bench-driver:
 	@scripts/setup driver
 	@scripts/fetch-makers
-	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --locked --bench start
+	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --locked --bench start --bench outside
 
 bench-slurm:
 	@scripts/setup test engines

@@ -21,6 +21,8 @@ const ROUNDS: usize = 150;
 /// The packages install it, so each call has it to read.
 const PACKAGED_CONFIG: &str = include_str!("../../configs/config.toml");
 const ONE: &[&str] = &["NVIDIA_VISIBLE_DEVICES=0"];
+/// Another runtime knows no count, and gives the same GPU.
+const ONE_BY_COUNT: &[&str] = &["NVIDIA_VISIBLE_DEVICES=0", "RUNGPU_COUNT=1"];
 const ALL: &[&str] = &["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_DRIVER_CAPABILITIES=all"];
 /// Each a name, the container's variables, and the number of libraries in its image.
 const CASES: [(&str, &[&str], u32); 6] = [
@@ -71,7 +73,18 @@ fn lives(sim: &Sim, others: &[&str]) {
         // Another runtime knows no count, and may take seconds for the larger images.
         let others = if libraries <= 3_000 && !name.ends_with("count") { others } else { &[] };
         let case = Case::new(sim, variables, libraries, others);
+        let life = |one: &Contender| {
+            sim.forget_readings();
+            one.life()
+        };
+        Rounds::measure(&case.contenders, ROUNDS, life).print_ratios(name);
+    }
+    let name = "a count, avoid-busy = false";
+    if is_selected(name) {
+        sim.config("[allocator]\navoid-busy = false");
+        let case = Case::new(sim, ONE_BY_COUNT, 0, others);
         Rounds::measure(&case.contenders, ROUNDS, Contender::life).print_ratios(name);
+        sim.config(PACKAGED_CONFIG);
     }
     let name = "1 GPU, 32 starts at once";
     if is_selected(name) {
@@ -86,13 +99,18 @@ fn real_lives(sim: &Sim, others: &[&str]) {
     for (name, variables, is_cold) in [
         ("1 GPU by name", ONE, false),
         ("the same, cold", ONE, true),
+        ("1 GPU by count", ONE_BY_COUNT, false),
         ("8 GPUs, all capabilities", ALL, false),
     ] {
+        if !is_selected(name) {
+            continue;
+        }
         let case = Case::new(sim, variables, 0, others);
         let life = |one: &Contender| {
             if is_cold {
                 sh("rm -f /run/rungpu/host");
             }
+            sim.forget_readings();
             time_life(&one.fresh("once").0, one.way)
         };
         Rounds::measure(&case.contenders, 41, life).print_ratios(name);

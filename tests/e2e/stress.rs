@@ -164,6 +164,38 @@ fn killed_after(line: &str, microseconds: u32) {
     child.kill().and_then(|()| child.wait()).unwrap();
 }
 
+/// Each outside process stays on its GPU from before the first start, and is past its quota's time.
+#[test]
+fn no_count_gets_an_occupied_gpu_and_its_process_is_recorded_once_and_never_ended() {
+    Host::with_gpus(6).run(|sim| {
+sim.config("[allocator]\nmax-wait = '1h'\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['3001', '3004']\nmax-time = '1s'");
+let mut outsiders = [1, 4].map(|gpu| {
+let process = spawn(&mut command(&format!("{} sleep 6000", crate::sim::as_user(3000 + gpu, None))));
+wait_until("it is its user's", || sh(&format!("cat /proc/{}/comm", process.id())) == "sleep");
+sim.occupy(gpu as usize, process.id());
+process
+});
+let image = sim.bundle().env("RUNGPU_WAIT=forever");
+in_parallel(16, 2, |_, number, below| {
+let bundle = image.twin(&format!("s{number}-")).count(1 + below(4));
+match below(4) {
+0 => killed_after("rungpuctl enforce", below(100_000)),
+1 => drop(sh("rungpuctl enforce")),
+_ => {}
+}
+let gpus = bundle.output(Way::BOTH[below(2) as usize], "gpus");
+assert!(!gpus.is_empty() && !gpus.contains(['1', '4']), "{} got {gpus}", bundle.id);
+});
+assert_eq!(sh("rungpuctl enforce; sleep 1.1; rungpuctl enforce"), "");
+for process in &mut outsiders {
+assert!(process.try_wait().unwrap().is_none());
+process.kill().and_then(|()| process.wait()).unwrap();
+}
+let owners = sh("rungpuctl enforce; rungpuctl history --json | jq -r '.jobs[] | select(.outside) | .owner' | sort");
+assert_eq!(owners, "3001\n3004");
+});
+}
+
 #[test]
 fn no_gpu_is_overbooked_and_no_quota_exceeded_among_evictions_and_drains() {
     Host::with_gpus(4).and_amd(2).run(|sim| {
