@@ -11,6 +11,8 @@ use common::{milliseconds, time_call, time_life};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 const ROUNDS: usize = 40;
+/// The benchmark `outside` has the cost of asking the driver.
+const UNASKED: &str = "[allocator]\navoid-busy = false\n";
 
 fn main() -> ExitCode {
     Host::with_gpus(8).main(|sim| {
@@ -23,6 +25,7 @@ fn main() -> ExitCode {
         };
         report("create, start and delete under plain runc", start);
 
+        sim.config(UNASKED);
         report("grant of a count, no other lease", grant(sim, "RUNGPU_COUNT=1"));
         let sharing = |n| {
             sim.bundle()
@@ -33,9 +36,9 @@ fn main() -> ExitCode {
         let sharers: Vec<_> = (0..100).map(sharing).collect();
         report("grant of a count, 100 live leases", grant(sim, "RUNGPU_COUNT=2"));
         report("grant of a shared GPU, 100 live leases", grant(sim, "NVIDIA_VISIBLE_DEVICES=0"));
-        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 8");
+        sim.config(&format!("{UNASKED}[[quota]]\nowners = ['*']\nmax-gpus = 8"));
         report("grant of a count, 100 live leases, quotas", grant(sim, "RUNGPU_COUNT=2"));
-        sim.config("");
+        sim.config(UNASKED);
         drop(sharers);
         report("attach of a GPU to a running container", attach(sim));
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Constraint::{Length, Max};
 use ratatui::style::{Color, Stylize};
 use ratatui::widgets::{self, Cell, Table};
 use rungpu_runtime::gpu::Device;
@@ -58,7 +58,7 @@ pub fn table(status: &Status, reader: &Owner, width: u16) -> (Table<'static>, us
         ("MEMORY, GiB", Length(bar + 10), true),
         ("STATE", Length(8), true),
         ("OWNER", Length(if is_wide { 12 } else { 8 }), true),
-        ("JOB", Fill(1), true),
+        ("JOB", Max(32), true),
         ("AGE", Length(7), false),
         ("LEFT", Length(8), true),
     ];

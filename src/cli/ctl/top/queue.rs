@@ -1,6 +1,6 @@
 //! The queue on the screen of `top`, with each sweep folded into one line.
 
-use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::Constraint::{Length, Max};
 use ratatui::style::Stylize;
 use ratatui::widgets::{Row, Table};
 use rungpu_runtime::share::lease::Owner;
@@ -38,7 +38,7 @@ pub fn table(status: &Status, reader: &Owner, max_lines: usize) -> (Table<'stati
     }
     let heading =
         Row::new(["QUEUE", "OWNER", "JOB", "WANTS", "WAITED", "FOR", "WITHIN"]).reversed();
-    let widths = [Length(5), Length(10), Fill(1), Length(10), Length(7), Length(5), Length(7)];
+    let widths = [Length(5), Length(10), Max(32), Length(10), Length(7), Length(5), Length(7)];
     let count = rows.len();
     (Table::new(rows, widths).header(heading), count)
 }
