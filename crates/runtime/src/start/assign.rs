@@ -167,7 +167,7 @@ impl Resolved {
                 Attempt::Granted(granted) => {
                     warn_of_restrictions(&want, &granted.devices, &constraints);
                     outsiders::warn_of_company(&want, &granted.devices);
-                    return Ok(Some(granted.into()));
+                    return Ok(Some(Outcome::from(*granted)));
                 }
             }
         }

@@ -120,7 +120,7 @@ mod tests {
         #[test]
         fn any_memory_is_read_or_counts_as_none(number: u64, unit in "(| KiB| MiB| x)") {
             let client = parse(&format!("{COMMON}drm-memory-vram:\t{number}{unit}\n")).unwrap();
-            prop_assert!(client.memory == 0 || client.memory % number == 0);
+            prop_assert!(client.memory == 0 || client.memory.is_multiple_of(number));
         }
     }
 }

@@ -47,7 +47,7 @@ pub struct Granted<'a> {
 }
 
 pub enum Attempt<'a> {
-    Granted(Granted<'a>),
+    Granted(Box<Granted<'a>>),
     /// It would get these devices, but the driver has to be asked about them first.
     MustAsk(Vec<Device<'a>>),
     /// It has waited until something may have changed.
@@ -125,7 +125,7 @@ impl Ticket {
                 }
                 Decision::Grant { devices, overtaken } => {
                     let Some(phase) = self.phase_to_record() else {
-                        return Ok(Attempt::Granted(Granted { devices, lease: None }));
+                        return Ok(Attempt::Granted(Box::new(Granted { devices, lease: None })));
                     };
 
                     let Some(lease) = self.take(&devices, want, phase, has_quota, &names, lock)?
@@ -143,7 +143,7 @@ impl Ticket {
                         sleep::wake(next);
                     }
                     self.log_grant(want, &devices);
-                    return Ok(Attempt::Granted(Granted { devices, lease: Some(lease) }));
+                    return Ok(Attempt::Granted(Box::new(Granted { devices, lease: Some(lease) })));
                 }
                 Decision::Refuse(obstacle) => {
                     bail!(Refusal::new(want, &me, &obstacle, &others, waited, constraints))
