@@ -111,11 +111,11 @@ fn pid_of(process: &Value) -> Value {
 fn a_job_is_idle_when_smi_shows_no_load() {
     with_each_driver(|sim| {
         sim.config("[allocator]\ngrace = 0\n[[quota]]\nowners = ['*']\nmax-idle = '1s'");
-        let _process = put_to_work(sim);
+        let process = put_to_work(sim);
         assert_eq!(ask_smi("gpu=utilization.gpu"), "0\n87\n5\n0");
         let _held = ["0", "1"].map(|gpu| sim.bundle().gpus(gpu).sleeper(Way::Shim));
         wait_until("the idle job is ended", || sh("rungpuctl enforce").contains("Ending"));
-        assert_eq!(sim.column("leases", "name"), "c1");
+        assert_eq!(sim.column("leases", "name"), format!("c1 sleep[{}]", process.0.id()));
     });
 }
 
@@ -184,6 +184,7 @@ fn list_agrees_amd_hostinfo_and_has_the_order_of_amd_smi() {
 }
 
 #[test]
+#[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
 fn an_occupied_gpu_is_given_to_no_count_and_becomes_a_job() {
     with_each_driver(|sim| {
         let worker = Computing(spawn(&mut command("sleep 600")));
