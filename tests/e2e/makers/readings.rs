@@ -138,7 +138,10 @@ fn the_stand_in_answers_as_the_nvml_of_smi_does() {
         let compare = |what: &str, user: &str, usable: usize| {
             let ask = || {
                 sh("rm -rf /run/rungpu/host*");
-                ["list", "status"].map(|it| json_of(&format!("{user} rungpuctl {it} --json")))
+                // The process grows older between the two questions.
+                let ageless = "jq 'del(.gpus[].outside_processes[]?.age_seconds)'";
+                ["list", "status"]
+                    .map(|it| json_of(&format!("{user} rungpuctl {it} --json | {ageless}")))
             };
             let real = ask();
             sh(&format!("mount --bind {stand_in} {nvml}"));
