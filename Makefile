@@ -4,9 +4,6 @@ CARGO_TARGET_DIR ?= target
 CONTAINERS ?= 2000
 SEQUENCES ?= 200
 
-# With only one job for each of two cores, rungpuctl may be optimised last, and alone.
-export CARGO_BUILD_JOBS ?= $(shell expr $$(nproc) + 1)
-
 PROGRAMS := rungpu rungpu-hook rungpuctl
 RELEASE := $(abspath $(CARGO_TARGET_DIR))/release
 DEBUG := $(abspath $(CARGO_TARGET_DIR))/debug
@@ -30,11 +27,12 @@ demo:
 		"$(DEBUG)/examples/simulate" scripts/demo; \
 	fi
 
-# The tests call sudo themselves, so that nothing is built as root.
+# The tests call sudo themselves, so that nothing is built as root. Many of them wait for a daemon or
+# a timer, so one more runs at once than there are processors.
 test:
 	@scripts/setup test
 	@$(SUDO) true
-	$(CARGO) test --locked
+	$(CARGO) test --locked -- --test-threads=$$(($$(nproc) + 1))
 
 test-gpu: build
 	$(SUDO) "$(RELEASE)/rungpuctl" selftest
@@ -57,7 +55,8 @@ test-engines:
 	@scripts/fetch-engines
 	@scripts/fetch-frontends
 	$(CARGO) test --locked --test e2e -- --ignored --show-output engines::today engines::owners \
-		engines::frontends engines::podman_lab amd::engines apptainer with_compose todays_crun with_criu
+		engines::frontends engines::podman_lab amd::engines apptainer with_compose todays_crun with_criu \
+		guide_for_a_labs_user
 
 test-kubelet:
 	@scripts/setup test kubelet
@@ -67,7 +66,7 @@ test-slurm:
 	@scripts/setup test engines
 	@scripts/fetch-engines
 	@scripts/fetch-schedulers
-	$(CARGO) test --locked --test e2e -- --ignored schedulers::
+	$(CARGO) test --locked --test e2e -- --ignored schedulers:: guide_for_slurm
 
 # ARCH=arm64 builds for that processor, into dist/arm64.
 packages:
@@ -103,17 +102,17 @@ stress:
 
 bench:
 	@scripts/setup test
-	$(CARGO) bench --locked --bench start --bench allocator --bench outside --bench owner
+	$(CARGO) bench --profile dist --locked --bench start --bench allocator --bench fence --bench outside --bench owner
 
 bench-driver:
 	@scripts/setup driver
 	@scripts/fetch-makers
-	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --locked --bench start --bench outside
+	RUNGPU_BENCH_REAL_NVML=1 $(CARGO) bench --profile dist --locked --bench start --bench outside
 
 bench-slurm:
 	@scripts/setup test engines
 	@scripts/fetch-schedulers
-	$(CARGO) bench --locked --bench job
+	$(CARGO) bench --profile dist --locked --bench job
 
 fuzz:
 	scripts/fuzz 600
@@ -122,7 +121,7 @@ lint:
 	@scripts/setup lint
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
-	shellcheck .ci/run configs/slurm/epilog configs/tell-owner scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post* packaging/deb/prerm
+	shellcheck .ci/run configs/slurm/epilog configs/slurm/task-prolog configs/tell-owner scripts/* tests/sim/sandbox tests/sim/qemu tests/sim/arm64-init packaging/deb/post* packaging/deb/prerm
 	@# The emulated modules' structures need fields that only hold a place.
 	cppcheck --suppress='unusedStructMember:tests/sim/c/emulated/*' \
 		--quiet --error-exitcode=1 --enable=warning,style,portability \
@@ -134,7 +133,7 @@ install: $(if $(shell command -v $(CARGO)),build)
 	install -Dm755 -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS:%="$(RELEASE)/%")
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/share/rungpu" configs/*.* configs/tell-owner hooks/*
 	install -Dm644 -t "$(DESTDIR)$(PREFIX)/share/rungpu/slurm" configs/slurm/*.conf
-	install -m755 -t "$(DESTDIR)$(PREFIX)/share/rungpu/slurm" configs/slurm/epilog
+	install -m755 -t "$(DESTDIR)$(PREFIX)/share/rungpu/slurm" configs/slurm/epilog configs/slurm/task-prolog
 	find "$(DESTDIR)$(PREFIX)/share/rungpu" -type f \
 		-exec sed -i -E 's,/usr/local/(bin|share)/,$(PREFIX)/\1/,' {} +
 

@@ -8,6 +8,8 @@ mod admin;
 mod check;
 mod cli;
 mod engine;
+mod fence;
+mod setup;
 mod specs;
 mod table;
 mod ways;

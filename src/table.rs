@@ -1,6 +1,8 @@
 //! Text in columns, and CSV.
 
+use rungpu_runtime::text::Span;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::Result;
 use rungpu_runtime::text::OneLine;
@@ -84,4 +86,8 @@ impl<W: Write, const N: usize> Csv<W, N> {
 /// Bytes as `nvidia-smi` shows them.
 pub fn memory(bytes: Option<u64>) -> String {
     bytes.map_or("-".into(), |bytes| format!("{} MiB", bytes >> 20))
+}
+
+pub fn span(time: Option<Duration>) -> String {
+    time.map_or("-".into(), |time| Span(time).to_string())
 }

@@ -47,16 +47,20 @@ getent group rungpu >/dev/null || groupadd --system rungpu || true
 if [ -d /run/systemd/system ]; then
     systemd-tmpfiles --create rungpu.conf || true
     systemctl daemon-reload || true
+    systemctl start rungpu-fence.socket || true
     systemctl start --no-block rungpu-warm.service rungpu-enforce.timer || true
 fi
 if [ "$1" -gt 1 ]; then
     rungpuctl doctor --spelling || true
+else
+    echo "To set this host up for GPU containers, run: sudo rungpuctl setup"
 fi
 
 # In an upgrade this runs last, and must not undo the new package's work.
 %preun
 if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then
-    systemctl stop rungpu-enforce.timer || true
+    systemctl stop rungpu-enforce.timer rungpu-fence.socket 'rungpu-fence@*' || true
+    rungpuctl fence-off || true
 fi
 
 %post nvidia-compat
@@ -72,6 +76,8 @@ rungpuctl warm 2>/dev/null || true
 /usr/lib/systemd/system/multi-user.target.wants/rungpu-warm.service
 /usr/lib/systemd/system/rungpu-enforce.*
 /usr/lib/systemd/system/timers.target.wants/rungpu-enforce.timer
+/usr/lib/systemd/system/rungpu-fence*
+/usr/lib/systemd/system/sockets.target.wants/rungpu-fence.socket
 /usr/lib/sysusers.d/rungpu.conf
 /usr/lib/tmpfiles.d/rungpu.conf
 /usr/lib/udev/rules.d/90-rungpu.rules

@@ -195,8 +195,6 @@ fn cancel(stored: &mut Stored, gpu: &Gpu, is_meant: impl Fn(&Booking) -> bool) -
 /// reservation has begun.
 pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Result<Vec<InTheWay>> {
     let starts_in = new.from.map(clock::until).unwrap_or_default();
-    let is_reserved =
-        |uuid: &String| changes.iter().any(|change| change.gpu.overlaps.contains(uuid));
     let restrictions: Restrictions = restrictions::read()?;
     let limiter = Limiter::new(config, &restrictions);
     let entries = Ledger::open()?.everyone()?;
@@ -205,7 +203,7 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
         let on_them = job.leases().find(|lease| {
             !lease.is_monitor()
                 && !new.owners.include(&lease.owner.name)
-                && lease.devices().iter().any(is_reserved)
+                && touch(changes, lease.devices())
         });
         let Some(lease) = on_them else { continue };
         let time_left = limiter.limits_of(&job).time_of(lease).map(|limit| limit.left);
@@ -222,12 +220,14 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
 
 /// The names and the owners of the outside jobs on these GPUs. Nothing has told them of the change.
 pub fn outside_jobs_on(changes: &[Change]) -> Result<Vec<(String, String)>> {
-    let is_changed =
-        |uuid: &String| changes.iter().any(|change| change.gpu.overlaps.contains(uuid));
     let entries = Ledger::open()?.entries(|name| !name.is_waiting())?;
     let mut jobs = job::jobs(&entries);
-    jobs.retain(|job| job.is_outside() && job.devices().iter().any(is_changed));
+    jobs.retain(|job| job.is_outside() && touch(changes, &job.devices()));
     Ok(jobs.iter().map(|job| (job.label().into(), job.owner().name.clone())).collect())
+}
+
+fn touch(changes: &[Change], uuids: &[String]) -> bool {
+    uuids.iter().any(|uuid| changes.iter().any(|change| change.gpu.overlaps.contains(uuid)))
 }
 
 impl Change {

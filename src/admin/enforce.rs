@@ -21,6 +21,7 @@ use super::ending::{Enforcer, Grace, Verdict};
 use super::looking::{self, Breach, Holders};
 use super::outbox::{Event, Outbox};
 use super::{notices, wording};
+use crate::fence;
 use crate::ways::attach::Running;
 
 pub fn enforce(enforcer: &Enforcer) -> Result<()> {
@@ -40,10 +41,17 @@ pub fn enforce(enforcer: &Enforcer) -> Result<()> {
         outbox.take_up_the_rest();
         apply_limits(&ledger, enforcer, &mut outbox, Some(lock))
     });
+    update_fence(enforcer.loaded);
     // A broken config must not keep the history from being written.
     history::collect_if_root(&ledger);
     outbox.finish();
     applied
+}
+
+fn update_fence(loaded: &Loaded) {
+    if let Err(error) = fence::update(loaded) {
+        log::warn!("cannot bring the fence up to date: {error:#}");
+    }
 }
 
 fn note_broken_config() {
@@ -95,6 +103,7 @@ fn apply_limits(
             if let Err(error) = only_warn(ledger, enforcer, outbox) {
                 log::warn!("{error:#}");
             }
+            update_fence(&Loaded::read());
         }
         outbox.go_on();
     };

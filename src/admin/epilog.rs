@@ -3,8 +3,8 @@
 //! If this fails, Slurm drains the node. So of the records only root's can make it fail: they are
 //! those of the daemons' containers, and root has verified the number in them.
 
-use super::ending::KILL_PATIENCE;
 use std::path::Path;
+use std::time::SystemTime;
 
 use anyhow::{Result, ensure};
 use rungpu_linux::cgroup::CgroupId;
@@ -14,14 +14,47 @@ use rungpu_runtime::share::history;
 use rungpu_runtime::share::lease::job;
 use rungpu_runtime::share::lease::ledger::ended::Ending;
 use rungpu_runtime::share::lease::ledger::{Entry, Ledger};
+use rungpu_runtime::state::EPILOG;
+use rungpu_runtime::state::json::{self, Format};
+use serde::{Deserialize, Serialize};
 
-use super::ending::{self, Enforcer, Verdict};
+use super::ending::{self, Enforcer, KILL_PATIENCE, Verdict};
 use super::outbox::Outbox;
+
+/// When Slurm last got as far as calling us. A site's own epilog can be any program, so only this
+/// tells `doctor` that it does.
+#[derive(Deserialize, Serialize)]
+struct LastRun {
+    at: SystemTime,
+}
+
+impl Format for LastRun {
+    const VERSION: u32 = 1;
+    const MAX_SIZE: usize = 4096;
+}
+
+/// `None` if it has not since the boot.
+pub fn last_run() -> Option<SystemTime> {
+    json::read::<LastRun>(EPILOG).ok().map(|run| run.at)
+}
+
+fn note_run() {
+    if let Err(error) = json::write(EPILOG, &LastRun { at: SystemTime::now() }) {
+        log::debug!("{error:#}");
+    }
+}
+
+fn is_called_by_slurm() -> bool {
+    processes::lineage(std::process::id()).any(|pid| processes::name(pid).starts_with("slurm"))
+}
 
 /// Returns once the GPUs of that job's containers are free.
 pub fn end_slurm_job(number: u32, why: Option<&str>, enforcer: &Enforcer) -> Result<()> {
     ensure!(user::is_admin(), "only root can end the containers of a Slurm job; use scancel");
     let ledger = Ledger::open()?;
+    if !enforcer.is_dry_run && is_called_by_slurm() {
+        note_run();
+    }
     let reason = match why {
         Some(why) => format!("its Slurm job {number} is over ({why})"),
         None => format!("its Slurm job {number} is over"),

@@ -1,5 +1,6 @@
 //! Ending the jobs that a person names.
 
+use rungpu_runtime::fence::{self, Openings, Question};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -34,6 +35,12 @@ pub fn evict(eviction: &Eviction, enforcer: &Enforcer) -> Result<()> {
     let ledger = Ledger::open()?;
     let mut outbox = Outbox::new(enforcer.loaded, &ledger);
     let evicted = eviction.carry_out(&ledger, enforcer, &mut outbox);
+    if !enforcer.is_dry_run
+        && !Openings::read().leases.is_empty()
+        && let Err(error) = fence::ask::<()>(&Question::Update, Duration::ZERO)
+    {
+        log::warn!("cannot bring the fence up to date: {error:#}");
+    }
     history::collect_if_root(&ledger);
     outbox.finish();
     evicted
@@ -76,9 +83,11 @@ impl Eviction<'_> {
         Ok(())
     }
 
-    /// Those that have begun since `enforce` last looked have no record yet. A dry run writes none, and returns them instead.
+    /// Those that have begun since `enforce` last looked have no record yet. A dry run writes none, and
+    /// returns them instead.
     fn take_in_outsiders(&self, ledger: &Ledger, enforcer: &Enforcer) -> Result<Vec<Entry>> {
         let config = enforcer.config();
+        // An outside job is named like `python[4242]`. Other names need not wait for the driver.
         let may_mean_one = self.name.is_none_or(|name| name.ends_with(']'));
         if !user::is_admin()
             || !may_mean_one

@@ -54,13 +54,10 @@ impl Holders {
         let takes_in_outsiders = !enforcer.is_dry_run && outside::may_have_news(&before, config);
 
         // Asking the driver starts the GPUs, so it is done only if something depends on the answer.
-        let sample = if needs_activity || takes_in_outsiders {
-            sample(config, needs_activity)
-        } else {
-            None
-        };
-        // It may have taken seconds.
-        let mut entries = holders(ledger)?;
+        let asks_driver = needs_activity || takes_in_outsiders;
+        let sample = if asks_driver { sample(config, needs_activity) } else { None };
+        // The driver may have taken seconds.
+        let mut entries = if asks_driver { holders(ledger)? } else { before };
         if let Some(sample) = sample.as_ref().filter(|_| takes_in_outsiders) {
             if let Err(error) =
                 outside::take_in(sample, &job::jobs(&entries), ledger, enforcer, outbox)

@@ -1,5 +1,6 @@
 //! Docker's `daemon.json`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -9,7 +10,7 @@ use serde_json::{Map, Value};
 use super::json_text::JsonText;
 use super::layers::drop_ins;
 use super::saved::Saved;
-use super::{Edited, Registration, ensure_is_ours, is_like_runc};
+use super::{Edited, Registration, ensure_is_ours, is_like_runc, names_shim};
 
 const DEFAULT: &str = "default-runtime";
 const RUNTIMES: &str = "runtimes";
@@ -149,16 +150,43 @@ fn is_defined(json: &JsonText, name: &str) -> bool {
     ["runc", ""].contains(&name) || name.contains('.') || json.get(&[RUNTIMES, name]).is_some()
 }
 
-pub fn programs(path: &Path) -> Result<Vec<String>> {
-    let json = parse(&Saved::read(path)?)?;
-    Ok(names(&json).iter().filter_map(|name| program(&json, name)).map(str::to_owned).collect())
+/// The runtimes of a config file, or of the running daemon.
+pub struct Runtimes {
+    /// By their names.
+    pub programs: BTreeMap<String, String>,
+    pub default: Option<String>,
+}
+
+impl Runtimes {
+    pub fn in_file(path: &Path) -> Result<Self> {
+        let json = parse(&Saved::read(path)?)?;
+        let with_program = |name: String| Some((name.clone(), program(&json, &name)?.to_owned()));
+        Ok(Self {
+            programs: names(&json).into_iter().filter_map(with_program).collect(),
+            default: json.get(&[DEFAULT]).and_then(Value::as_str).map(str::to_owned),
+        })
+    }
+
+    /// Whether it has the other's default, and those of its runtimes that are a shim for GPUs.
+    pub fn has_all_of(&self, other: &Self) -> bool {
+        let mut shims = other.programs.iter().filter(|(_, program)| names_shim(program));
+        shims.all(|(name, program)| self.programs.get(name) == Some(program))
+            && (other.default.is_none() || other.default == self.default)
+    }
+
+    pub fn is_shim_the_default(&self) -> bool {
+        let program = self.default.as_ref().and_then(|name| self.programs.get(name));
+        program.is_some_and(|program| names_shim(program))
+    }
 }
 
 /// dockerd does not start if the default runtime is named both in its file and by a flag.
 fn ensure_no_flag_sets_default() -> Result<()> {
     let mut files = drop_ins(Path::new("/etc/systemd/system/docker.service.d"), Path::new(""));
     files.retain(|file| file.extension().is_some_and(|extension| extension == "conf"));
-    files.extend(["/etc/systemd/system/docker.service", "/etc/sysconfig/docker"].map(Into::into));
+    let others =
+        ["/etc/systemd/system/docker.service", "/etc/default/docker", "/etc/sysconfig/docker"];
+    files.extend(others.map(Into::into));
     for file in files {
         let text = fs::read_to_string(&file).unwrap_or_default();
         let mut lines = text.lines().filter(|line| !line.trim_start().starts_with(['#', ';']));

@@ -6,7 +6,9 @@
 
 mod containerd;
 mod crio;
-mod docker;
+pub mod docker;
+pub mod dockerd;
+pub mod gpus_flag;
 mod json_text;
 mod layers;
 pub mod podman;
@@ -21,8 +23,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rungpu_linux::user;
+use rungpu_linux::{file, processes, user};
 use rungpu_runtime::gpu::Vendor;
+use rungpu_runtime::installation::{HOOK_NAME, sibling};
 use rungpu_runtime::oci::runtime;
 
 use containerd::k3s;
@@ -106,6 +109,16 @@ impl Engine {
             Self::Containerd => "containerd",
             Self::Crio => "crio",
             Self::Podman => "podman",
+        }
+    }
+
+    /// In a sentence.
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Docker => "Docker",
+            Self::Containerd => "containerd",
+            Self::Crio => "CRI-O",
+            Self::Podman => "Podman",
         }
     }
 
@@ -216,6 +229,23 @@ impl Engine {
         })
     }
 
+    /// The default runtime of Docker or Podman, if that is one which the shim cannot stand in for, such
+    /// as gVisor's or Kata's.
+    pub fn default_of_another_kind(self) -> Result<Option<String>> {
+        let (name, programs) = match self {
+            Self::Docker => {
+                let docker::Runtimes { default, mut programs } =
+                    docker::Runtimes::in_file(&self.config_path())?;
+                let program = default.as_ref().and_then(|name| programs.remove(name));
+                (default, Vec::from_iter(program))
+            }
+            Self::Podman => podman::default_runtime()?,
+            Self::Containerd | Self::Crio => return Ok(None),
+        };
+        let can_stand_in = |program: &String| is_like_runc(program) || names_shim(program);
+        Ok(name.filter(|name| !can_stand_in(programs.first().unwrap_or(name))))
+    }
+
     pub fn is_installed(self) -> bool {
         let program = if self == Self::Docker { "dockerd" } else { self.name() };
         runtime::find(&[program]).is_ok() || self.config_paths().len() > 1
@@ -224,7 +254,7 @@ impl Engine {
     /// The paths of the shim in the config that `path` is a part of, under our name or a vendor's.
     pub fn registered_programs(self, path: &Path) -> Result<Vec<String>> {
         let mut programs = match self {
-            Self::Docker => docker::programs(path)?,
+            Self::Docker => docker::Runtimes::in_file(path)?.programs.into_values().collect(),
             Self::Containerd if k3s::is_template(path) => k3s::programs(path)?,
             Self::Containerd => containerd::programs(path)?,
             Self::Crio => crio::layers(path)?.all_programs(),
@@ -233,6 +263,18 @@ impl Engine {
         programs.retain(|program| names_shim(program));
         Ok(programs)
     }
+}
+
+/// Whether a kubelet runs its pods here.
+pub fn is_kubernetes_node() -> bool {
+    let is_kubelet = |pid| processes::name(pid) == "kubelet";
+    !k3s::templates().is_empty() || processes::pids().any(is_kubelet)
+}
+
+/// Whether this program is one of ours, under whatever name.
+pub fn is_ours(program: &Path) -> bool {
+    let mut ours = ["rungpu", HOOK_NAME].into_iter().flat_map(sibling);
+    ours.any(|ours| file::is_same(program, &ours))
 }
 
 fn names_shim(program: &str) -> bool {
@@ -265,4 +307,10 @@ fn is_like_runc(program: &str) -> bool {
 
 fn file_name(program: &str) -> &str {
     program.rsplit('/').next().unwrap_or(program)
+}
+
+/// What an installed program prints for `--version`.
+fn version_line(program: &str) -> Option<String> {
+    let output = Command::new(runtime::find(&[program]).ok()?).arg("--version").output().ok()?;
+    Some(String::from_utf8_lossy(&output.stdout).into_owned())
 }

@@ -1,7 +1,6 @@
 //! Podman's `containers.conf` and its drop-ins.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::Result;
 use rungpu_linux::user;
@@ -10,7 +9,7 @@ use rungpu_runtime::version::Version;
 use toml_edit::{Array, value};
 
 use super::layers::{Keys, Layers, drop_ins, is_same_place};
-use super::{Edited, Registration, is_like_runc, names_shim};
+use super::{Edited, Registration, is_like_runc, names_shim, version_line};
 
 const MAIN: &str = "containers/containers.conf";
 const DROP_INS: &str = "containers/containers.conf.d";
@@ -67,12 +66,16 @@ pub fn programs(path: &Path) -> Result<Vec<String>> {
 
 /// Whether this user's containers go through the shim without asking for it.
 pub fn shim_is_default() -> Result<bool> {
+    let (name, programs) = default_runtime()?;
+    Ok(name.iter().chain(&programs).any(|program| names_shim(program)))
+}
+
+/// Its name unless that is left to Podman, and the paths at which Podman looks for it.
+pub fn default_runtime() -> Result<(Option<String>, Vec<String>)> {
     let path = config_path();
     let all = Layers::read(&[lower_paths(&path), own_paths(&path)].concat(), keys())?;
-    let Some(name) = all.get(&keys().default).and_then(|name| name.as_str()) else {
-        return Ok(false);
-    };
-    Ok(names_shim(name) || all.programs(name).iter().any(|program| names_shim(program)))
+    let name = all.get(&keys().default).and_then(|name| name.as_str());
+    Ok((name.map(str::to_owned), name.map(|name| all.programs(name)).unwrap_or_default()))
 }
 
 /// `None` if it is left to Podman.
@@ -83,9 +86,8 @@ pub fn cgroup_manager() -> Result<Option<String>> {
 }
 
 pub fn version() -> Option<Version> {
-    let output = Command::new(runtime::find(&["podman"]).ok()?).arg("--version").output().ok()?;
     // `podman version 5.4.0-dev`
-    String::from_utf8_lossy(&output.stdout).trim().split([' ', '-']).find_map(Version::parse)
+    version_line("podman")?.trim().split([' ', '-']).find_map(Version::parse)
 }
 
 fn keys() -> Keys {

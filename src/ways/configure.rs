@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rungpu_linux::mountinfo;
 use rungpu_runtime::config::Config;
 use rungpu_runtime::container::{Rootfs, Target};
 use rungpu_runtime::oci::bundle::{Bundle, SPEC_NAME};
-use rungpu_runtime::request::{Container, Reading, Request};
+use rungpu_runtime::request::{Container, Mount, Reading, Request};
 use rungpu_runtime::start::{Caller, Start};
 
 /// How the container is reached, and what its caller does by itself.
@@ -46,5 +47,25 @@ pub fn container_at(root: &Path) -> Result<Container> {
     {
         return Ok(container);
     }
-    Ok(Container { id: Some(name(&root)), ..Container::with_root(root) })
+    let mut container = Container { id: Some(name(&root)), ..Container::with_root(root.clone()) };
+    container.mounts.extend(own_tmpfs_mounts(&root));
+    Ok(container)
+}
+
+/// Those beneath the root that are mounted nowhere else, and so show nothing of the host. enroot puts
+/// one on `/run` and on `/tmp`, where the sockets of NVIDIA's daemons go.
+fn own_tmpfs_mounts(root: &Path) -> Vec<Mount> {
+    let all = mountinfo::of("self");
+    let (inside, outside): (Vec<_>, Vec<_>) = all.iter().partition(|it| it.point.starts_with(root));
+    let mut own = Vec::new();
+    for mount in inside {
+        let is_the_hosts = outside.iter().any(|other| other.device == mount.device);
+        if mount.fs_type == "tmpfs"
+            && !is_the_hosts
+            && let Ok(path) = mount.point.strip_prefix(root)
+        {
+            own.push(Mount { destination: Path::new("/").join(path), is_tmpfs: true, bound: None });
+        }
+    }
+    own
 }

@@ -96,6 +96,10 @@ fn update_ld_cache(container: &Container, rootfs: &Rootfs, dirs: &[PathBuf]) -> 
 /// The host's driver, if the spec asks for forward compatibility and the GPUs have it.
 fn compat_driver(container: &Container) -> Option<Version> {
     let mut arguments = container.hooks.iter().flat_map(|hook| &hook.args);
+    // Only a Jetson's spec has this, and its libraries for that are of another kind.
+    if arguments.clone().any(|argument| argument.starts_with("--host-cuda-version")) {
+        return None;
+    }
     let version = arguments.find_map(|argument| argument.strip_prefix("--host-driver-version="))?;
     let is_consumer =
         |gpu: &listing::Listed| gpu.model.contains("GeForce") || gpu.model.contains("TITAN");

@@ -99,7 +99,7 @@ fn what_only_root_has_seen_reaches_a_users_own_cache() {
     Host::with_gpus(3).run(|sim| {
         sh("echo rungpu:x:2999: >>/etc/group; rungpuctl status");
         let user = as_user(1000, Some(2999));
-        let granted = || sh(&format!("{user} rungpuctl run -n 1 printenv CUDA_VISIBLE_DEVICES"));
+        let granted = || sh(&format!("{user} rungpuctl run -n 1 printenv RUNGPU_ASSIGNED"));
         assert_eq!(granted(), sim.uuid(0));
 
         sh("rungpuctl status");

@@ -123,3 +123,42 @@ fn a_container_that_may_mount_a_new_proc_still_may_with_a_gpu() {
         }
     });
 }
+
+#[test]
+fn the_daemons_sockets_go_into_a_tmpfs_of_the_containers_own_and_not_into_the_hosts() {
+    with_nvidias_names(|sim| {
+        sh(
+            "mkdir -p /run/nvidia-persistenced /tmp/nvidia-mps /run/hosts; touch /run/nvidia-persistenced/socket /tmp/nvidia-mps/control",
+        );
+        for (mount, seen) in [("-t tmpfs own", "socket control"), ("--bind /run/hosts", "")] {
+            // enroot has no bundle.
+            let bundle = sim.bundle();
+            std::fs::remove_file(bundle.spec_path()).unwrap();
+            let root = bundle.rootfs.display().to_string();
+            write("/run/start", format!(
+                "cd {root}; mkdir -p proc dev run tmp var; rm -rf var/run; ln -s ../run var/run
+                 mount --bind {root} {root}; mount -t proc proc {root}/proc; mount -t tmpfs dev {root}/dev
+                 mount {mount} {root}/run; mount {mount} {root}/tmp
+                 sh -c 'nvidia-container-cli configure --no-cgroups --device=1 --compute --utility {root}; :'
+                 find {root}/run {root}/tmp -type f -printf '%f\\n' | xargs"
+            ));
+            let outcome = run(&mut command("unshare -mpf sh -e /run/start"));
+            assert_eq!(outcome.stdout, seen, "{outcome:#?}");
+        }
+    });
+}
+
+#[test]
+fn a_container_is_told_what_a_volume_keeps_out() {
+    Host::with_gpus(2).run(|sim| {
+        sh("mkdir /run/theirs; mount --bind -o ro /run/theirs /run/theirs; mkdir /tmp/nvidia-mps");
+        for way in Way::BOTH {
+            let graphics =
+                sim.bundle().gpus("0").capabilities("graphics").bind("/run/theirs", "/etc/nvidia");
+            let told = graphics.run(way, "true").stderr;
+            assert!(told.contains("left out") && told.contains("/etc/nvidia/"), "{way:?}: {told}");
+            assert_eq!(told.lines().count(), 1, "{told}");
+            assert_eq!(sim.bundle().gpus("0").bind("/tmp", "/tmp").run(way, "true").stderr, "");
+        }
+    });
+}

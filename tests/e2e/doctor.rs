@@ -15,6 +15,7 @@ fn findings() -> (Vec<Value>, Option<i32>) {
             f["level"] != "ok"
                 && !message.starts_with("rungpu is not in")
                 && !message.contains("--gpus")
+                && !message.contains("--runtime nvidia")
         })
         .collect(),
         outcome.code,
@@ -98,9 +99,7 @@ fn engines_and_cdi_specs() {
     on_a_sound_host(|sim| {
         engines::install(sim);
         assert!(
-            run(&mut command("rungpuctl doctor"))
-                .stdout
-                .contains("fix: rungpuctl register docker\n")
+            run(&mut command("rungpuctl doctor")).stdout.contains("fix: sudo rungpuctl setup\n")
         );
         sh("rungpuctl register docker; sed -i s,/usr/local/bin,/opt/old, /etc/docker/daemon.json");
         is_mended_by(&finds("docker", "error", "/opt/old/rungpu, which is gone"));

@@ -100,7 +100,7 @@ fn an_extra_that_cannot_be_placed_is_a_warning_in_the_log() {
             bundle.run_command(Way::Shim, "probe open /dev/nvidia0");
             let outcome = run(&mut bundle.call(Way::Shim, "--log /run/log run"));
             assert_eq!(outcome.success(), "allowed");
-            let warning = "level=warning msg=\"rungpu: cannot provide /usr/bin/nvidia-smi: ";
+            let warning = "level=warning msg=\"rungpu: a part of the driver is left out: cannot provide /usr/bin/nvidia-smi: ";
             assert!(sh("cat /run/log").contains(warning));
             assert_eq!(sh("stat -c %a /run/log"), sh("touch /run/new; stat -c %a /run/new"));
         }
@@ -175,6 +175,40 @@ fn a_container_without_a_mount_namespace_is_told_so_before_anything_changes() {
         for way in Way::BOTH {
             bundle.refused(way, &["no mount namespace of its own", "linux.namespaces"]);
             assert!(!bundle.spec().to_string().contains("--grant"));
+        }
+    });
+}
+
+#[test]
+fn what_is_meant_for_rungpuctl_is_sent_there() {
+    Host::with_gpus(1).run(|_| {
+        let listed =
+            sh("rungpuctl --help | sed -n '/^Commands/,/^$/p' | awk '/^  [a-z]/ { print $1 }'");
+        let mut lines = Vec::from_iter(listed.lines());
+        // runc has these too.
+        lines.retain(|command| !["run", "list", "resume", "help"].contains(command));
+        assert!(lines.contains(&"status"), "{listed}");
+        lines.extend([
+            "run --count 1 -- python train.py",
+            "run -- bash",
+            "run python x.py",
+            "list --json",
+        ]);
+        for line in lines {
+            run(&mut command(&format!("rungpu {line}"))).refusal(&[&format!("`rungpuctl {line}`")]);
+        }
+        assert!(sh("rungpu list").starts_with("ID"));
+    });
+}
+
+#[test]
+fn a_host_with_one_gpu_has_no_free_one_to_advise() {
+    Host::with_gpus(1).run(|sim| {
+        let _holder = sim.bundle().count(1).sleeper(Way::Shim);
+        let container = sim.bundle().gpus("all").env("RUNGPU_WAIT=0").run(Way::Shim, "true");
+        for refused in [container, run(&mut command("rungpuctl run --gpus all --wait 0 true"))] {
+            let said = &refused.stderr;
+            assert!(said.contains("c0") && !said.contains("free one"), "{refused:#?}");
         }
     });
 }

@@ -225,9 +225,10 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
             "nvidia-cdi-hook enable-cuda-compat --host-driver-version=550.54.14".into(),
             format!("nvidia-ctk hook update-ldcache --folder {LIBDIR}"),
             "nvidia-cdi-hook disable-device-node-modification".into(),
-            "nvidia-cdi-hook update-application-profile".into(),
+            "nvidia-cdi-hook --debug update-application-profile --container-spec -".into(),
             "nvidia-cdi-hook chmod --mode 755 --path /dev/dri".into(),
             "nvidia-cdi-hook from-a-later-release --flag".into(),
+            "nvidia-cdi-hook --quiet noop".into(),
         ];
         let libraries =
             ["libcuda", "libnvidia-ml"].map(|stem| mount(format!("{LIBDIR}/{stem}.so.550.54.14")));
@@ -258,6 +259,15 @@ fn a_cdi_spec_that_nvidias_tool_left_on_disk() {
         Library::new("libcuda.so.1", "compat")
             .install(newer.path("/usr/local/cuda/compat/libcuda.so.570.86.10"));
         assert!(podman(&format!("--rootfs {}", newer.rootfs.display())).starts_with("3 compat "));
+
+        // As in a Jetson's spec.
+        let flags = r#""--host-cuda-version=12.6","--cuda-compat-container-root=/usr/local/cuda/compat_orin""#;
+        let jetsons = spec.to_string().replace(r#""--host-driver-version=550.54.14""#, flags);
+        write("/etc/cdi/nvidia.yaml", jetsons);
+        assert!(
+            podman(&format!("--rootfs {}", sim.bundle().rootfs.display()))
+                .starts_with("3 libcuda ")
+        );
     });
 }
 

@@ -12,7 +12,8 @@ impl Steps {
         let outcome = run(&mut command(&format!("{wrapper} rungpuctl selftest --json")));
         let json: Value = serde_json::from_str(&outcome.stdout).unwrap();
         let steps = Self(json["steps"].as_array().unwrap().clone());
-        let passed = steps.that("failed").is_empty();
+        let has_proved = steps.that("ok").contains(" start");
+        let passed = steps.that("failed").is_empty() && has_proved;
         assert_eq!((outcome.code, &json["ok"]), (Some(i32::from(!passed)), &passed.into()));
         steps
     }
@@ -137,12 +138,19 @@ fn without_containers_it_still_checks_discovery_and_runs_the_kernel() {
 }
 
 #[test]
-fn it_leaves_held_gpus_alone() {
+fn it_shares_a_gpu_that_is_only_shared_and_proves_nothing_where_all_are_held() {
     Host::with_gpus(1).run(|sim| {
+        sim.install_cuda("");
+        let sharer = sim.bundle().gpus("all").sleeper(Way::Shim);
+        Steps::run("").expect("", "two counts").says("hook start", "shares GPU 0");
+        drop(sharer);
+
         let _holder = sim.bundle().count(1).sleeper(Way::Shim);
         Steps::run("")
             .expect("", &format!("host kernel, {IN_CONTAINERS}"))
-            .says("hook start", "c0");
+            .says("hook start", "c1");
+        let outcome = run(&mut command("rungpuctl selftest"));
+        assert!(!outcome.ok && outcome.stdout.contains("Nothing was proved"), "{outcome:#?}");
     });
 }
 

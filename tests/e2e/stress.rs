@@ -9,7 +9,9 @@ use std::time::Duration;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use crate::sim::{Bundle, Cgroups, Host, Way, command, finish, run, sh, spawn, wait_until};
+use crate::sim::{
+    Bundle, Cgroups, Host, Way, as_user, command, finish, run, sh, spawn, wait_until,
+};
 
 const GPUS: u32 = 8;
 const AT_A_TIME: usize = 32;
@@ -92,16 +94,29 @@ fn with_list(bundle: Bundle, vendor: &str, list: &str) -> Bundle {
     bundle.env(&format!("{}_VISIBLE_DEVICES={list}", vendor.to_uppercase()))
 }
 
+/// Gives it the nodes of these GPUs, which are counted in the order of their minors.
+fn with_nodes(bundle: &Bundle, vendor: &str, gpus: impl IntoIterator<Item = u32>) -> Bundle {
+    let (common, own) = match vendor {
+        "amd" => ("/dev/kfd", sh(&format!("ls /dev/dri/renderD* | tail -n {GPUS}"))),
+        _ => ("/dev/nvidiactl", sh("ls /dev/nvidia[0-9]*")),
+    };
+    let own = Vec::from_iter(own.lines());
+    let with_common = bundle.clone().device(common);
+    gpus.into_iter().fold(with_common, |bundle, gpu| bundle.device(own[gpu as usize]))
+}
+
 fn one_container(bundle: Bundle, vendors: &[&str], mut random: TestRng, tally: &Tally) {
     let mut below = |limit: u32| random.next_u32() % limit;
     let vendor = vendors[below(2) as usize % vendors.len()];
     let listing = |list: &str| with_list(bundle.clone(), vendor, list);
     let (mut bundle, hold, count) =
-        match (below(10), [1, 1, 1, 2, 2, 3, 4, GPUS][below(8) as usize]) {
+        match (below(12), [1, 1, 1, 2, 2, 3, 4, GPUS][below(8) as usize]) {
             (0..6, count) => (listing("all").count(count), "exclusive", count),
             (6, _) => (listing(&below(GPUS).to_string()), "exclusive", 1),
             (7, _) => (listing(&format!("{},{}", below(4), 4 + below(4))), "shared", 2),
             (8, count) => (listing("all").count(count), "shared", count),
+            (9, count) => (with_nodes(&bundle, vendor, 0..GPUS).count(count), "exclusive", count),
+            (10, _) => (with_nodes(&bundle, vendor, [below(4), 4 + below(4)]), "exclusive", 2),
             // The probe counts the GPUs that it could compute on, which on AMD takes /dev/kfd.
             _ => (listing("all"), "monitor", if vendor == "amd" { 0 } else { GPUS }),
         };
@@ -167,33 +182,53 @@ fn killed_after(line: &str, microseconds: u32) {
 /// Each outside process stays on its GPU from before the first start, and is past its quota's time.
 #[test]
 fn no_count_gets_an_occupied_gpu_and_its_process_is_recorded_once_and_never_ended() {
-    Host::with_gpus(6).run(|sim| {
-sim.config("[allocator]\nmax-wait = '1h'\ngrace = 0\nwarn-before = 0\n[[quota]]\nowners = ['3001', '3004']\nmax-time = '1s'");
-let mut outsiders = [1, 4].map(|gpu| {
-let process = spawn(&mut command(&format!("{} sleep 6000", crate::sim::as_user(3000 + gpu, None))));
-wait_until("it is its user's", || sh(&format!("cat /proc/{}/comm", process.id())) == "sleep");
-sim.occupy(gpu as usize, process.id());
-process
-});
-let image = sim.bundle().env("RUNGPU_WAIT=forever");
-in_parallel(16, 2, |_, number, below| {
-let bundle = image.twin(&format!("s{number}-")).count(1 + below(4));
-match below(4) {
-0 => killed_after("rungpuctl enforce", below(100_000)),
-1 => drop(sh("rungpuctl enforce")),
-_ => {}
-}
-let gpus = bundle.output(Way::BOTH[below(2) as usize], "gpus");
-assert!(!gpus.is_empty() && !gpus.contains(['1', '4']), "{} got {gpus}", bundle.id);
-});
-assert_eq!(sh("rungpuctl enforce; sleep 1.1; rungpuctl enforce"), "");
-for process in &mut outsiders {
-assert!(process.try_wait().unwrap().is_none());
-process.kill().and_then(|()| process.wait()).unwrap();
-}
-let owners = sh("rungpuctl enforce; rungpuctl history --json | jq -r '.jobs[] | select(.outside) | .owner' | sort");
-assert_eq!(owners, "3001\n3004");
-});
+    for host in [Host::with_gpus(GPUS), Host::with_amd(GPUS)] {
+        host.run(|sim| {
+            let vendor = vendors_of(&sim.host)[0];
+            sim.config(
+                "[allocator]\nmax-wait = '1h'\ngrace = 0\nwarn-before = 0\n\
+                 [[quota]]\nowners = ['3001', '3004']\nmax-time = '1s'",
+            );
+            let mut occupied = Vec::new();
+            let mut outsiders = [1, 4].map(|gpu| {
+                let user = as_user(3000 + gpu, None);
+                let process = spawn(&mut command(&format!("{user} sleep 6000")));
+                let name = format!("cat /proc/{}/comm", process.id());
+                wait_until("it is its user's", || sh(&name) == "sleep");
+                if let Some(amds) = sim.amd_gpus().get(gpu as usize) {
+                    amds.list_process(process.id(), 20480);
+                    occupied.push(amds.minor.to_string());
+                } else {
+                    sim.occupy(gpu as usize, process.id());
+                    occupied.push(gpu.to_string());
+                }
+                process
+            });
+            let image = sim.bundle().env("RUNGPU_WAIT=forever");
+            in_parallel(16, 4, |_, number, below| {
+                let mut bundle = image.twin(&format!("s{number}-")).count(1 + below(4));
+                if below(2) == 0 {
+                    bundle = with_nodes(&bundle, vendor, 0..GPUS);
+                }
+                match below(4) {
+                    0 => killed_after("rungpuctl enforce", below(100_000)),
+                    1 => drop(sh("rungpuctl enforce")),
+                    _ => {}
+                }
+                let gpus = bundle.output(Way::BOTH[below(2) as usize], "gpus");
+                let is_free = |gpu: &str| gpu != "none" && occupied.iter().all(|it| it != gpu);
+                assert!(gpus.split(',').all(is_free), "{} got {gpus}", bundle.id);
+            });
+            assert_eq!(sh("rungpuctl enforce; sleep 1.1; rungpuctl enforce"), "");
+            for process in &mut outsiders {
+                assert!(process.try_wait().unwrap().is_none());
+                process.kill().and_then(|()| process.wait()).unwrap();
+            }
+            let owners = "jq -r '.jobs[] | select(.outside) | .owner' | sort";
+            let owners = sh(&format!("rungpuctl enforce; rungpuctl history --json | {owners}"));
+            assert_eq!(owners, "3001\n3004");
+        });
+    }
 }
 
 #[test]

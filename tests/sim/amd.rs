@@ -117,10 +117,22 @@ impl Gpu {
         fs::rename(format!("{}/next", self.dir), format!("{}/config", self.dir)).unwrap();
     }
 
+    /// Shows a process that has this much memory on it, and changes nothing else.
+    pub fn list_process(&self, pid: u32, mebibytes: u64) {
+        write(
+            format!("{KFD}/proc/{pid}/vram_{}", gpu_id(self.node)),
+            format!("{}\n", mebibytes << 20),
+        );
+    }
+
+    pub fn vacate(&self) {
+        sh(&format!("rm -f {KFD}/proc/*/vram_{}", gpu_id(self.node)));
+    }
+
     /// Shows a process that has this much memory on it, and how busy its card is.
     pub fn set_use(&self, pid: u32, mebibytes: u64, percent: u32) {
         let bytes = format!("{}\n", mebibytes << 20);
-        write(format!("{KFD}/proc/{pid}/vram_{}", gpu_id(self.node)), &bytes);
+        self.list_process(pid, mebibytes);
         write(format!("{}/mem_info_vram_used", self.dir), &bytes);
         write(format!("{}/gpu_busy_percent", self.dir), format!("{percent}\n"));
     }

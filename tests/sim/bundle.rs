@@ -1,6 +1,7 @@
 //! Bundles, and the ways of starting a container from one.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -120,6 +121,16 @@ impl Bundle {
 
     pub fn privileged(self) -> Self {
         self.push(&["process", "capabilities", "bounding"], "CAP_SYS_ADMIN".into())
+    }
+
+    /// Gives it a node of the host, as an engine's `--device` does.
+    pub fn device(self, path: &str) -> Self {
+        let number = fs::metadata(path).unwrap().rdev();
+        let (major, minor) = (rustix::fs::major(number), rustix::fs::minor(number));
+        let node = json!({"path": path, "type": "c", "major": major, "minor": minor});
+        let rule =
+            json!({"allow": true, "type": "c", "major": major, "minor": minor, "access": "rwm"});
+        self.push(&["linux", "devices"], node).push(&["linux", "resources", "devices"], rule)
     }
 
     pub fn bind(self, source: &str, destination: &str) -> Self {

@@ -31,7 +31,7 @@ const SYSTEM_TOOLS: &str = "findmnt flock getconf getent groupadd ip ldconfig ld
 
 /// What `scripts/setup` installs for the tests, and the programs that the compilers run.
 const TEST_TOOLS: &str = "runc crun busybox curl faketime jq python3 strace time tmux \
-    as cc gcc ld musl-gcc readelf aarch64-linux-gnu-gcc x86_64-linux-gnu-gcc";
+    as cc gcc ld musl-gcc readelf strip aarch64-linux-gnu-gcc x86_64-linux-gnu-gcc";
 
 const SHARED_DATA: &str = "dbus-1 dpkg iproute2 terminfo zoneinfo";
 

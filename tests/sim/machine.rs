@@ -18,6 +18,14 @@ const SHELL: &str = "/run/sim/shell";
 /// It only keeps a broken test from hanging. An emulator on a busy host is very slow.
 const PATIENCE: Duration = Duration::from_secs(900);
 
+/// Puts the simulated host's cards among what the kernel shows, until the next boot.
+const SHOW_AMD: &str = "mkdir /run/sys; mount -t sysfs sysfs /run/sys
+    for dir in module class bus/pci/devices; do
+        mount -t tmpfs -o mode=755 sim /sys/$dir; ln -s /run/sys/$dir/* /sys/$dir
+    done
+    rm -f /sys/class/drm; tar -C / -xpf /root/amd.tar
+    sed '/^Character/r /root/amd-majors' /proc/devices >/run/devices; mount --bind /run/devices /proc/devices";
+
 /// What a machine boots.
 #[derive(Clone, Copy, PartialEq)]
 pub enum System {
@@ -62,12 +70,17 @@ impl Machine {
     pub fn boot(sim: &Sim, system: System, files: &str) -> Self {
         let debian = downloaded(&format!("machine-{}", system.name()));
         let debian = debian.expect("run this test through `make`");
-        stage_module(&debian.join("root"));
-        stage_driver();
+        let has_amd = !sim.host.amd.is_empty();
+        if has_amd {
+            stage_amd();
+        } else {
+            stage_module(&debian.join("root"));
+            stage_driver();
+        }
         engines::build_image(sim);
         let image = engines::IMAGE_FILE;
         sh(&format!(
-            "install -Dt {STAGE}/root {image} {files}; tar -C {STAGE} -cf {STAGE}.tar etc root usr"
+            "install -Dt {STAGE}/root {image} {files}; tar -C {STAGE} -cf {STAGE}.tar $(ls {STAGE})"
         ));
 
         let port = UnixListener::bind(SHELL).unwrap();
@@ -92,9 +105,9 @@ impl Machine {
         let mut machine = Self { qemu, shell: BufReader::new(shell) };
         machine.wait_for_boot();
         machine.sh(
-            "modprobe virtio_blk; tar -C / -xf /dev/vda --keep-directory-symlink; depmod; ldconfig
-                    systemd-tmpfiles --create sim.conf",
+            "modprobe virtio_blk; tar -C / -xf /dev/vda --keep-directory-symlink; depmod; ldconfig",
         );
+        machine.sh(if has_amd { SHOW_AMD } else { "systemd-tmpfiles --create sim.conf" });
         machine
     }
 
@@ -181,4 +194,12 @@ fn stage_driver() {
          mkdir -p {STAGE}{LIBDIR}; cp -a {LIBDIR}/libcuda.so* {LIBDIR}/libnvidia-* {STAGE}{LIBDIR}"
     ));
     write(format!("{STAGE}/etc/tmpfiles.d/sim.conf"), "C /run/sim - - - - /etc/sim\n");
+}
+
+fn stage_amd() {
+    sh(&format!(
+        "mkdir -p {STAGE}/root; grep -E 'drm|kfd' /proc/devices >{STAGE}/root/amd-majors; cd /
+         tar -cf {STAGE}/root/amd.tar sys/module/amdgpu sys/class/kfd sys/class/drm \
+             sys/bus/pci/devices/* dev/kfd dev/dri"
+    ));
 }

@@ -19,6 +19,7 @@ pub mod cri;
 mod driver;
 pub mod emulated;
 pub mod engines;
+pub mod fence;
 mod fixture;
 mod hardware;
 mod image;
@@ -44,7 +45,9 @@ pub use fixture::Library;
 pub use hardware::{Gpu, Health, NVSWITCH, majors};
 pub use image::Libc;
 pub use machine::{Machine, System};
-pub use shell::{Outcome, as_user, command, finish, link, run, sh, spawn, wait_until, write};
+pub use shell::{
+    Outcome, as_user, assert_has, command, finish, link, run, sh, spawn, wait_until, write,
+};
 
 pub const VERSION: &str = "550.54.14";
 /// Says which of a test's calls of [`Host::run`] this process is in the sandbox for.
@@ -354,7 +357,7 @@ fn source_dir() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim")
 }
 
-/// `target/debug` or `target/release`, of which we are in `deps` or `examples`.
+/// That of the profile, such as `target/debug`, of which we are in `deps` or `examples`.
 fn profile_dir() -> PathBuf {
     env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
 }

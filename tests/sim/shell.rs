@@ -117,3 +117,10 @@ pub fn as_user(uid: u32, group: Option<u32>) -> String {
          XDG_RUNTIME_DIR=/run/user/{uid}"
     )
 }
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in:\n{text}");
+    }
+}

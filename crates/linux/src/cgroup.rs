@@ -46,6 +46,11 @@ impl DeviceCgroup {
     }
 }
 
+/// The name of our own cgroup of version 2.
+pub fn own_unified() -> Option<PathBuf> {
+    member_of(&processes::cgroups("self")?, None).map(PathBuf::from)
+}
+
 /// The cgroup in the hierarchy that has this controller. That of version 2 lists none.
 fn member_of<'a>(memberships: &'a [ProcessCGroup], controller: Option<&str>) -> Option<&'a Path> {
     let has_it = |cgroup: &&ProcessCGroup| match controller {

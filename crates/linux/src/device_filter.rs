@@ -3,7 +3,8 @@
 //! It is called with a pointer in r1 to three words: the access and device type, the major and
 //! the minor. It returns 1 to allow.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,17 @@ pub struct Rule {
     pub access: u32,
 }
 
+/// A character device that only some users may open.
+#[derive(Debug)]
+pub struct Gate {
+    pub number: DeviceNumber,
+    /// By their real ids. Any beyond [`MAX_RANGES`] are left out.
+    pub users: Vec<RangeInclusive<u32>>,
+}
+
+/// A jump must get past them all.
+const MAX_RANGES: usize = 4096;
+
 pub const BLOCK: u32 = 1;
 pub const CHARACTER: u32 = 2;
 pub const MKNOD: u32 = 1;
@@ -51,7 +63,14 @@ const AND_32: u8 = 0x54;
 const JUMP_IF_EQUAL: u8 = 0x15;
 const JUMP_IF_DIFFERENT: u8 = 0x55;
 const MOVE_32: u8 = 0xb4;
+const COPY_32: u8 = 0xbc;
+const SUBTRACT_32: u8 = 0x14;
+/// Linux has it since 5.1. The jumps on 64 bits would take a large id for a negative number.
+const JUMP_IF_GREATER_32: u8 = 0x26;
+const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
+/// It returns the group in the upper half of r0, and the user in the lower.
+const GET_CURRENT_UID_GID: u32 = 15;
 
 impl Rule {
     fn allowing(major: u32, minor: Option<u32>) -> Self {
@@ -59,10 +78,15 @@ impl Rule {
     }
 
     /// Answers if the rule matches, and otherwise goes on. It leaves r1 alone.
+    fn compile(&self) -> Vec<Instruction> {
+        self.leading_to(answering(self.allow.into()).into())
+    }
+
+    /// The same with other code for a match, which must answer.
     ///
     /// Each test loads its word anew. What the verifier has learned of a register in one rule
     /// then ends with it, and the paths that it follows do not multiply.
-    fn compile(&self) -> Vec<Instruction> {
+    fn leading_to(&self, on_match: Vec<Instruction>) -> Vec<Instruction> {
         let mut tests = Vec::new();
         let mut test = |offset, mask, jump, value| tests.push((offset, mask, jump, value));
         self.kind.inspect(|&kind| test(0, 0xffff, JUMP_IF_DIFFERENT, kind));
@@ -74,7 +98,7 @@ impl Rule {
             false => test(0, self.access << 16, JUMP_IF_EQUAL, 0),
         }
         // Built from the end, so that each jump knows how much it skips.
-        let mut code = VecDeque::from(answering(self.allow.into()));
+        let mut code = VecDeque::from(on_match);
         for (offset, mask, jump, value) in tests.into_iter().rev() {
             let skipped = i16::try_from(code.len()).unwrap_or(i16::MAX);
             code.push_front(instruction(jump, 2, 0, skipped, value));
@@ -118,6 +142,45 @@ pub fn deciding(
         .collect()
 }
 
+/// A program that allows everything but opening a gate's device as one who is not among its users.
+pub fn gated(gates: &[Gate]) -> Vec<Instruction> {
+    // Nearly every device that is opened has another major, and is allowed at once.
+    let majors = BTreeSet::from_iter(gates.iter().map(|gate| gate.number.major));
+    let mut first = VecDeque::from(answering(1));
+    for major in majors {
+        let skipped = i16::try_from(first.len()).unwrap_or(i16::MAX);
+        first.push_front(instruction(JUMP_IF_EQUAL, 2, 0, skipped, major));
+        first.push_front(instruction(LOAD_WORD, 2, 1, 4, 0));
+    }
+    let mut program = Vec::from(first);
+    for Gate { number, users } in gates {
+        let opening = Rule {
+            allow: false,
+            access: READ | WRITE,
+            ..Rule::allowing(number.major, Some(number.minor))
+        };
+        program.extend(opening.leading_to(allowing_only(users)));
+    }
+    // The verifier refuses code that cannot be reached.
+    if !gates.is_empty() {
+        program.extend(answering(1));
+    }
+    program
+}
+
+fn allowing_only(users: &[RangeInclusive<u32>]) -> Vec<Instruction> {
+    let mut code = vec![instruction(CALL, 0, 0, 0, GET_CURRENT_UID_GID)];
+    for range in users.iter().filter(|range| !range.is_empty()).take(MAX_RANGES) {
+        // An id beneath the range wraps round, so one test does for both ends.
+        code.push(instruction(COPY_32, 2, 0, 0, 0));
+        code.push(instruction(SUBTRACT_32, 2, 0, 0, *range.start()));
+        code.push(instruction(JUMP_IF_GREATER_32, 2, 0, 2, range.end() - range.start()));
+        code.extend(answering(1));
+    }
+    code.extend(answering(0));
+    code
+}
+
 /// The program that a runtime makes of a spec's rules, of which the last that matches counts.
 pub fn from_rules(rules: &[Rule]) -> Vec<Instruction> {
     // What runc and crun both allow in every container: making nodes, and /dev/null, zero, full,
@@ -152,11 +215,17 @@ pub fn answering(answer: u32) -> [Instruction; 2] {
 /// Runs a program made of our own instructions. The end-to-end tests have the kernel do it.
 #[cfg(any(test, fuzzing))]
 pub fn interpret(program: &[Instruction], context: [u32; 3]) -> Option<u32> {
+    interpret_as(0, program, context)
+}
+
+#[cfg(any(test, fuzzing))]
+fn interpret_as(uid: u32, program: &[Instruction], context: [u32; 3]) -> Option<u32> {
     let (mut registers, mut at) = ([0u32; 16], 0);
     loop {
         let [code, operands, o0, o1, value @ ..] = *program.get(at)?;
         let offset = usize::from(u16::from_le_bytes([o0, o1]));
         let value = u32::from_le_bytes(value);
+        let source = *registers.get(usize::from(operands >> 4))?;
         let target = registers.get_mut(usize::from(operands & 15))?;
         match code {
             LOAD_WORD => *target = *context.get(offset / 4)?,
@@ -164,6 +233,10 @@ pub fn interpret(program: &[Instruction], context: [u32; 3]) -> Option<u32> {
             MOVE_32 => *target = value,
             JUMP_IF_DIFFERENT => at += if *target == value { 0 } else { offset },
             JUMP_IF_EQUAL => at += if *target == value { offset } else { 0 },
+            COPY_32 => *target = source,
+            SUBTRACT_32 => *target = target.wrapping_sub(value),
+            JUMP_IF_GREATER_32 => at += if *target > value { offset } else { 0 },
+            CALL => *target = uid,
             EXIT => return Some(*target),
             _ => return None,
         }
@@ -187,6 +260,10 @@ mod tests {
         (0..3u32, 0..3u32).prop_map(|(major, minor)| DeviceNumber { major, minor })
     }
 
+    fn id() -> impl Strategy<Value = u32> {
+        prop_oneof![0..4u32, u32::MAX - 2..=u32::MAX]
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -204,6 +281,27 @@ mod tests {
             let expected = rules.iter().rfind(matches).is_some_and(|rule| rule.allow);
             let answer = interpret(&from_rules(&rules), [access << 16 | kind, major, minor]);
             prop_assert_eq!(answer, Some(expected.into()));
+        }
+
+        #[test]
+        fn a_gate_keeps_only_other_users_from_opening_its_device(
+            gates in prop::collection::btree_map(
+                number(),
+                prop::collection::vec((id(), id()), 0..3),
+                0..4,
+            ),
+            (access, kind, opened, uid) in (1..8u32, 1..3u32, number(), id()),
+        ) {
+            let gates = Vec::from_iter(gates.into_iter().map(|(number, users)| Gate {
+                number,
+                users: users.into_iter().map(|(first, last)| first..=last).collect(),
+            }));
+            let keeps_out = |gate: &Gate| {
+                gate.number == opened && !gate.users.iter().any(|users| users.contains(&uid))
+            };
+            let is_denied = kind == CHARACTER && access != MKNOD && gates.iter().any(keeps_out);
+            let context = [access << 16 | kind, opened.major, opened.minor];
+            prop_assert_eq!(interpret_as(uid, &gated(&gates), context), Some((!is_denied).into()));
         }
 
         #[test]

@@ -1,9 +1,12 @@
-//! Which driver has which major number.
+//! Which driver has which major number, and which devices we may open.
 
 use std::io::ErrorKind;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use procfs_core::{CharDeviceEntry, Devices, FromRead};
+use rustix::fs::{Access, AtFlags, CWD};
+use rustix::io::Errno;
 
 use crate::file;
 
@@ -31,4 +34,18 @@ impl Majors {
     pub fn is_taken(&self, major: u32) -> bool {
         self.0.iter().any(|driver| driver.major == major)
     }
+}
+
+pub fn may_open(node: impl AsRef<Path>) -> bool {
+    check_access(node.as_ref()).is_ok()
+}
+
+/// Whether it is a cgroup, and not the node's mode, that keeps us from a device.
+pub fn is_denied(node: impl AsRef<Path>) -> bool {
+    check_access(node.as_ref()) == Err(Errno::PERM)
+}
+
+/// `access` asks the cgroup as `open` would, but does not reach the driver.
+fn check_access(node: &Path) -> Result<(), Errno> {
+    rustix::fs::accessat(CWD, node, Access::READ_OK | Access::WRITE_OK, AtFlags::EACCESS)
 }

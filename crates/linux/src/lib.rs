@@ -7,6 +7,7 @@
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic, clippy::unwrap_used)]
 
 pub mod cgroup;
+pub mod cgroup_programs;
 pub mod cgroupfs;
 pub mod clock;
 pub mod device_filter;

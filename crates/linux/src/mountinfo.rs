@@ -6,6 +6,8 @@ use std::path::PathBuf;
 
 #[derive(Debug, PartialEq)]
 pub struct Mount {
+    /// The file system, as `major:minor`.
+    pub device: String,
     /// The directory of the file system that is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
@@ -22,10 +24,12 @@ pub fn of(pid: impl std::fmt::Display) -> Vec<Mount> {
 
 pub fn parse(bytes: &[u8]) -> impl Iterator<Item = Mount> {
     bytes.split(|&byte| byte == b'\n').filter_map(|line| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(3);
+        let mut fields = line.split(|&byte| byte == b' ').skip(2);
+        let device = String::from_utf8_lossy(fields.next()?).into_owned();
         let (root, point) = (unescape(fields.next()?), unescape(fields.next()?));
         let mut fields = fields.skip_while(|field| field != b"-").skip(1);
         Some(Mount {
+            device,
             root,
             point,
             fs_type: String::from_utf8_lossy(fields.next()?).into_owned(),
@@ -57,27 +61,28 @@ mod tests {
     use proptest::prelude::*;
 
     proptest! {
-           #![proptest_config(crate::seeded())]
+        #![proptest_config(crate::seeded())]
 
-           #[test]
-           fn escaped_paths_come_back(
-               path in "/[a-z0-7 \t\n\\\\-]*",
-               tags in "( shared:1| master:2){0,2}",
-           ) {
-               let escape = |c: char| match c {
-                   ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(c)),
-                   _ => c.to_string(),
-               };
-               let point: String = path.chars().map(escape).collect();
-               let line = format!("41 36 0:37 / {point} rw{tags} - cgroup none rw,devices\n");
-               let expected = Mount {
-                   root: "/".into(),
-                   point: path.into(),
-                   fs_type: "cgroup".into(),
-    source: "none".into(),
-                   options: "rw,devices".into(),
-               };
-               prop_assert_eq!(parse(line.as_bytes()).collect::<Vec<_>>(), [expected]);
-           }
-       }
+        #[test]
+        fn escaped_paths_come_back(
+            path in "/[a-z0-7 \t\n\\\\-]*",
+            tags in "( shared:1| master:2){0,2}",
+        ) {
+            let escape = |c: char| match c {
+                ' ' | '\t' | '\n' | '\\' => format!("\\{:03o}", u32::from(c)),
+                _ => c.to_string(),
+            };
+            let point: String = path.chars().map(escape).collect();
+            let line = format!("41 36 0:37 / {point} rw{tags} - cgroup none rw,devices\n");
+            let expected = Mount {
+                device: "0:37".into(),
+                root: "/".into(),
+                point: path.into(),
+                fs_type: "cgroup".into(),
+                source: "none".into(),
+                options: "rw,devices".into(),
+            };
+            prop_assert_eq!(parse(line.as_bytes()).collect::<Vec<_>>(), [expected]);
+        }
+    }
 }

@@ -34,3 +34,16 @@ pub fn is_off_the_bus(device: &Path) -> bool {
     // A virtual function always reads so.
     !is_asleep && start("config") == Some([0xff; 2]) && !device.join("physfn").exists()
 }
+
+/// Whether a monitor is plugged into the device with this address. It probes no connector.
+pub fn has_display(address: &str) -> bool {
+    let is_connected = |path: String| file::read(path, 64).is_ok_and(|it| it == b"connected\n");
+    let drm = format!("{PCI_DEVICES}/{address}/drm");
+    file::names(&drm).iter().any(|card| {
+        let mut connectors = file::names(format!("{drm}/{card}")).into_iter();
+        // A writeback connector leads to no monitor, and always says that it is connected.
+        connectors.any(|it| {
+            !it.contains("Writeback") && is_connected(format!("{drm}/{card}/{it}/status"))
+        })
+    })
+}

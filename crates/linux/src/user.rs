@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::CString;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -11,7 +12,7 @@ use std::{env, fs};
 
 use nix::unistd::{Group, User};
 
-use crate::text;
+use crate::{file, text};
 
 /// Whether we are not the host's root. A rootless engine is root in its own user namespace.
 pub fn is_rootless() -> bool {
@@ -52,6 +53,10 @@ pub fn name(uid: u32) -> Option<String> {
     thread_local!(static KNOWN: RefCell<BTreeMap<u32, Option<String>>> = RefCell::default());
     let look_up = || Some(User::from_uid(uid.into()).ok()??.name);
     KNOWN.with_borrow_mut(|known| known.entry(uid).or_insert_with(look_up).clone())
+}
+
+pub fn id(name: &str) -> Option<u32> {
+    Some(User::from_name(name).ok()??.uid.as_raw())
 }
 
 /// What the system says of a user's or a group's name. A directory service that is down may give
@@ -141,12 +146,55 @@ pub fn config_dir() -> PathBuf {
     own_config_dir().unwrap_or_else(|| "/etc".into())
 }
 
-/// Whether the id is outside the ranges that distributions and systemd keep for services and `nobody`.
+/// Those that distributions and systemd keep for root, services and `nobody`.
+pub const SYSTEM_IDS: [RangeInclusive<u32>; 2] = [0..=999, 61184..=65535];
+
 pub fn is_a_persons(uid: u32) -> bool {
-    uid >= 1000 && !(61184..=65535).contains(&uid)
+    !SYSTEM_IDS.iter().any(|ids| ids.contains(&uid))
+}
+
+/// The further ids that `/etc/subuid` gives users, for their user namespaces.
+pub struct SubordinateIds(String);
+
+impl SubordinateIds {
+    pub fn read() -> Self {
+        Self(file::read_text("/etc/subuid", 16 << 20).unwrap_or_default())
+    }
+
+    pub fn of(&self, uid: u32) -> Vec<RangeInclusive<u32>> {
+        let names = [name(uid), Some(uid.to_string())];
+        let range = |line: &str| {
+            let [owner, first, count] = Vec::from_iter(line.trim().split(':')).try_into().ok()?;
+            let first: u32 = text::number(first)?;
+            let last = first.checked_add(text::number::<u32>(count)?.checked_sub(1)?)?;
+            names.iter().flatten().any(|name| name == owner).then_some(first..=last)
+        };
+        self.0.lines().filter_map(range).collect()
+    }
 }
 
 /// Whether the id is what our user namespace shows for everybody outside it, root included.
 pub fn is_unmapped(uid: u32) -> bool {
     uid == 65534 && is_rootless()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_user_has_the_ids_of_their_own_sound_lines(
+            (first, count) in (any::<u32>(), any::<u32>()),
+            other in "[#a-q:0-3 ]{0,12}",
+        ) {
+            let ids = SubordinateIds(format!("{other}\n4567:{first}:{count}\r\n4568:5:5"));
+            let last = count.checked_sub(1).and_then(|more| first.checked_add(more));
+            prop_assert_eq!(ids.of(4567), Vec::from_iter(last.map(|last| first..=last)));
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 #![allow(clippy::indexing_slicing, clippy::unwrap_used)]
 
+use crate::fence::Question;
 use crate::gpu::Vendor;
 use crate::makes;
 use crate::request::requirement::{Facts, GpuFacts, Requirement};
@@ -27,6 +28,15 @@ pub fn selectors(input: &[u8]) {
             assert_eq!(again, Some(DeviceList::These(selectors)));
         }
         _ => {}
+    }
+}
+
+/// A question that is understood is the same once it has been asked again.
+pub fn question(input: &[u8]) {
+    let Ok(question) = Question::parse(input) else { return };
+    let line = question.to_line().unwrap();
+    if line.len() <= Question::MAX_SIZE {
+        assert_eq!(Question::parse(line.as_bytes()).unwrap(), question);
     }
 }
 

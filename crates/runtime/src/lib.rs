@@ -8,6 +8,7 @@ pub mod cdi;
 pub mod config;
 pub mod container;
 pub mod driver;
+pub mod fence;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 pub mod gpu;

@@ -101,7 +101,8 @@ impl Sample {
         Ok(Self { host: makes::discover_all(config, Refresh::Always)?, at: since_boot() })
     }
 
-    /// Whether it tells who is on the GPU without a lease. A damaged record does not say which processes are its own.
+    /// Whether it tells who is on the GPU without a lease. A damaged record does not say which
+    /// processes are its own.
     pub fn shows(&self, uuid: &str, jobs: &[Job]) -> bool {
         let mut damaged =
             jobs.iter().flat_map(Job::leases).filter(|lease| lease.state == State::Damaged);

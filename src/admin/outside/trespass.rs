@@ -32,6 +32,7 @@ pub fn tell(groups: &[Group], jobs: &[Job], enforcer: &Enforcer, outbox: &mut Ou
     let mut news = Vec::new();
     for group in groups {
         let Some(oldest) = group.oldest() else { continue };
+        let mut newly_on = Vec::new();
         for device in group.devices() {
             let Some(closed) = closed_to(&oldest.owner, device, jobs, &restrictions) else {
                 continue;
@@ -41,9 +42,12 @@ pub fn tell(groups: &[Group], jobs: &[Job], enforcer: &Enforcer, outbox: &mut Ou
                 on_it.map(|it| Trespass { process: it.process(), gpu: device.uuid().into() }),
             );
             if trespasses.is_disjoint(&watch.trespasses) {
-                news.push((group, closed));
+                newly_on.push(closed);
             }
             watch.trespasses.extend(trespasses);
+        }
+        if !newly_on.is_empty() {
+            news.push((group, newly_on));
         }
     }
     // First, so that a full /run does not have everybody told every minute.
@@ -52,15 +56,8 @@ pub fn tell(groups: &[Group], jobs: &[Job], enforcer: &Enforcer, outbox: &mut Ou
     {
         return log::warn!("no trespasser is told: {error:#}");
     }
-    for of_group in news.chunk_by(|a, b| std::ptr::eq(a.0, b.0)) {
-        if let Some((group, _)) = of_group.first() {
-            tell_all(
-                group,
-                &Vec::from_iter(of_group.iter().map(|(_, closed)| closed)),
-                enforcer,
-                outbox,
-            );
-        }
+    for (group, closed) in news {
+        tell_all(group, &closed, enforcer, outbox);
     }
 }
 
@@ -83,7 +80,7 @@ fn closed_to<'a>(
     Some(Closed { device, why: restriction.describe(), holder: None })
 }
 
-fn tell_all(group: &Group, closed: &[&Closed], enforcer: &Enforcer, outbox: &mut Outbox) {
+fn tell_all(group: &Group, closed: &[Closed], enforcer: &Enforcer, outbox: &mut Outbox) {
     let Some(oldest) = group.oldest() else { return };
     let (name, owner) = (oldest.label(), &oldest.owner);
     let places = closed.iter().map(|it| format!("GPU {}, which is {}", it.device, it.why));

@@ -34,6 +34,15 @@ pub struct Listed<'a> {
 }
 
 impl<'a> Listed<'a> {
+    /// What keeps a waiter from its turn, as the JSON of `status` has it.
+    pub fn waits_for(&self) -> &'static str {
+        match self.turn {
+            Some(Turn::OverQuota) => "quota",
+            Some(Turn::ShutOut) => "drain",
+            _ => "gpus",
+        }
+    }
+
     pub(super) fn holders_of(job: &Job<'a>, limiter: &Limiter, facts: &Facts) -> Vec<Self> {
         let limits = limiter.limits_of(job);
         let containers = Vec::from_iter(job.leases().filter(|lease| lease.is_container()));

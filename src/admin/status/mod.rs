@@ -71,6 +71,12 @@ pub struct Account {
     pub max_gpus: Option<u64>,
 }
 
+impl Account {
+    fn of(owner: &Owner, usage: &Usage, config: &Config) -> Self {
+        Self { held: usage.total(&owner.key()), max_gpus: owner.allowance(config).gpus }
+    }
+}
+
 impl Facts {
     pub fn gather(loaded: &Loaded, reader: Reader) -> Result<Self> {
         // The group may have been created since the ledger was.
@@ -130,9 +136,11 @@ impl Facts {
         for owner in holders.iter().map(|holder| &holder.entry.owner) {
             if !seen.contains(&owner.key()) {
                 seen.push(owner.key());
-                let held = usage.total(&owner.key());
-                let account = Account { held, max_gpus: owner.allowance(&self.config).gpus };
-                owners.entry(owner.name.as_str()).or_insert(account);
+                owners.entry(owner.name.as_str()).or_insert(Account::of(
+                    owner,
+                    &usage,
+                    &self.config,
+                ));
             }
         }
         let queue = line_up(&limiter, &self.entries, &self.host);
@@ -153,10 +161,7 @@ impl<'a> Status<'a> {
 
     pub fn account_of(&self, owner: &Owner) -> Account {
         let leases = Vec::from_iter(self.jobs.iter().flat_map(Job::leases).map(Entry::claimant));
-        Account {
-            held: Usage::of(leases.iter()).total(&owner.key()),
-            max_gpus: owner.allowance(&self.facts.config).gpus,
-        }
+        Account::of(owner, &Usage::of(leases.iter()), &self.facts.config)
     }
 
     pub fn holders_of(&self, gpu: &MissingGpu) -> Vec<&Listed<'a>> {

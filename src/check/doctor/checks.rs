@@ -10,7 +10,7 @@ use rungpu_runtime::oci::runtime;
 use rungpu_runtime::{cdi, makes, text};
 
 use super::findings::Check;
-use crate::engine::Engine;
+use crate::engine::{Engine, is_kubernetes_node};
 use crate::specs;
 
 pub fn config(mut check: Check, loaded: &Loaded) {
@@ -66,21 +66,19 @@ pub fn engine(mut check: Check, engine: Engine, config: &Config) {
     if programs.is_empty()
         && !engine.config_paths().iter().chain([&engine.system_config_path()]).any(is_registered)
     {
-        check.warning(format!("rungpu is not in {shown}"), &register);
+        if engine == Engine::Containerd && !is_kubernetes_node() {
+            return check.ok("only Kubernetes would need rungpu in its config");
+        }
+        let is_for_people = matches!(engine, Engine::Docker | Engine::Podman);
+        let fix = if is_for_people { "sudo rungpuctl setup" } else { &register };
+        check.warning(format!("rungpu is not in {shown}"), fix);
     }
     if let Some(gone) = programs.iter().find(|&program| runtime::find(&[program]).is_err()) {
         let fix = format!("rungpuctl unregister {name} && {register}");
         check.error(format!("{shown} names {gone}, which is gone"), fix);
     }
-    let names = makes::first(config).names();
-    if engine == Engine::Docker && runtime::find(&[names.docker_looks_for]).is_err() {
-        let message = format!(
-            "`docker run --gpus` will fail with \"could not select device driver\", because Docker \
-             looks for {} when it starts; install the package that has it and restart Docker, or \
-             use --runtime rungpu",
-            names.docker_looks_for
-        );
-        check.warning(message, format!("apt install ./rungpu-{}-compat_*.deb", names.name));
+    if engine == Engine::Docker {
+        super::docker::check(&mut check, config);
     }
     check.ok(format!("registered in {shown}"));
 }

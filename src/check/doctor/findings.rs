@@ -37,6 +37,12 @@ impl Findings {
     pub fn has_error(&self) -> bool {
         self.0.iter().any(|finding| finding.level == ERROR)
     }
+
+    /// Only the warnings and errors, if there are any.
+    pub fn into_problems(mut self) -> Option<Self> {
+        self.0.retain(|finding| finding.level != OK);
+        (!self.0.is_empty()).then_some(self)
+    }
 }
 
 impl Check<'_> {

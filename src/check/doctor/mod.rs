@@ -2,6 +2,8 @@
 
 mod amd;
 mod checks;
+mod docker;
+mod fence;
 mod findings;
 mod ledger;
 mod nvidia;
@@ -20,7 +22,7 @@ use crate::engine::Engine;
 
 pub use findings::{Check, Findings};
 
-/// The findings, and the part of the host of each vendor whose driver answers. It changes nothing.
+/// The findings, and the part of the host of each vendor whose driver answers. It leaves nothing changed.
 pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     let config = &loaded.lenient().without_loading();
     let mut found = Findings::default();
@@ -47,6 +49,7 @@ pub fn examine(loaded: &Loaded) -> (Findings, Vec<Host>) {
     scheduler::check(found.of("scheduler"), config);
     ledger::check(found.of("ledger"), &served);
     ledger::sharing(found.of("sharing"), config);
+    fence::check(found.of("fence"), config, &hosts);
     (found, hosts)
 }
 

@@ -32,7 +32,7 @@ pub fn check(mut check: Check, config: &Config) {
             ),
             format!("podman run --rm -e RUNGPU_COUNT=1 debian {}", names.trial),
         );
-    } else if !has_cdi_spec(names.cdi_kind, config) {
+    } else if !cdi::has_kind(names.cdi_kind, &config.policy.cdi_spec_dirs) {
         check.warning(
             format!(
                 "`podman run --gpus` will fail, because there is no CDI spec of {}",
@@ -41,9 +41,4 @@ pub fn check(mut check: Check, config: &Config) {
             "rungpuctl cdi --output /etc/cdi/rungpu.json",
         );
     }
-}
-
-fn has_cdi_spec(kind: &str, config: &Config) -> bool {
-    let specs = cdi::installed(&config.policy.cdi_spec_dirs);
-    specs.iter().flat_map(|(_, spec)| spec).any(|spec| spec.kind == kind)
 }

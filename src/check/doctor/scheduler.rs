@@ -9,6 +9,7 @@ use rungpu_runtime::oci::runtime;
 use rungpu_runtime::text;
 
 use super::findings::Check;
+use crate::admin::epilog;
 use crate::engine::{self, Engine};
 
 const MAX_SIZE: usize = 4 << 20;
@@ -57,6 +58,7 @@ fn slurm(check: &mut Check) {
     devices_are_constrained(check, &main);
     epilog_ends_containers(check, &main);
     srun_calls_us(check, &main.beside("oci.conf"));
+    user_sessions_are_out_of_reach(check, &main);
 }
 
 fn devices_are_constrained(check: &mut Check, main: &Settings) {
@@ -75,32 +77,39 @@ fn devices_are_constrained(check: &mut Check, main: &Settings) {
 }
 
 fn epilog_ends_containers(check: &mut Check, main: &Settings) {
-    let scripts = main.all("epilog").flat_map(glob::glob).flatten().flatten();
-    let calls_us = |script: &PathBuf| {
-        let text = read_text(script);
-        let mut commands = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-        commands.any(|line| line.contains("evict --job") || line.contains("rungpu/slurm/epilog"))
-    };
-    let fix = main.edit();
-    match scripts.into_iter().find(calls_us) {
-        Some(script) if runtime::find(&[script.to_string_lossy()]).is_ok() => {}
-        Some(script) => check.error(
+    let scripts = Vec::from_iter(main.all("epilog").flat_map(glob::glob).flatten().flatten());
+    if scripts.is_empty() {
+        let message = format!(
+            "{} names no Epilog that exists, so containers can outlive their jobs; see {}",
+            main.path.display(),
+            shipped("slurm.conf")
+        );
+        let needs_it = Engine::Docker.is_installed() || Cgroupfs::filtering() == Some(Cgroupfs::V1);
+        if needs_it {
+            return check.error(message, main.edit());
+        }
+        return check.warning(message, main.edit());
+    }
+    if let Some(script) = scripts.iter().find(|it| runtime::find(&[it.to_string_lossy()]).is_err())
+    {
+        return check.error(
             format!("{} is not executable, so Slurm drains the node after a job", script.display()),
             format!("chmod +x {}", text::shell_word(&script.to_string_lossy())),
-        ),
-        None => {
-            let message = format!(
-                "no Epilog in {} runs `rungpuctl evict --job`, so containers can outlive their \
-                 jobs; see {}",
-                main.path.display(),
-                shipped("slurm.conf")
-            );
-            if Engine::Docker.is_installed() || Cgroupfs::filtering() == Some(Cgroupfs::V1) {
-                check.error(message, fix);
-            } else {
-                check.warning(message, fix);
-            }
-        }
+        );
+    }
+    let is_ours = scripts.iter().any(|script| file::is_same(script, shipped("epilog").as_ref()));
+    // No search of a site's own script can tell what it does.
+    let changed = scripts.iter().filter_map(|script| script.metadata().ok()?.modified().ok()).max();
+    let has_called_us = epilog::last_run().is_some_and(|run| Some(run) >= changed);
+    if !is_ours && !has_called_us {
+        check.warning(
+            format!(
+                "the Epilog in {} has not been seen to run `rungpuctl evict --job`; if that is still \
+                 so after a job has ended on this node, containers can outlive their jobs",
+                main.path.display()
+            ),
+            "srun --nodelist \"$(hostname -s)\" true && sleep 5 && rungpuctl doctor",
+        );
     }
 }
 
@@ -108,7 +117,7 @@ fn srun_calls_us(check: &mut Check, oci: &Settings) {
     let line = oci.last("runtimerun").or(oci.last("runtimecreate")).unwrap_or_default();
     let is_ours = |word: &&str| {
         let name = word.rsplit('/').next().unwrap_or_default();
-        name.starts_with("rungpu") || name.starts_with("nvidia-container-runtime")
+        name == "rungpu" || name.starts_with("nvidia-container-runtime")
     };
     let shown = oci.path.display();
     let fix = format!("cp {} {}", shipped("oci.conf"), text::shell_word(&shown.to_string()));
@@ -120,6 +129,20 @@ fn srun_calls_us(check: &mut Check, oci: &Settings) {
                 format!("{shown} does not call rungpu, so `srun --container` gets no GPU");
             check.warning(message, fix);
         }
+    }
+}
+
+/// What a site's own `TaskProlog` prints is not ours to judge.
+fn user_sessions_are_out_of_reach(check: &mut Check, main: &Settings) {
+    let has_systemd = Path::new("/run/systemd/system").exists();
+    if Engine::Podman.is_installed() && has_systemd && main.last("taskprolog").is_none() {
+        let message = format!(
+            "{} has no TaskProlog, so Podman leaves the job of a user who is also logged in, and is \
+             refused GPUs; see {}",
+            main.path.display(),
+            shipped("slurm.conf")
+        );
+        check.warning(message, main.edit());
     }
 }
 

@@ -29,6 +29,9 @@ pub fn explain(bundle: Option<&Path>, env: &[String], loaded: &Loaded) -> Result
     let Some(start) = start::read(&container, Caller::preview(), loaded)? else {
         return Ok(None);
     };
+    if start.has_only_unknown_nodes()? {
+        return Ok(None);
+    }
     let rootfs = if bundle.is_some() { Some(Rootfs::open(&container)?) } else { None };
     let assignment = start.resolve()?.assign(Life::ours()?)?;
     describe(&assignment, rootfs.as_ref()).map(Some)
@@ -60,8 +63,10 @@ fn describe(assignment: &Assignment, rootfs: Option<&Rootfs>) -> Result<Report> 
         capabilities: request.nvidia.capabilities.to_string(),
         requirements: requirements.collect(),
         libcuda: match request.vendor {
-            Vendor::Nvidia => Some(libcuda::loaded(&resolved.inputs(&devices), rootfs)?),
-            Vendor::Amd => None,
+            Vendor::Nvidia if !request.wants_no_driver() => {
+                Some(libcuda::loaded(&resolved.inputs(&devices), rootfs)?)
+            }
+            Vendor::Nvidia | Vendor::Amd => None,
         },
         steps: steps.map(|step| report::Step::of(step, request, host)).collect(),
     })

@@ -10,7 +10,7 @@ use rungpu_runtime::oci::bundle::SPEC_NAME;
 use serde_json::{Value, json};
 
 use super::probe::{Check, Findings};
-use super::running::{self, PROGRAM, Through};
+use super::running::{self, Asking, PROGRAM, Through};
 use crate::check::selinux::{self, ContainerLabels};
 
 /// Where the probe leaves its findings, since not every policy lets it write to our pipe.
@@ -20,6 +20,7 @@ const FINDINGS: &str = "findings";
 pub fn run(
     vendor: Vendor,
     through: Through,
+    asking: &Asking,
     loaded: &Loaded,
     labels: &ContainerLabels,
     checks: &[Check],
@@ -35,7 +36,7 @@ pub fn run(
     let mut args = vec![PROGRAM.to_owned()];
     args.extend(running::arguments(checks, loaded));
     args.push(format!("--output=/{FINDINGS}"));
-    let mut spec = running::spec(vendor, through, loaded, args)?;
+    let mut spec = running::spec(vendor, through, asking, loaded, args)?;
     if let Some(mounts) = spec.get_mut("mounts").and_then(Value::as_array_mut) {
         mounts.retain(|mount| mount.get("destination").is_none_or(|path| path != PROGRAM));
     }

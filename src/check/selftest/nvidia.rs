@@ -8,13 +8,13 @@ use anyhow::{Context, Result, bail, ensure};
 use rungpu_linux::elf::Abi;
 use rungpu_runtime::config::Loaded;
 use rungpu_runtime::driver::{DriverFile, Host};
-use rungpu_runtime::gpu::{Device, Vendor};
+use rungpu_runtime::gpu::Device;
 use rungpu_runtime::select;
 use rungpu_runtime::start::Caller;
 use tempfile::TempDir;
 
 use super::probe::{self, Check};
-use super::{Container, Probe, Skip, Trial, need, take};
+use super::{Container, Probe, Skip, Trial, free_or_shared, need};
 
 /// The checks that a hang has spoilt. What hangs on the host would hang in each container too, and
 /// keep the reader waiting.
@@ -70,7 +70,7 @@ fn on_the_host(trial: &mut Trial) -> Hung {
     trial.steps.check("host nvidia-smi", || compared);
     trial.steps.check("host kernel", || {
         hung.allows(Check::Kernel)?;
-        let (probe, place) = probe_a_free_gpu(need(host)?, loaded)?;
+        let (probe, place) = probe_a_gpu(need(host)?, loaded)?;
         if probe.has_hung(Check::Load) {
             hung = Hung::DRIVER;
         } else if probe.has_hung(Check::Kernel) {
@@ -100,10 +100,10 @@ fn smi(host: &Host) -> Result<&DriverFile> {
 }
 
 /// Runs the kernel on the host, and says where.
-fn probe_a_free_gpu(host: &Host, loaded: &Loaded) -> Result<(Probe, String)> {
+fn probe_a_gpu(host: &Host, loaded: &Loaded) -> Result<(Probe, String)> {
     // Whoever may not record a lease can still use a free GPU, as their containers can.
-    let taken = take(Vendor::Nvidia, Caller::command(), 1, loaded)
-        .or_else(|_| take(Vendor::Nvidia, Caller::preview(), 1, loaded))?;
+    let (_, taken) = free_or_shared(host, Caller::command, loaded)
+        .or_else(|_| free_or_shared(host, Caller::preview, loaded))?;
     let gpu = *select::by_uuids(&taken.uuids, host)?.first().context("no GPU was granted")?;
     let note = if taken.lease.is_some() { "" } else { ", without a lease" };
     let probe = probe_on_host(host, &gpu, loaded);
@@ -118,7 +118,7 @@ fn driver_loads<'c, 'a>(container: &'c Container<'a>) -> Result<(&'c Container<'
     Ok((container, "libcuda loads, and cuInit succeeds".into()))
 }
 
-fn smi_sees_its_own(Container { probe, gpu, host }: &Container) -> Result<String> {
+fn smi_sees_its_own(Container { probe, gpu, host, .. }: &Container) -> Result<String> {
     if host.shares_nodes {
         let listed = smi(host).and(probe.found(Check::Smi))?;
         ensure!(listed.contains(&gpu.gpu.uuid), "nvidia-smi -L: it lists only {listed:?}");

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use rungpu_linux::devices;
 use rungpu_linux::sys::child;
 use rungpu_runtime::gpu::{self, Vendor};
 use rungpu_runtime::makes::nvidia::cuda::Cuda;
@@ -34,6 +35,9 @@ pub struct Args {
     /// The minor numbers to try to open
     #[arg(long)]
     minor: Vec<u32>,
+    /// The nodes of which to say whether a cgroup denies them
+    #[arg(long)]
+    node: Vec<String>,
     /// Also write the findings to this file
     #[arg(long)]
     output: Option<PathBuf>,
@@ -45,6 +49,7 @@ pub enum Check {
     Load,
     Smi,
     Open,
+    Reach,
     Kernel,
 }
 
@@ -93,6 +98,9 @@ fn find(check: Check, args: &Args, driver_start: Duration) -> Result<Vec<String>
         Check::Load => isolated(start_limit, "cuInit", || Cuda::load().map(|_| Vec::new())),
         Check::Smi => listed_by_smi(&mut Command::new("nvidia-smi"), start_limit),
         Check::Open => minors_that_open(args.major, &args.minor),
+        Check::Reach => {
+            Ok(args.node.iter().filter(|it| !devices::is_denied(it)).cloned().collect())
+        }
         Check::Kernel => {
             // Its process has to start the driver again.
             let limit = KERNEL_LIMIT + driver_start * 2;

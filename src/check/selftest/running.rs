@@ -19,6 +19,8 @@ use rungpu_runtime::makes;
 use rungpu_runtime::oci::bundle::SPEC_NAME;
 use rungpu_runtime::oci::edit::Hook;
 use rungpu_runtime::oci::runtime;
+use rungpu_runtime::request::{LEASE, OWNER};
+use rungpu_runtime::share::lease::SELFTEST;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -36,6 +38,13 @@ pub enum Through {
     Hook,
 }
 
+/// How a test container asks for its GPU.
+pub enum Asking {
+    Count,
+    /// To share the one with this UUID, since none is free.
+    ToShare(String),
+}
+
 /// A probe that has reported. Dropping this ends it, and with it its container and lease.
 pub struct Probe {
     /// The id of its container.
@@ -43,7 +52,7 @@ pub struct Probe {
     child: Child,
     findings: Findings,
     /// Its bundle, or its links to the driver.
-    _dir: TempDir,
+    _dir: Option<TempDir>,
 }
 
 impl Probe {
@@ -56,13 +65,25 @@ impl Probe {
     ) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.args(arguments(checks, loaded)).envs(variables.iter().copied());
-        Self::start(&mut command, String::new(), dir)
+        Self::start(&mut command, String::new(), Some(dir))
+    }
+
+    /// One under a `rungpuctl run` that holds this GPU, which looks at these nodes.
+    pub fn in_job(loaded: &Loaded, uuid: &str, nodes: &[String]) -> Result<Self> {
+        let program = std::env::current_exe()?;
+        let mut command = Command::new(&program);
+        command.env(OWNER, SELFTEST).env_remove(LEASE);
+        command.args(["run", "--wait=0", "--name", super::NAME, "--gpus", uuid, "--"]).arg(program);
+        command.args(arguments(&[Check::Reach], loaded));
+        command.args(nodes.iter().map(|node| format!("--node={node}")));
+        Self::start(&mut command, String::new(), None)
     }
 
     /// A container that asks for one GPU, and tries to open those with these minors.
     pub fn in_container(
         vendor: Vendor,
         through: Through,
+        asking: &Asking,
         loaded: &Loaded,
         checks: &[Check],
         minors: &[u32],
@@ -73,11 +94,14 @@ impl Probe {
         args.extend(vendor.major()?.map(|major| format!("--major={major}")));
         args.extend(minors.iter().map(|minor| format!("--minor={minor}")));
         fs::create_dir(dir.path().join("rootfs"))?;
-        fs::write(dir.path().join(SPEC_NAME), spec(vendor, through, loaded, args)?.to_string())?;
-        Self::start(&mut run_command(through, loaded, dir.path())?, id, dir)
+        fs::write(
+            dir.path().join(SPEC_NAME),
+            spec(vendor, through, asking, loaded, args)?.to_string(),
+        )?;
+        Self::start(&mut run_command(through, loaded, dir.path())?, id, Some(dir))
     }
 
-    fn start(command: &mut Command, id: String, dir: TempDir) -> Result<Self> {
+    fn start(command: &mut Command, id: String, dir: Option<TempDir>) -> Result<Self> {
         let name = Path::new(command.get_program()).display().to_string();
         let mut errors = tempfile::tempfile()?;
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone()?);
@@ -131,7 +155,13 @@ pub fn arguments(checks: &[Check], loaded: &Loaded) -> Vec<String> {
     arguments
 }
 
-pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>) -> Result<Value> {
+pub fn spec(
+    vendor: Vendor,
+    through: Through,
+    asking: &Asking,
+    loaded: &Loaded,
+    args: Vec<String>,
+) -> Result<Value> {
     let mut capabilities = vec!["CAP_MKNOD"];
     if !loaded.lenient().policy.accept_env_when_unprivileged {
         capabilities.push("CAP_SYS_ADMIN");
@@ -149,6 +179,12 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
     mounts.extend(own_files(for_driver)?.into_iter().map(|(source, destination)| {
         json!({"destination": destination, "source": source, "options": ["bind", "ro"]})
     }));
+    let list = vendor.names().variable;
+    let mut env = vec![format!("PATH={STANDARD_PATH}"), format!("{OWNER}={SELFTEST}")];
+    env.extend(match asking {
+        Asking::Count => [format!("{list}=all"), "RUNGPU_COUNT=1".into()],
+        Asking::ToShare(uuid) => [format!("{list}={uuid}"), "RUNGPU_HOLD=shared".into()],
+    });
     let hook = Hook::ours(loaded)?;
     let hook = json!({"path": hook.path, "args": [HOOK_NAME, "prestart"], "env": hook.env});
     Ok(json!({
@@ -159,7 +195,7 @@ pub fn spec(vendor: Vendor, through: Through, loaded: &Loaded, args: Vec<String>
             "args": args,
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "env": [format!("PATH={STANDARD_PATH}"), format!("{}=all", vendor.names().variable), "RUNGPU_COUNT=1", format!("RUNGPU_OWNER={}", super::OWNER)],
+            "env": env,
             "capabilities":
                 {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
         },

@@ -17,8 +17,8 @@ pub struct Args {
     /// Write it to this file, such as /etc/cdi/rungpu.json, instead of printing it
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// List the driver's files, for an engine that runs no hooks. Such a spec takes no leases,
-    /// and must be written again whenever the driver changes
+    /// List the driver's files, for an engine that runs no hooks. Such a spec takes no leases
+    /// by itself, and must be written again whenever the driver changes
     #[arg(long = "static")]
     self_contained: bool,
     /// Whose GPUs it is for, on a host that serves several makes: nvidia or amd

@@ -9,7 +9,7 @@ use rungpu_runtime::text::OneLine;
 use serde_json::json;
 
 use super::list;
-use crate::check::selftest::{self, Step, Verdict, probe};
+use crate::check::selftest::{self, Outcome, Step, Verdict, probe};
 use crate::check::{doctor, report};
 use crate::cli::output::{print, print_json};
 
@@ -41,21 +41,32 @@ pub fn doctor(args: &Doctor, loaded: &Loaded) -> Result<ExitCode> {
 }
 
 pub fn selftest(args: &Args, loaded: &Loaded) -> Result<ExitCode> {
+    let is_success = if args.json {
+        let outcome = selftest::run(loaded, &|_| {});
+        let Outcome { steps, unproved } = &outcome;
+        print_json(&json!({"ok": outcome.is_success(), "steps": steps, "unproved": unproved}))?;
+        outcome.is_success()
+    } else {
+        show_selftest(loaded)?
+    };
+    Ok(if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Says whether it has succeeded.
+pub fn show_selftest(loaded: &Loaded) -> Result<bool> {
     // A step can take a minute, so a person sees each as soon as it is done.
     let show = |Step { name, state, message }: &Step| {
-        if !args.json {
-            let _ = print(&format!("{:9}{name:18}{}\n", state.name(), OneLine(message)));
-        }
+        let _ = print(&format!("{:9}{name:18}{}\n", state.name(), OneLine(message)));
     };
-    let steps = selftest::run(loaded, &show);
-    let count = |verdict| steps.iter().filter(|step| step.state == verdict).count();
-    let [ok, failed, skipped] = [Verdict::Ok, Verdict::Failed, Verdict::Skipped].map(count);
-    if args.json {
-        print_json(&json!({"ok": failed == 0, "steps": steps}))?;
-    } else {
-        print(&format!("\n{ok} ok, {failed} failed, {skipped} skipped\n"))?;
+    let outcome = selftest::run(loaded, &show);
+    let [ok, failed, skipped] =
+        [Verdict::Ok, Verdict::Failed, Verdict::Skipped].map(|verdict| outcome.count(verdict));
+    print(&format!("\n{ok} ok, {failed} failed, {skipped} skipped\n"))?;
+    if let Some(reason) = outcome.unproved.as_ref().filter(|_| failed == 0) {
+        let reason = OneLine(reason);
+        print(&format!("Nothing was proved about containers, since none got a GPU: {reason}\n"))?;
     }
-    Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(outcome.is_success())
 }
 
 /// Prints one line of JSON, and then lives until its stdin is closed. So the container keeps its

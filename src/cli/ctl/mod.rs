@@ -11,6 +11,7 @@ mod list;
 mod moment;
 pub mod register;
 mod run;
+mod setup;
 mod status;
 mod timeline;
 mod top;
@@ -23,8 +24,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use rungpu_runtime::config::Loaded;
 
 use super::output::print;
-use crate::admin;
 use crate::check::selftest::probe;
+use crate::{admin, fence};
 
 /// Shows and shares out the GPUs that rungpu gives to containers.
 #[derive(Parser)]
@@ -36,6 +37,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Set this host up for GPU containers, and prove that they work
+    ///
+    /// It finds the GPUs, Docker and Podman, shows what it would change, asks, makes the changes and
+    /// runs the self-test. Running it again is safe, and does only what is left to do.
+    Setup(setup::Args),
     /// List the GPUs and the driver, asking the driver afresh
     List(list::Args),
     /// Show who holds each GPU, and who is waiting
@@ -44,10 +50,11 @@ enum Command {
     Top,
     /// Draw who has had each GPU, who has it and until when, and who has booked it
     Timeline(timeline::Args),
-    /// Hold GPUs while a command runs on the host
+    /// Hold GPUs while a command runs on the host, or while you are in a shell
     ///
-    /// The command gets them in CUDA_VISIBLE_DEVICES, or for AMD in ROCR_VISIBLE_DEVICES. A
-    /// container that it starts gets the same GPUs if it is passed RUNGPU_LEASE.
+    /// The command gets them in CUDA_VISIBLE_DEVICES, or for AMD in ROCR_VISIBLE_DEVICES. Where the
+    /// packages are installed, it can open no others. A container that it starts gets the same GPUs
+    /// if it is passed RUNGPU_LEASE.
     Run(run::Args),
     /// Give GPUs to a running container
     ///
@@ -102,14 +109,20 @@ enum Command {
     ///
     /// It starts small containers from the host's own files, through the shim and through the hook,
     /// and on NVIDIA's GPUs runs a CUDA kernel in each. It needs no image, network, engine or CUDA toolkit. The exit
-    /// status is 1 if a step fails.
+    /// status is 1 if a step fails, or if no container could be given a GPU.
     Selftest(check::Args),
     #[command(hide = true, name = probe::COMMAND)]
     SelftestProbe(probe::Args),
     /// Describe this host for a bug report, without UUIDs and the names of the host and its users
     Report,
-    /// Fill the cache, make the device nodes, and bring our CDI specs up to date
+    /// Fill the cache, make the device nodes, and bring the fence and our CDI specs up to date
     Warm,
+    /// Answer the connection on stdin, for rungpu-fence.socket
+    #[command(hide = true)]
+    FenceStep,
+    /// Take the fence down, for the removal of the package
+    #[command(hide = true)]
+    FenceOff,
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Write the manual pages into a directory
@@ -121,6 +134,7 @@ pub fn main() -> Result<ExitCode> {
     let cli = Cli::parse();
     let config = &Loaded::read();
     match cli.command {
+        Command::Setup(args) => return setup::run(&args, config),
         Command::List(args) => list::run(&args, config.strict()?)?,
         Command::Status(args) => status::run(&args, config)?,
         Command::Top => top::run()?,
@@ -146,7 +160,9 @@ pub fn main() -> Result<ExitCode> {
         Command::Selftest(args) => return check::selftest(&args, config),
         Command::SelftestProbe(args) => check::selftest_probe(&args)?,
         Command::Report => check::report(config)?,
-        Command::Warm => admin::warm::warm(config.strict()?)?,
+        Command::Warm => admin::warm::warm(config)?,
+        Command::FenceStep => fence::step::serve()?,
+        Command::FenceOff => fence::lower()?,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rungpuctl", &mut script);

@@ -1,23 +1,26 @@
 //! `rungpuctl run`: a lease for a program on the host.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
+use rungpu_linux::clock::unix_time;
 use rungpu_linux::sys::signals;
 use rungpu_runtime::config::Config;
 use rungpu_runtime::request::requirement::Requirement;
 use rungpu_runtime::request::{
-    COUNT, Environment, Hold, MATCH, MEMORY, Selection, TIME, WAIT, Wait, declared_owner,
+    COUNT, Environment, Hold, LEASE, MATCH, MEMORY, Selection, TIME, WAIT, Wait, declared_owner,
     parse_count, parse_share,
 };
+use rungpu_runtime::share::lease::ledger::Lease;
 use rungpu_runtime::share::lease::wait::Refusal;
-use rungpu_runtime::text;
+use rungpu_runtime::text::{self, Span};
 use rungpu_runtime::typed::{Size, span};
 
+use super::moment;
 use crate::ways::run;
 
 #[derive(clap::Args)]
@@ -47,8 +50,12 @@ pub struct Args {
     /// The exit status if the GPUs are not to be had
     #[arg(long, short = 'E', value_name = "N", default_value_t = 1)]
     conflict_exit_code: u8,
-    /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    /// Put 0,1,... into CUDA_VISIBLE_DEVICES in a confined job too, for programs that take no UUIDs.
+    /// A process that leaves the job's cgroup, as a pane of tmux may, then counts other GPUs
+    #[arg(long)]
+    numbers: bool,
+    /// The program and its arguments. Without one, it opens your shell
+    #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
@@ -115,19 +122,24 @@ pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
         let message = "say which GPUs to hold, with --count, --gpus or --memory\n";
         clap::Error::raw(clap::error::ErrorKind::MissingRequiredArgument, message).exit();
     }
-    let (program, arguments) = args.command.split_first().context("no command was given")?;
+    let (program, arguments) = match args.command.split_first() {
+        Some((program, arguments)) => (program.clone(), arguments),
+        None => (own_shell()?, &[][..]),
+    };
     let name = args.name.clone().unwrap_or_else(|| {
-        let file = Path::new(program).file_name().unwrap_or(program);
+        let file = Path::new(&program).file_name().unwrap_or(&program);
         format!("{}[{}]", file.display(), std::process::id())
     });
-    let held = match run::hold(name, args.selection()?, config) {
+    let request = run::Request { name, selection: args.selection()?, wants_numbers: args.numbers };
+    let held = match run::hold(request, config) {
         Err(refusal) if refusal.is::<Refusal>() => {
             log::error!("{refusal}");
             return Ok(args.conflict_exit_code.into());
         }
         held => held?,
     };
-    let mut command = Command::new(program);
+    introduce(&held, config);
+    let mut command = Command::new(&program);
     command.args(arguments);
     match held.start(command) {
         Ok(started) => Ok(signals::end_like(started.wait()?).into()),
@@ -136,6 +148,40 @@ pub fn run(args: &Args, config: &Config) -> Result<ExitCode> {
             // As a shell would.
             Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
         }
+    }
+}
+
+fn own_shell() -> Result<OsString> {
+    // In a script, a command that is missing is a mistake, such as an empty variable.
+    ensure!(
+        io::stdin().is_terminal(),
+        "no command was given, and without a terminal there is no shell to open"
+    );
+    Ok(std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into()))
+}
+
+/// Tells a person what the job has, and anybody that it is no part of the job that has started it.
+fn introduce(held: &run::Held, config: &Config) {
+    let gpus = &held.gpus;
+    let outer = own_environment().filled(LEASE).and_then(|key| key.parse().ok());
+    if let Some(Ok(Some(outer))) = outer.map(|key| Lease::of_run(&key)) {
+        log::warn!(
+            "this is a job of its own with GPUs of its own, and {} keeps those that it has",
+            outer.label()
+        );
+    }
+    if io::stderr().is_terminal()
+        && let Ok(time_left) = held.time_left(config)
+    {
+        let until = match time_left {
+            Some(left) => {
+                let end = moment::in_local_time(unix_time().saturating_add(left.as_secs()));
+                format!("until {end}, which is in {}", Span(left))
+            }
+            None => "until it ends".into(),
+        };
+        let plural = text::plural(held.uuids().len());
+        let _ = writeln!(io::stderr(), "rungpu: this job has GPU{plural} {gpus} {until}");
     }
 }
 

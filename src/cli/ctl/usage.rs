@@ -5,11 +5,11 @@ use rungpu_linux::clock::unix_time;
 use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::makes;
+use rungpu_runtime::share::lease::SELFTEST;
 use serde_json::{Value, json};
 
 use super::history::{Args, covered, hours, span};
 use crate::admin::history::{History, Usage};
-use crate::check::selftest;
 use crate::cli::output::{print, print_json, print_with};
 use crate::table::{Csv, Table};
 
@@ -17,7 +17,7 @@ pub fn run(args: &Args, config: &Config) -> Result<()> {
     let query = args.query()?;
     let mut usages = History::open()?.usage(&query)?;
     let total = Usage::total(&usages);
-    usages.retain(|usage| usage.owner != selftest::OWNER);
+    usages.retain(|usage| usage.owner != SELFTEST);
     let since = query.since.or(total.first_start);
     let until = query.until.unwrap_or(u64::MAX).min(unix_time());
     let capacity = (gpus(config) * until.saturating_sub(since.unwrap_or(until))) as f64;

@@ -1,7 +1,6 @@
 //! The container that `attach` or `detach` is for, and whether its GPUs can safely be changed.
 
 use anyhow::{Context, Result, bail, ensure};
-use rungpu_linux::device_filter::{self, DeviceNumber};
 use rungpu_linux::life::Life;
 use rungpu_linux::{processes, user};
 use rungpu_runtime::container::Target;
@@ -12,13 +11,12 @@ use rungpu_runtime::share::allocated_by::AllocatedBy;
 use rungpu_runtime::share::lease::Owner;
 use rungpu_runtime::share::lease::ledger::Role;
 use rungpu_runtime::start::Addition;
+use rungpu_runtime::start::given_nodes::opens_any_gpu;
 use rungpu_runtime::start::served::Served;
 use rungpu_runtime::text::Quoted;
 
 use crate::ways::found;
 
-/// No GPU has this minor, so only a rule for all of them allows it.
-const UNUSED_MINOR: u32 = 253;
 const OPENS_ANY_GPU: &str =
     "is privileged, so it could open any GPU whatever we do; start it without that";
 
@@ -108,11 +106,7 @@ impl Running {
                 vendor.names().variable
             );
         }
-        let opens_any_gpu = vendor.major()?.is_some_and(|major| {
-            let any = DeviceNumber { major, minor: UNUSED_MINOR };
-            device_filter::allows(&self.container.device_rules, any)
-        });
-        ensure!(!opens_any_gpu, "{name} {OPENS_ANY_GPU}");
+        ensure!(!opens_any_gpu(&self.container, vendor)?, "{name} {OPENS_ANY_GPU}");
         Ok(())
     }
 

@@ -1,6 +1,8 @@
 //! The way in for `rungpuctl run`: a lease for a program on the host.
 
+mod confinement;
 mod left_behind;
+mod variables;
 
 use std::io;
 use std::path::Path;
@@ -12,13 +14,24 @@ use rungpu_linux::life::Life;
 use rungpu_linux::sys::signals::{self, Relay};
 use rungpu_linux::{file, stderr};
 use rungpu_runtime::config::Config;
-use rungpu_runtime::makes::{self, Variable};
-use rungpu_runtime::request::{LEASE, LeaseKey, Selection, Token};
+use rungpu_runtime::gpu::Device;
+use rungpu_runtime::request::{DeviceList, LEASE, LeaseKey, Selection, Token};
+use rungpu_runtime::share::lease::job::Job;
 use rungpu_runtime::share::lease::ledger::notes::Note;
-use rungpu_runtime::share::lease::ledger::{Lease, Ledger};
+use rungpu_runtime::share::lease::ledger::{Lease, Ledger, restrictions};
+use rungpu_runtime::share::lease::limits::Limiter;
 use rungpu_runtime::start::{Caller, Start};
 
+use variables::{Sight, Variable};
+
 const LOOK_FOR_NOTES_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Request {
+    pub name: String,
+    pub selection: Selection,
+    /// Whether a confined job is to have its GPUs as numbers.
+    pub wants_numbers: bool,
+}
 
 /// GPUs that this process holds for a command that it is yet to start.
 pub struct Held {
@@ -27,6 +40,9 @@ pub struct Held {
     key: LeaseKey,
     /// What shows the command its GPUs.
     variables: Vec<Variable>,
+    /// Their indexes on the host.
+    pub gpus: String,
+    is_confined: bool,
 }
 
 /// The command, once it runs.
@@ -38,23 +54,64 @@ pub struct Started {
 }
 
 /// Waits for the GPUs if need be.
-pub fn hold(name: String, selection: Selection, config: &Config) -> Result<Held> {
+pub fn hold(request: Request, config: &Config) -> Result<Held> {
+    let Request { name, selection, wants_numbers } = request;
     let secret = Token(file::random()?);
     let caller = Caller::command();
     let start = Start::for_command(name.clone(), Some(secret), selection, config, caller)?;
-    let assignment = start.resolve()?.assign(Life::ours()?)?;
+    let mut assignment = start.resolve()?.assign(Life::ours()?)?;
     if assignment.lease.is_none() {
         Ledger::open()?.require_access()?;
     }
-    let vendor = assignment.resolved.host.vendor;
-    let variables = makes::of(vendor).variables(&assignment.devices()?);
-    let lease = assignment.lease.context("the lease could not be recorded")?;
+    let lease = assignment.lease.take().context("the lease could not be recorded")?;
+    let is_confined = confinement::enter(&assignment, lease.token())?;
+
+    let host = &assignment.resolved.host;
     let asked = &assignment.resolved.start.request.selection;
-    let key = asked.to_key(lease.token(), secret, vendor, &lease.owner().name);
-    Ok(Held { name, lease, key, variables })
+    let is_set = |variable: &&str| std::env::var_os(variable).is_some();
+    let has_schedulers_list = config.allocator.scheduler.is_some()
+        && asked.devices == DeviceList::All
+        && !asked.assigns()
+        && host.vendor.names().filter_variables.iter().any(is_set);
+    let sight = if is_confined {
+        Sight::Confined { wants_numbers }
+    } else if has_schedulers_list {
+        Sight::AsScheduled
+    } else {
+        Sight::Ours
+    };
+    let devices = assignment.devices()?;
+    Ok(Held {
+        key: asked.to_key(lease.token(), secret, host.vendor, &lease.owner().name),
+        variables: variables::for_job(&devices, host, sight),
+        gpus: Device::list(&devices),
+        name,
+        lease,
+        is_confined,
+    })
 }
 
 impl Held {
+    pub fn uuids(&self) -> &[String] {
+        self.lease.devices()
+    }
+
+    /// How long it is until a limit ends the job, if one does.
+    pub fn time_left(&self, config: &Config) -> Result<Option<Duration>> {
+        let entries = Ledger::open()?.entries(|name| name.token == self.lease.token())?;
+        let Some(entry) = entries.first() else { return Ok(None) };
+        let restrictions = restrictions::read()?;
+        let limits = Limiter::new(config, &restrictions).limits_of(&Job::of_one(entry));
+        Ok(limits.time_of(entry).map(|limit| limit.left))
+    }
+
+    fn release(self) {
+        self.lease.release();
+        if self.is_confined {
+            confinement::leave();
+        }
+    }
+
     pub fn start(mut self, mut command: Command) -> io::Result<Started> {
         for (name, value) in &self.variables {
             match value {
@@ -70,14 +127,20 @@ impl Held {
                 "the container will not get this job's GPUs; add `-e {LEASE}` after `{engine} run`"
             );
         }
-        let relay = Relay::spawn(&mut command)?;
+        let relay = match Relay::spawn(&mut command) {
+            Ok(relay) => relay,
+            Err(error) => {
+                self.release();
+                return Err(error);
+            }
+        };
         // SIGKILL for us does not reach the command, which then keeps the GPUs by itself.
-        self.pass_to(&[relay.pid, std::process::id()]);
+        self.pass_to(Life::new(&[relay.pid, std::process::id()], None));
         Ok(Started { held: self, relay, words })
     }
 
-    fn pass_to(&mut self, pids: &[u32]) {
-        if let Err(error) = Life::new(pids, None).and_then(|life| self.lease.pass_to(life)) {
+    fn pass_to(&mut self, life: Result<Life>) {
+        if let Err(error) = life.and_then(|life| self.lease.pass_to(life)) {
             log::warn!(
                 "the GPUs will be free when rungpuctl ends, even if the command's processes go on: \
                  {error:#}"
@@ -99,10 +162,10 @@ impl Started {
         }
         let heirs =
             left_behind::heirs(self.held.lease.terms().vendor, &self.held.name, &self.words);
-        if heirs.is_empty() {
-            self.held.lease.release();
-        } else {
-            self.held.pass_to(&heirs);
+        match Life::new(&heirs, None) {
+            Ok(life) => self.held.pass_to(Ok(life)),
+            // There is no heir, or the last has ended just now.
+            Err(_) => self.held.release(),
         }
         Ok(status)
     }

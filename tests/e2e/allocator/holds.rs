@@ -139,8 +139,6 @@ fn a_shared_all_is_told_of_the_monitor_hold() {
 #[test]
 fn a_count_is_never_ignored_where_the_spec_gives_gpus_anyway() {
     Host::with_gpus(2).run(|sim| {
-        let node =
-            json!({"path": "/dev/nvidia1", "type": "c", "major": majors::NVIDIA, "minor": 1});
         let rules = ["linux", "resources", "devices"];
         for way in Way::BOTH {
             for bundle in [
@@ -149,15 +147,17 @@ fn a_count_is_never_ignored_where_the_spec_gives_gpus_anyway() {
                     &rules,
                     json!({"allow": true, "type": "c", "major": majors::NVIDIA, "access": "rw"}),
                 ),
-                at_once(sim, 1).push(&["linux", "devices"], node.clone()),
             ] {
                 bundle.refused(way, &["RUNGPU_COUNT cannot be honoured"]);
             }
         }
-        // This is what a CDI spec without hooks leaves. Only the shim can choose among its GPUs.
-        let given = || at_once(sim, 1).push(&["linux", "devices"], node.clone()).gpus("void");
-        given().refused(Way::Hook, &["RUNGPU_COUNT cannot be honoured"]);
-        assert_eq!(given().output(Way::Shim, "gpus"), "1");
+        // This is what a CDI spec without hooks leaves.
+        for way in Way::BOTH {
+            assert_eq!(
+                at_once(sim, 1).device("/dev/nvidia1").gpus("void").output(way, "gpus"),
+                "1"
+            );
+        }
     });
 }
 

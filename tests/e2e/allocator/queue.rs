@@ -114,7 +114,7 @@ fn without_the_lock_no_gpu_is_granted_twice() {
         let start = |_| {
             spawn(
                 command(&format!("{slow} rungpuctl run --count 1 sh -c"))
-                    .arg("echo $CUDA_VISIBLE_DEVICES >>/run/got; read x </run/gate"),
+                    .arg("echo $RUNGPU_ASSIGNED >>/run/got; read x </run/gate"),
             )
         };
         sh("mkfifo /run/gate; touch /run/got");

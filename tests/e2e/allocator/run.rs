@@ -24,7 +24,7 @@ fn wait_until_free(sim: &Sim) {
 fn the_command_gets_its_gpus_and_its_exit_status_passes_through() {
     Host::with_gpus(3).run(|sim| {
         let _container = sim.bundle().gpus("1").sleeper(Way::Hook);
-        let script = "echo $CUDA_VISIBLE_DEVICES \"$@\"; rungpuctl status --json | grep -c \
+        let script = "echo $RUNGPU_ASSIGNED \"$@\"; rungpuctl status --json | grep -c \
                       '\"held\"'; exit 42";
         let outcome = run(
             command("rungpuctl run --count 2 -- sh -c").args([script, "sh", "--count", "$x *"])
@@ -133,7 +133,7 @@ fn a_container_joins_the_lease_and_both_must_end() {
             let mut child = hold(2, "echo $RUNGPU_LEASE >/run/ready; exec sleep 600");
             let joining = || sim.bundle().env(&format!("RUNGPU_LEASE={}", sh("cat /run/ready")));
             assert_eq!(joining().gpus("2").output(way, "gpus"), "2");
-            joining().gpus("0,1").refused(way, &["names 0-1, but RUNGPU_LEASE holds 1-2"]);
+            joining().gpus("0,2").refused(way, &["names 0,2, but RUNGPU_LEASE holds 1-2"]);
             let container = joining().gpus("all").sleeper(way);
             assert_eq!(container.exec("gpus"), "1,2");
 

@@ -74,3 +74,58 @@ fn a_lost_gpu_stays_held_and_can_be_detached() {
         assert_eq!(container.exec("gpus; ls /dev/dri"), "none");
     });
 }
+
+#[test]
+fn names_and_drains_stay_when_linux_gives_each_partition_an_id_of_its_own() {
+    let whole = Card { mode: Some("SPX"), partitions: 1, ..Card::mi300(1) };
+    Host::with_amd_cards([Card::mi300(0), whole]).run(|sim| {
+        let gpus = sim.amd_gpus();
+        let uuids = || column(&json_of("list")["gpus"], "uuid");
+        let before = uuids();
+        sh("rungpuctl drain 0,3");
+        let own_id = |index: usize| 0xabc0_0000_0000_0000 + u64::from(gpus[index].node);
+        for (index, gpu) in gpus.iter().enumerate() {
+            let id = own_id(index);
+            sh(&format!(
+                "sed -i 's/^unique_id .*/unique_id {id}/' {NODES}/{}/properties",
+                gpu.node
+            ));
+        }
+        assert_eq!(uuids(), before);
+        let drained = "drained free free drained free free free free free";
+        assert_eq!(sim.states(), drained);
+
+        let in_rocm = format!("GPU-{:016x}", own_id(5));
+        for name in [&gpus[5].uuid, &in_rocm] {
+            assert_eq!(sim.bundle().amd(name).output(Way::Shim, "gpus"), gpus[5].minor.to_string());
+        }
+        assert_eq!(sh("rungpuctl run --gpus device=5 printenv ROCR_VISIBLE_DEVICES"), in_rocm);
+
+        // What e169e71 stored under such a kernel.
+        let old = format!("GPU-{:016x}-2", own_id(3));
+        sh(&format!("sed -i s/{}/{old}/ /var/lib/rungpu/closures.json", gpus[3].uuid));
+        assert_ne!(sim.states(), drained);
+        sh("rungpuctl warm");
+        assert_eq!(sim.states(), drained);
+    });
+}
+
+#[test]
+fn a_card_that_is_being_reset_keeps_no_job_from_the_others() {
+    Host::with_amd_cards((0..3).map(Card::mi300)).run(|sim| {
+        let gpus = sim.amd_gpus();
+        // The job's cgroup hides all but one partition of the last card.
+        sh(&format!(
+            "chmod 0 {NODES}/*/properties {}/current_compute_partition
+             chmod 444 {NODES}/[01]/properties {NODES}/{}/properties; chmod 666 /dev/kfd /dev/dri/*",
+            gpus[8].dir, gpus[17].node
+        ));
+        let user = as_user(1000, None);
+        let list: serde_json::Value =
+            serde_json::from_str(&sh(&format!("{user} rungpuctl list --json"))).unwrap();
+        assert_eq!(column(&list["gpus"], "uuid"), gpus[17].uuid);
+        assert_eq!(column(&list["lost_gpus"], "index"), "8 9 10 11 12 13 14 15");
+        let seen = sim.bundle().amd("17").rootless(1000, 0).output(Way::Shim, "ls /dev/dri/render*");
+        assert_eq!(seen, format!("/dev/dri/renderD{}", gpus[17].minor));
+    });
+}

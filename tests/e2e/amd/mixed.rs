@@ -1,7 +1,8 @@
 //! Which vendor a host serves, and hosts that serve both.
 
 use super::{BOTH_VENDORS, assert_has, column, json_of, rungpuctl};
-use crate::sim::{Host, Way, sh};
+use crate::sim::amd::Card;
+use crate::sim::{Host, Way, link, sh};
 
 const SEE: &str = "gpus; probe load libcuda.so.1 2>/dev/null";
 
@@ -27,16 +28,64 @@ fn the_graphics_of_a_processor_never_stand_beside_or_in_for_a_card_of_nvidias() 
 }
 
 #[test]
-fn a_host_with_only_amd_refuses_a_request_for_nvidias() {
+fn a_host_with_only_amd_starts_an_image_for_several_makes_and_refuses_a_request_for_nvidias() {
     Host::with_amd(1).run(|sim| {
         for way in Way::BOTH {
-            sim.bundle()
-                .gpus("all")
-                .refused(way, &["serves no NVIDIA GPU", "set AMD_VISIBLE_DEVICES"]);
+            let advice = ["serves no NVIDIA GPU", "set AMD_VISIBLE_DEVICES"];
+            sim.bundle().gpus("0").refused(way, &advice);
+            for entry in ["NVIDIA_VISIBLE_DEVICES=all", "CUDA_VERSION=9.0"] {
+                let outcome = sim.bundle().env(entry).run(way, "gpus");
+                assert_has(&outcome.stderr, &advice);
+                assert_eq!(outcome.success(), "none");
+            }
         }
-        // Some images for ROCm set NVIDIA's variable too.
-        assert_eq!(sim.bundle().gpus("all").amd("0").output(Way::Shim, "gpus"), "128");
-        assert_eq!(sim.bundle().gpus("void").count(1).output(Way::Shim, "gpus"), "128");
+        let image = || sim.bundle().gpus("all");
+        let by_nodes = image().device("/dev/kfd").device("/dev/dri/renderD128");
+        for bundle in [image().amd("0"), image().count(1), by_nodes] {
+            let outcome = bundle.run(Way::Shim, "gpus");
+            assert_eq!([outcome.stdout, outcome.stderr], ["128", ""]);
+        }
+    });
+}
+
+#[test]
+fn a_swarm_task_gets_its_gpus_with_no_config() {
+    Host::with_amd(2).run(|sim| {
+        link("/usr/local/bin/amd-container-runtime", "rungpu");
+        let id = sim.amd_gpus()[1].uuid.replace("GPU-", "0x");
+        let task = sim.bundle().amd("all").env(&format!("DOCKER_RESOURCE_AMD_GPU={id}"));
+        let task = task.runtime("amd-container-runtime");
+        assert_eq!(task.output(Way::Plain, "gpus"), "128");
+        // As in an image that was made from a task.
+        for (list, gpus) in [("0", "129"), ("void", "none")] {
+            assert_eq!(task.twin(&format!("c-{list}")).amd(list).output(Way::Plain, "gpus"), gpus);
+        }
+    });
+}
+
+#[test]
+fn a_count_takes_the_graphics_of_a_processor_only_if_there_is_no_card_or_the_pool_names_them() {
+    // It has the lower address, and reports more memory than the card.
+    let graphics = |gfx_version| Card { gfx_version, gibibytes: 96, ..Card::mi210(1, 129) };
+    let beside_a_card =
+        |gfx_version| Host::with_amd_cards([Card::mi210(0, 128), graphics(gfx_version)]);
+    beside_a_card(100_306).run(|sim| {
+        assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "128");
+        sim.bundle().count(2).refused(Way::Shim, &["a processor's graphics"]);
+        sim.bundle().count(1).env("RUNGPU_MATCH=memory>=80GiB").refused(Way::Shim, &["has 0"]);
+        assert_eq!(sim.bundle().amd("0").output(Way::Shim, "gpus"), "129");
+        assert_eq!(sh("rungpuctl run --gpus device=0 echo named"), "named");
+        sim.amd_gpus()[1].set_on_the_bus(false);
+        sim.bundle().count(1).refused(Way::Shim, &["1 lost"]);
+        sim.config("[allocator]\npool = [0, 1]");
+        assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "129");
+    });
+    let strix_halo = 110_501;
+    beside_a_card(strix_halo).run(|sim| {
+        assert_eq!(sim.bundle().count(2).output(Way::Shim, "gpus"), "128,129");
+    });
+    Host::with_amd_cards([graphics(110_003)]).run(|sim| {
+        assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "129");
     });
 }
 

@@ -11,7 +11,7 @@ mod tools;
 
 use serde_json::{Value, json};
 
-use crate::sim::{Bundle, Outcome, command, majors, run, sh};
+use crate::sim::{Bundle, Outcome, assert_has, command, majors, run, sh};
 
 const BOTH_VENDORS: &str = "vendors = ['nvidia', 'amd']\n";
 
@@ -27,13 +27,6 @@ fn json_of(arguments: &str) -> Value {
 fn column(list: &Value, field: &str) -> String {
     let values = list.as_array().unwrap().iter().map(|item| item[field].to_string());
     Vec::from_iter(values).join(" ").replace('"', "")
-}
-
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in: {text}");
-    }
 }
 
 /// The bundle as an engine leaves it that has applied our CDI spec for these render minors.

@@ -27,12 +27,12 @@ fn attach_and_detach_change_what_any_user_of_a_container_opens() {
 }
 
 #[test]
-fn run_names_its_gpus_to_rocm_and_drops_the_filters_that_would_hide_them() {
+fn run_names_its_gpus_to_rocm_and_replaces_the_filters_that_would_hide_them() {
     Host::with_amd(2).run(|sim| {
         let look = "echo $ROCR_VISIBLE_DEVICES ${HIP_VISIBLE_DEVICES-unset}";
         let said =
             sh(&format!("HIP_VISIBLE_DEVICES=3 rungpuctl run --gpus device=1 -- sh -c '{look}'"));
-        assert_eq!(said, format!("{} unset", sim.amd_gpus()[1].uuid));
+        assert_eq!(said, format!("{} 0", sim.amd_gpus()[1].uuid));
         assert_eq!(column(&json_of("history")["jobs"], "vendor"), "amd");
     });
 }

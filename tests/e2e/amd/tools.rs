@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{BOTH_VENDORS, assert_has, column, json_of, rungpuctl, with_cdi};
-use crate::sim::{Host, Sim, Way, engines, sh, write};
+use crate::sim::{Host, Sim, Way, sh, write};
 
 /// A `rocminfo` that lists a processor and these GPUs.
 fn install_rocminfo(uuids: &[&str]) {
@@ -54,20 +54,6 @@ fn list_explain_doctor_and_report_describe_the_host() {
         let report = sh("rungpuctl warm; rungpuctl report");
         assert_has(&report, &["module   6.10.5", "AMD Instinct MI210", "/dev/kfd"]);
         assert!(!report.contains(&uuids[0][4..]), "{report}");
-    });
-}
-
-#[test]
-fn doctor_says_what_keeps_dockers_flag_from_amds_gpus() {
-    Host::with_amd(1).run(|_| {
-        sh("ln -s /bin/true /usr/local/bin/dockerd; rungpuctl register docker");
-        assert_has(&rungpuctl("doctor").success(), &["amd-container-runtime", "rungpu-amd-compat"]);
-        sh("ln -s rungpu /usr/local/bin/amd-container-runtime");
-        assert_has(&rungpuctl("doctor").success(), &["rungpuctl register docker --default"]);
-        sh("rungpuctl register docker --default");
-        assert!(!rungpuctl("doctor").success().contains("--gpus"));
-        engines::add_nvidias_names();
-        assert_has(&rungpuctl("doctor").success(), &["will ask for NVIDIA's GPUs"]);
     });
 }
 

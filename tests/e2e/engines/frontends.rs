@@ -1,4 +1,4 @@
-//! JupyterHub and the dev containers CLI, set up by the recipes in `docs/engines.md`.
+//! JupyterHub and the dev containers CLI, set up by the recipes in `docs/reference/engines.md`.
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,7 @@ const TOKEN: &str = "only-for-this-test";
 
 /// The first block of that kind under a heading.
 fn recipe(heading: &str, kind: &str) -> &'static str {
-    let page = include_str!("../../../docs/engines.md");
+    let page = include_str!("../../../docs/reference/engines.md");
     let (_, section) = page.split_once(&format!("\n## {heading}\n")).unwrap();
     let (_, block) = section.split_once(&format!("```{kind}\n")).unwrap();
     block.split_once("```").unwrap().0
@@ -112,8 +112,8 @@ fn jupyterhub_gives_each_user_a_gpu_under_their_own_name() {
 fn a_dev_container_gets_a_gpu_of_its_own() {
     Host::with_gpus(2).run(|sim| {
         let tools = set_up_lab(sim);
-        let (register, _reload) = recipe("Dev containers", "text").split_once("&&").unwrap();
-        sh(register.trim_start_matches("sudo "));
+        sim.install_cuda("");
+        sh("rungpuctl setup --yes");
         let _docker = engines::dockerd();
         // Like Debian's, this image asks for no GPU itself.
         sh(&format!(

@@ -1,5 +1,5 @@
 //! The calls and bundles of engines that no distribution packages yet, cut down to what matters.
-//! Each was seen from the real program, whose version `docs/engines.md` gives.
+//! Each was seen from the real program, whose version `docs/testing.md` gives.
 
 use serde_json::json;
 

@@ -82,6 +82,41 @@ fn older_containers_and_services_go_on_under_the_labs_config() {
 }
 
 #[test]
+fn a_container_keeps_the_nodes_that_it_has_run_with() {
+    Host::with_amd(3).run(|sim| {
+        engines::install(sim);
+        sh("rungpuctl register docker --default");
+        let _daemon = engines::dockerd();
+        let rocm =
+            format!("{RUN} -d --device /dev/kfd --device /dev/dri -e NVIDIA_VISIBLE_DEVICES=void");
+        sh(&format!("{rocm} --name old {IMAGE}"));
+        assert_eq!(sim.states(), "held held held");
+        sh("docker kill old");
+
+        sim.config(&sh("cat configs/lab.toml"));
+        sh(&format!("{rocm} --name new -e RUNGPU_OWNER=ann {IMAGE}; docker kill new"));
+        for (name, gpus) in [("old", "128,129,130"), ("new", "130")] {
+            sh(&format!("docker start {name}"));
+            assert_eq!(sh(&format!("docker exec {name} gpus")), gpus);
+            sh(&format!("docker rm -f {name}"));
+        }
+    });
+}
+
+#[test]
+fn dockers_gpus_all_adds_to_a_containers_nodes_and_an_images_does_not() {
+    Host::with_gpus(2).run(|sim| {
+        engines::install(sim);
+        engines::add_nvidias_names();
+        sh("rungpuctl register docker --default");
+        let _daemon = engines::dockerd();
+        for (flags, gpus) in [("--gpus all", "0,1"), ("", "1")] {
+            assert_eq!(sh(&format!("{RUN} --rm --device /dev/nvidia1 {flags} {IMAGE} gpus")), gpus);
+        }
+    });
+}
+
+#[test]
 fn a_container_with_a_terminal_is_told_too() {
     Host::with_gpus(1).run(|sim| {
         engines::install(sim);

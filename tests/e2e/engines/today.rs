@@ -130,7 +130,7 @@ fn compose_in_each_of_its_ways_to_ask() {
 #[ignore = "downloads the engines: run `make test-engines`"]
 fn the_examples_of_gpus_and_compose_in_the_docs() {
     on_todays_engines(|sim| {
-        let page = include_str!("../../../docs/engines.md");
+        let page = include_str!("../../../docs/reference/engines.md");
         let block = |kind: &str| {
             page.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap()
         };

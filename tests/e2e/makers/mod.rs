@@ -2,6 +2,8 @@
 
 mod compat;
 mod faults;
+mod fence;
+mod outside;
 mod readings;
 mod selftest;
 mod ways;

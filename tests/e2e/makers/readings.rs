@@ -185,25 +185,3 @@ fn list_agrees_amd_hostinfo_and_has_the_order_of_amd_smi() {
         assert_eq!(lines(&list, |gpu| gpu["bus_id"].clone()), order);
     });
 }
-
-#[test]
-#[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
-fn an_occupied_gpu_is_given_to_no_count_and_becomes_a_job() {
-    with_each_driver(|sim| {
-        let worker = Computing(spawn(&mut command("sleep 600")));
-        sim.occupy(0, worker.0.id());
-        sim.list_process(sim.uuid(1), 1, 9000, "g");
-        assert_eq!(
-            sh("rungpuctl run --count 3 printenv CUDA_VISIBLE_DEVICES"),
-            [1, 2, 3].map(|gpu| sim.uuid(gpu)).join(",")
-        );
-        let name = format!("sleep[{}]", worker.0.id());
-        let all = sim.bundle().count(4).env("RUNGPU_WAIT=0");
-        all.refused(Way::Shim, &[&format!("0 is occupied by {name} of root (20480 MiB")]);
-        sh("rungpuctl enforce");
-        assert_eq!(
-            [sim.column("leases", "name"), sim.states()],
-            [name, "busy free free free".into()]
-        );
-    });
-}

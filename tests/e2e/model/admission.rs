@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::operation::{Asker, Limit, Name, Operation, Request, Wanted, Way};
+use super::operation::{Asker, Limit, Name, Operation, Request, Wanted};
 use super::rules::{Booking, Holder, Model, Waiter};
 
 /// A waiter that has been overtaken eight times changes its place, which the model leaves out.
@@ -41,7 +41,12 @@ impl Model {
             Operation::Extend(name, _)
             | Operation::Shorten(name, _)
             | Operation::EvictSlurmJob(name) => !self.gpus_of(*name).is_empty(),
-            Operation::Lose(_) => self.gpus.iter().filter(|gpu| !gpu.is_lost).count() > 2,
+            Operation::Lose(gpu) => {
+                let sound = self.gpus.iter().filter(|gpu| !gpu.is_lost).count();
+                sound > 2 && !self.is_occupied(*gpu)
+            }
+            Operation::Occupy(_, gpu) => !self.is_occupied(*gpu) && !self.gpus[*gpu].is_lost,
+            Operation::Vacate(gpu) => self.is_occupied(*gpu),
             Operation::Recover(gpu) => self.gpus[*gpu].is_lost,
             Operation::Enforce => self.admits_enforce(),
             // A waiter would go by another quota meanwhile. A warning shows that `enforce` has
@@ -84,14 +89,14 @@ impl Model {
         let has_cdi_devices =
             request.wanted != Wanted::Nothing && self.gpus.iter().all(|gpu| !gpu.is_lost);
         match request.asker {
-            Asker::Container { way, .. } => way != Way::Cdi || has_cdi_devices,
+            Asker::Container { way, .. } => !way.has_nodes() || has_cdi_devices,
             Asker::Run { .. } => true,
             Asker::Joiner { way, run } if !self.is_run(run) => {
                 let asks_nothing_else =
                     request.wanted == Wanted::WholeRun && request.time.is_none();
                 self.runs.contains_key(&run)
                     && asks_nothing_else
-                    && (way != Way::Cdi || has_cdi_devices)
+                    && (!way.has_nodes() || has_cdi_devices)
             }
             Asker::Joiner { way, run } => {
                 let is_sound = |gpu: &usize| !self.gpus[*gpu].is_lost;
@@ -99,7 +104,7 @@ impl Model {
                 let may_wait = request.waits && matches!(request.wanted, Wanted::Count(_));
                 !may_wait
                     && self.holders[&run].gpus().iter().all(is_sound)
-                    && (way != Way::Cdi || has_cdi_devices)
+                    && (!way.has_nodes() || has_cdi_devices)
             }
             Asker::Attach { container, .. } => {
                 self.is_at_rest(container) && self.admits_attach(request, container)

@@ -7,7 +7,7 @@ use std::time::Instant;
 use serde_json::Value;
 
 use super::accounts::{Clock, ROUNDING};
-use super::driver::{Driver, report};
+use super::driver::{Driver, outsiders_owner, report};
 use super::operation::{Asker, Gpus, Limit, Name, WHOLE, all_gpus};
 use super::queue::{Choice, WaitsFor};
 use super::rules::Model;
@@ -41,6 +41,7 @@ pub fn look(driver: &mut Driver, name: Name) -> Result<Gpus, Broken> {
 /// A suspended one would not answer. [`leases`] shows that it is still there.
 fn awake(model: &Model) -> impl Iterator<Item = Name> {
     let running = model.holders.keys().chain(model.commands.keys()).copied();
+    let running = running.chain(model.gpus.iter().filter_map(|gpu| gpu.outsider));
     running.filter(|name| !model.is_suspended(*name))
 }
 
@@ -91,7 +92,7 @@ pub fn dismissal(driver: &mut Driver, name: Name) -> Checked {
 /// The ledger has the GPUs that [`processes`] expects each container to open.
 pub fn leases(model: &Model, driver: &Driver, status: &Value) -> Checked {
     let mut listed = BTreeMap::<String, Gpus>::new();
-    for lease in items(&status["leases"]) {
+    for lease in items(&status["leases"]).iter().filter(|lease| lease["hold"] != "outside") {
         listed.entry(text(&lease["name"])).or_default().extend(gpus(driver, &lease["uuids"]));
     }
     let mut expected = BTreeMap::new();
@@ -165,7 +166,9 @@ pub fn order(before: &Model, model: &Model, served: Name, gpus: &Gpus) -> Checke
 /// A request that had a choice has left no GPU that it should have preferred.
 pub fn preference(model: &Model, name: Name, choice: &Choice, got: &Gpus) -> Checked {
     let waiter = model.waiter(name);
-    if let Asker::Joiner { .. } = waiter.request.asker {
+    // A share takes an occupied GPU last, whatever else speaks for it.
+    let has_occupied = choice.among.iter().any(|gpu| model.is_occupied(*gpu));
+    if has_occupied || matches!(waiter.request.asker, Asker::Joiner { .. }) {
         return Ok(());
     }
     let rank = |gpu: &usize| model.rank(*gpu, &waiter.owner);
@@ -216,7 +219,9 @@ pub fn usage(model: &Model, driver: &Driver, clock: &Clock) -> Checked {
     let usage = report("usage")?;
     let history = report("history")?;
     let owners = model.accounts.owners();
-    let rows = Vec::from_iter(items(&usage["owners"]).iter().map(|row| text(&row["owner"])));
+    outsiders(model, driver, clock, &usage, &history)?;
+    let mut rows = Vec::from_iter(items(&usage["owners"]).iter().map(|row| text(&row["owner"])));
+    rows.retain(|owner| all_gpus().into_iter().all(|gpu| *owner != outsiders_owner(gpu)));
     let is_each_once = owners.iter().all(|owner| rows_of(&usage["owners"], owner).len() == 1);
     let rule = "`usage` has one row for each owner";
     ensure!(is_each_once && rows.len() == owners.len(), rule, "it has {rows:?} for {owners:?}");
@@ -252,6 +257,41 @@ pub fn usage(model: &Model, driver: &Driver, clock: &Clock) -> Checked {
     let is_reboot = |line: &&Value| line["ended"] == "reboot";
     let rebooted = items(&history["jobs"]).iter().find(is_reboot);
     ensure!(rebooted.is_none(), "no job ends by a reboot that never was", "{rebooted:?}");
+    Ok(())
+}
+
+/// Each process without a lease that `enforce` has seen is one job, and is charged once.
+fn outsiders(
+    model: &Model,
+    driver: &Driver,
+    clock: &Clock,
+    usage: &Value,
+    history: &Value,
+) -> Checked {
+    const RULE: &str = "a process without a lease is one job";
+    for gpu in all_gpus() {
+        let owner = outsiders_owner(gpu);
+        let lines = rows_of(&history["jobs"], &owner);
+        let mut jobs = 0..=0;
+        let mut charge = 0.0..=0.0;
+        for (name, outsider) in model.outsiders.iter().filter(|(_, it)| it.gpu == gpu) {
+            let is_recorded = usize::from(outsider.recorded.is_some());
+            let expected = if outsider.ended.is_some() { is_recorded..=1 } else { 0..=0 };
+            let own = lines.iter().filter(|line| line["holder"] == driver.outsiders[name]).count();
+            ensure!(expected.contains(&own), RULE, "`history` has {name} {own} times");
+
+            let end = clock.during(outsider.ended.unwrap_or(model.step));
+            let longest = *end.end() - *clock.during(outsider.began).start();
+            let shortest = outsider.recorded.map(|step| *end.start() - *clock.during(step).end());
+            let shortest = (shortest.unwrap_or_default().as_secs_f64() - ROUNDING).max(0.0);
+            jobs = jobs.start() + is_recorded..=jobs.end() + 1;
+            charge = charge.start() + shortest..=charge.end() + longest.as_secs_f64() + ROUNDING;
+        }
+        let row = rows_of(&usage["owners"], &owner).pop();
+        let counted = row.map_or(0, |row| row["jobs"].as_u64().unwrap().try_into().unwrap());
+        ensure!(jobs.contains(&counted), RULE, "`usage` has {counted} for GPU {gpu}, not {jobs:?}");
+        ensure_charged(&format!("`usage` charges {owner}"), row.map_or(0.0, seconds), charge)?;
+    }
     Ok(())
 }
 

@@ -10,13 +10,16 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::checks::{Broken, Checked, ensure};
+use super::logins;
 use super::make::Make;
 use super::operation::{
     Activity, Asker, Config, Gpus, Limit, Name, Operation, Request, Wanted, Way, all_gpus, list,
 };
 use super::process::{self, Process};
 use super::rules::Model;
-use crate::sim::{Bundle, Health, Sim, command, engines, run, sh, wait_until, write};
+use crate::sim::{
+    Bundle, Cgroups, Health, Sim, command, engines, fence, run, sh, wait_until, write,
+};
 
 pub struct Driver<'a> {
     sim: &'a mut Sim,
@@ -27,18 +30,41 @@ pub struct Driver<'a> {
     pub processes: BTreeMap<Name, Process>,
     /// What each `run` has put into `RUNGPU_LEASE`.
     lease_keys: BTreeMap<Name, String>,
+    /// A shell of each of [`logins::USERS`], on a host with the units.
+    logins: BTreeMap<&'static str, Process>,
+    /// What rungpu calls each process without a lease.
+    pub outsiders: BTreeMap<Name, String>,
 }
 
 impl<'a> Driver<'a> {
     pub fn new(sim: &'a mut Sim, make: Make) -> Self {
         engines::add_nvidias_names();
-        sh(
-            "sed -i '/^staff:/d' /etc/group; echo staff:x:2998:ann >>/etc/group; echo ann:x:3001:3001::/:/bin/sh >>/etc/passwd",
-        );
+        sh("sed -i '/^staff:/d' /etc/group; echo staff:x:2998:ann >>/etc/group");
+        let mut logins = BTreeMap::new();
+        if let Cgroups::Systemd = sim.host.cgroups {
+            fence::install(sim);
+            for (number, user) in logins::USERS.into_iter().enumerate() {
+                let words = with_script(&fence::login(user), &process::script("open-gpus"));
+                let mut shell = Process::spawn(Name { letter: 'l', number }, &words);
+                shell.read_line().unwrap();
+                logins.insert(user, shell);
+            }
+        } else {
+            sh("echo ann:x:3001:3001::/:/bin/sh >>/etc/passwd");
+        }
         let script = process::script("gpus");
         let image = sim.bundle().edit(|spec| spec["process"]["args"] = json!(["sh", "-c", script]));
         let gpus = make.gpus(sim);
-        Self { sim, make, gpus, image, processes: BTreeMap::new(), lease_keys: BTreeMap::new() }
+        Self {
+            sim,
+            make,
+            gpus,
+            image,
+            processes: BTreeMap::new(),
+            lease_keys: BTreeMap::new(),
+            logins,
+            outsiders: BTreeMap::new(),
+        }
     }
 
     /// Makes the host what a new [`Model`] takes it to be.
@@ -50,9 +76,31 @@ impl<'a> Driver<'a> {
         sh("rm -rf /run/rungpu /var/lib/rungpu");
         for gpu in all_gpus() {
             self.make.set_health(self.sim, gpu, Health::Sound);
+            self.make.set_outsider(self.sim, gpu, None);
         }
         self.set_activity(&all_gpus(), Activity::Busy);
-        configure(&Config::default(), self.make);
+        self.configure(&Config::default());
+    }
+
+    fn has_units(&self) -> bool {
+        !self.logins.is_empty()
+    }
+
+    fn configure(&self, config: &Config) {
+        let has_fence = config.has_fence && self.has_units();
+        write_config(&Config { has_fence, ..config.clone() }, self.make);
+        self.update_fence();
+    }
+
+    fn update_fence(&self) {
+        if self.has_units() {
+            sh("rungpuctl warm");
+        }
+    }
+
+    /// The GPUs that a login of that user's can open. `None` on a host without the units.
+    pub fn look_as(&mut self, user: &str) -> Option<Gpus> {
+        Some(indexes(&self.logins.get_mut(user)?.look().unwrap()))
     }
 
     /// Kills what is left of it, and deletes its container as an engine would.
@@ -128,9 +176,14 @@ impl<'a> Driver<'a> {
             Operation::ResumeFor(gpu, owner) => {
                 admin(format!("resume {} --for {}", make.name(gpu), owner.0))?
             }
-            Operation::Configure(config) => configure(config, make),
+            Operation::Configure(config) => self.configure(config),
             Operation::Lose(gpu) => self.set_health(*gpu, Health::SilentlyLost)?,
             Operation::Recover(gpu) => self.set_health(*gpu, Health::Sound)?,
+            Operation::Occupy(name, gpu) => self.occupy(*name, *gpu, model),
+            Operation::Vacate(gpu) => {
+                self.process(model.gpus[*gpu].outsider.unwrap()).kill_first();
+                make.set_outsider(self.sim, *gpu, None);
+            }
         }
         if operation.changes_settings() {
             wake_waiters();
@@ -151,10 +204,13 @@ impl<'a> Driver<'a> {
         }
     }
 
-    /// The GPUs that a container can open, or that a `run` has given its command. `None` if it has
+    /// The GPUs that a container or a confined `run` can open, or that another has given its command. `None` if it has
     /// ended.
     pub fn look(&mut self, name: Name) -> Option<Gpus> {
         let line = self.process(name).look()?;
+        if name.letter == 'r' && self.has_units() {
+            return Some(indexes(line.split(' ').next().unwrap()));
+        }
         let items = line.split(' ').next().unwrap().split(',').filter(|item| *item != "none");
         let gpu = |item: &str| match item.parse::<u32>() {
             Ok(minor) => self.gpus.iter().position(|(_, its)| *its == minor).unwrap(),
@@ -183,7 +239,12 @@ impl<'a> Driver<'a> {
                 wait,
             ),
             Asker::Run { owner } => {
-                let mut line = format!("RUNGPU_OWNER={} rungpuctl run --name {name}", owner.0);
+                let (user, gpus) = if self.has_units() {
+                    (fence::login(&owner.key()), "$(open-gpus)")
+                } else {
+                    (format!("RUNGPU_OWNER={}", owner.0), "$RUNGPU_ASSIGNED")
+                };
+                let mut line = format!("{user} rungpuctl run --name {name}");
                 match wanted {
                     Wanted::Count(count) => write!(line, " --count {count}"),
                     Wanted::Share(size) => write!(line, " --memory {size}GiB"),
@@ -195,7 +256,7 @@ impl<'a> Driver<'a> {
                 if self.make == Make::AmdBesideNvidia && request.named().is_none() {
                     line += " --gpus amd:all";
                 }
-                let look = &format!("echo ${} $RUNGPU_LEASE", self.make.variable_on_host());
+                let look = &format!("echo {gpus} $RUNGPU_LEASE");
                 with_script(&format!("{line} {time} --wait {wait} --"), &process::script(look))
             }
             Asker::Attach { container, has_command } => {
@@ -236,13 +297,18 @@ impl<'a> Driver<'a> {
             None if request.wanted == Wanted::Nothing => "none".into(),
             None => "all".into(),
         };
-        bundle = self.make.with_list(bundle, &devices);
+        let gpus = request.named().cloned().unwrap_or_else(all_gpus);
+        let minors = Vec::from_iter(gpus.iter().map(|gpu| self.gpus[*gpu].1));
+        bundle = match way {
+            Way::Nodes => self.make.with_nodes(bundle, &minors),
+            _ => self.make.with_list(bundle, &devices),
+        };
         // Only NVIDIA has that command.
         let way = if way == Way::Configure && self.make != Make::Nvidia { Way::Hook } else { way };
 
         let target = format!("--bundle {} {name}", bundle.dir.display());
         let script = match way {
-            Way::ShimRun => format!("exec rungpu run {target}"),
+            Way::ShimRun | Way::Nodes => format!("exec rungpu run {target}"),
             Way::ShimCreate => format!("rungpu create {target} && rungpu start {name}"),
             Way::Hook => {
                 let hook = json!({"path": "/usr/local/bin/rungpu-hook", "args": ["rungpu-hook", "prestart"]});
@@ -253,9 +319,7 @@ impl<'a> Driver<'a> {
                 "runc create {target} && runc state {name} | rungpu-hook prestart && runc start {name}"
             ),
             Way::Cdi => {
-                let gpus = request.named().cloned().unwrap_or_else(all_gpus);
-                self.make
-                    .with_cdi(bundle, &Vec::from_iter(gpus.iter().map(|gpu| self.gpus[*gpu].1)));
+                self.make.with_cdi(bundle, &minors);
                 format!("exec runc run {target}")
             }
             Way::Configure => {
@@ -275,6 +339,21 @@ impl<'a> Driver<'a> {
         with_script("", &script)
     }
 
+    /// Each GPU has a user of its own, so that two processes are never taken for one job.
+    fn occupy(&mut self, name: Name, gpu: usize, model: &Model) {
+        let user = format!("setpriv --reuid {}", outsiders_owner(gpu));
+        let mut process = Process::spawn(name, &with_script(&user, &process::script("echo none")));
+        process.read_line().unwrap();
+        self.make.set_outsider(self.sim, gpu, Some(process.pid()));
+        self.outsiders.insert(name, format!("sh[{}]", process.pid()));
+        self.processes.insert(name, process);
+        if !model.queue.is_empty() {
+            // A waiter may go by what the driver has said within the last second.
+            std::thread::sleep(Duration::from_millis(1050));
+            self.sim.forget_readings();
+        }
+    }
+
     fn set_activity(&self, gpus: &Gpus, activity: Activity) {
         for gpu in gpus {
             self.make.set_activity(self.sim, *gpu, activity);
@@ -284,8 +363,19 @@ impl<'a> Driver<'a> {
     fn set_health(&mut self, gpu: usize, health: Health) -> Checked {
         self.make.set_health(self.sim, gpu, health);
         // Such a change leaves no trace until someone asks the driver.
-        rungpuctl("list").map(drop)
+        rungpuctl("list")?;
+        self.update_fence();
+        Ok(())
     }
+}
+
+/// What `open-gpus` has printed.
+fn indexes(list: &str) -> Gpus {
+    list.split(',').filter(|item| *item != "none").map(|item| item.parse().unwrap()).collect()
+}
+
+pub fn outsiders_owner(gpu: usize) -> String {
+    (3010 + gpu).to_string()
 }
 
 fn enforce(model: &Model) -> Checked {
@@ -351,12 +441,13 @@ pub fn report(command: &str) -> Result<Value, Broken> {
     Ok(serde_json::from_str(&rungpuctl(&format!("{command} --json"))?).unwrap())
 }
 
-fn configure(config: &Config, make: Make) {
+fn write_config(config: &Config, make: Make) {
     let order = if config.is_fair { "fair" } else { "arrival" };
     let pool = make.names(&config.pool);
     let mut text = make.config().to_owned();
     writeln!(text, "[allocator]\ngrace = 0\nmax-wait = '1d'\norder = '{order}'\npool = '{pool}'")
         .unwrap();
+    writeln!(text, "fence = {}", config.has_fence).unwrap();
     let span = |limit: Limit| format!("'{}s'", limit.seconds());
     for (owners, quota) in [("@staff", config.anns_quota), ("*", config.others_quota)] {
         writeln!(text, "[[quota]]\nowners = ['{owners}']").unwrap();

@@ -40,6 +40,10 @@ const KINDS: &[(usize, Kind)] = &[
     (2, |it, _| Some(Operation::Configure(it.config()))),
     (1, |it, _| Some(Operation::Lose(it.gpu()))),
     (6, |it, _| Some(Operation::Recover(it.gpu()))),
+    (3, |it, model| {
+        Some(Operation::Occupy(Name { letter: 'o', number: model.step + 1 }, it.gpu()))
+    }),
+    (8, |it, _| Some(Operation::Vacate(it.gpu()))),
 ];
 
 /// A longer queue adds little but time.
@@ -166,7 +170,8 @@ impl Generator {
     /// It tells most where a limit passes.
     fn enforce(&mut self, model: &Model) -> Option<Operation> {
         let is_worth_it = model.has_short_limit() || self.one_in(8);
-        (is_worth_it && !model.jobs().is_empty()).then_some(Operation::Enforce)
+        let has_outsider = model.gpus.iter().any(|gpu| gpu.outsider.is_some());
+        (has_outsider || is_worth_it && !model.jobs().is_empty()).then_some(Operation::Enforce)
     }
 
     fn set_activity(&mut self, model: &Model) -> Option<Operation> {
@@ -201,6 +206,7 @@ impl Generator {
         Config {
             pool,
             is_fair: self.one_in(3),
+            has_fence: !self.one_in(4),
             anns_quota: self.quota(),
             others_quota: self.quota(),
         }
@@ -237,7 +243,7 @@ impl Generator {
 
     fn way(&mut self) -> Way {
         use Way::*;
-        self.pick(&[ShimRun, ShimCreate, Hook, HookByHand, Cdi, Configure])
+        self.pick(&[ShimRun, ShimCreate, Hook, HookByHand, Cdi, Nodes, Configure])
     }
 
     fn owner(&mut self) -> Owner {
@@ -280,6 +286,9 @@ impl Generator {
 pub fn wind_down(model: &Model) -> Option<Operation> {
     if let Some(waiter) = model.queue.last() {
         return Some(Operation::Kill(waiter.request.name));
+    }
+    if let Some(gpu) = all_gpus().into_iter().find(|gpu| model.is_occupied(*gpu)) {
+        return Some(Operation::Vacate(gpu));
     }
     let name = *model.holders.keys().chain(model.commands.keys()).next()?;
     Some(if model.is_suspended(name) { Operation::Kill(name) } else { Operation::Stop(name) })

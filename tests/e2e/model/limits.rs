@@ -152,7 +152,15 @@ impl Model {
         if lease.extension.is_some_and(|extension| extension.replaces) {
             return None;
         }
-        let limit = self.config.quota(&holder.owner).max_time?;
+        let mut limit = self.config.quota(&holder.owner).max_time?;
+        // On GPUs that are reserved for its owner, it may have all the time that it has asked for.
+        let asked = if lease.is_attached { lease.timer } else { holder.timer };
+        let mut alike = holder.leases.iter().filter(|(_, it)| it.is_attached == lease.is_attached);
+        if let Some(asked) = asked
+            && alike.all(|(gpu, _)| self.gpus[*gpu].reserved_for.as_ref() == Some(&holder.owner))
+        {
+            limit = limit.max(asked.limit);
+        }
         let mut since = lease.since;
         // A limit that has changed counts from when `enforce` first sees it, which may be yet to come.
         if self.configured >= since.earliest {

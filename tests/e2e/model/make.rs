@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::operation::{Activity, Gpus};
+use super::operation::{Activity, Gpus, OUTSIDERS_MEMORY};
 use crate::sim::{Bundle, Health, Host, Sim, write};
 use crate::{amd, ways};
 
@@ -50,11 +50,6 @@ impl Make {
         Vec::from_iter(gpus.iter().map(|gpu| self.name(gpu))).join(",")
     }
 
-    /// The variable in which a program on the host finds its GPUs.
-    pub fn variable_on_host(self) -> &'static str {
-        if self == Self::Nvidia { "CUDA_VISIBLE_DEVICES" } else { "ROCR_VISIBLE_DEVICES" }
-    }
-
     pub fn with_list(self, bundle: Bundle, list: &str) -> Bundle {
         if self == Self::Nvidia { bundle.gpus(list) } else { bundle.amd(list) }
     }
@@ -64,6 +59,17 @@ impl Make {
             Self::Nvidia => ways::with_cdi(bundle, minors),
             _ => amd::with_cdi(bundle, minors),
         }
+    }
+
+    pub fn with_nodes(self, mut bundle: Bundle, minors: &[u32]) -> Bundle {
+        let (common, prefix) = match self {
+            Self::Nvidia => ("/dev/nvidiactl", "/dev/nvidia"),
+            _ => ("/dev/kfd", "/dev/dri/renderD"),
+        };
+        for minor in minors {
+            bundle = bundle.device(&format!("{prefix}{minor}"));
+        }
+        bundle.device(common)
     }
 
     pub fn set_activity(self, sim: &Sim, gpu: usize, activity: Activity) {
@@ -76,6 +82,21 @@ impl Make {
             Activity::Idle => write(path, format!("0{rest}")),
             Activity::Unknown => drop(fs::remove_file(path)),
         }
+    }
+
+    /// Has the driver list this process on the GPU, or none.
+    pub fn set_outsider(self, sim: &Sim, gpu: usize, pid: Option<u32>) {
+        let mebibytes = OUTSIDERS_MEMORY << 10;
+        match (self, pid) {
+            (Self::Nvidia, Some(pid)) => sim.list_process(sim.uuid(gpu), pid, mebibytes, "c"),
+            // With an empty list, the GPU would be idle whatever its activity.
+            (Self::Nvidia, None) => {
+                drop(fs::remove_file(format!("/run/sim/processes/{}", sim.uuid(gpu))))
+            }
+            (_, Some(pid)) => sim.amd_gpus()[gpu].list_process(pid, mebibytes.into()),
+            (_, None) => sim.amd_gpus()[gpu].vacate(),
+        }
+        sim.forget_readings();
     }
 
     pub fn set_health(self, sim: &mut Sim, gpu: usize, health: Health) {

@@ -11,6 +11,7 @@ mod checks;
 mod driver;
 mod generate;
 mod limits;
+mod logins;
 mod make;
 mod operation;
 mod process;
@@ -33,11 +34,14 @@ use shrink::Failure;
 use trial::Trial;
 
 /// The seeds take turns on these.
-const HOSTS: [(Make, Cgroups); 4] = [
+const HOSTS: [(Make, Cgroups); 6] = [
     (Make::Nvidia, Cgroups::V1),
     (Make::Nvidia, Cgroups::V2),
     (Make::Amd, Cgroups::V1),
     (Make::AmdBesideNvidia, Cgroups::V2),
+    // Here the packages' units are installed, and each `run` is started from its owner's login.
+    (Make::Nvidia, Cgroups::Systemd),
+    (Make::Amd, Cgroups::Systemd),
 ];
 /// The random operations of one sequence.
 const LENGTH: usize = 30;
@@ -47,7 +51,7 @@ const PATIENCE_WHILE_SHRINKING: Duration = Duration::from_secs(3);
 #[test]
 fn the_programs_keep_the_rules_in_random_sequences_of_operations() {
     let first = setting("RUNGPU_MODEL_SEED", 1);
-    let seeds = first..first + setting("RUNGPU_MODEL_SEQUENCES", 5);
+    let seeds = first..first + setting("RUNGPU_MODEL_SEQUENCES", 6);
     for (remainder, (make, cgroups)) in (0..).zip(HOSTS) {
         make.host().cgroups(cgroups).run(|sim| {
             let mut driver = Driver::new(sim, make);

@@ -7,6 +7,9 @@ pub const GPU_COUNT: usize = 4;
 /// The memory of each GPU, in GiB. It is also the unit in which quotas are counted here.
 pub const WHOLE: u32 = 80;
 
+/// What a process without a lease has of its GPU, in GiB.
+pub const OUTSIDERS_MEMORY: u32 = 20;
+
 /// GPUs by their index.
 pub type Gpus = BTreeSet<usize>;
 
@@ -19,8 +22,8 @@ pub fn list(gpus: &Gpus) -> String {
     Vec::from_iter(gpus.iter().map(usize::to_string)).join(",")
 }
 
-/// A container (`c007`), a `rungpuctl run` (`r007`) or a `rungpuctl attach` (`a007`). All are of one
-/// length, so that none is the start of another.
+/// A container (`c007`), a `rungpuctl run` (`r007`), a `rungpuctl attach` (`a007`) or a process without
+/// a lease (`o007`). All are of one length, so that none is the start of another.
 #[derive(Clone, Copy, Eq, Ord, PartialEq, PartialOrd)]
 pub struct Name {
     pub letter: char,
@@ -70,6 +73,10 @@ pub enum Operation {
     Configure(Config),
     Lose(usize),
     Recover(usize),
+    /// A process without a lease begins to compute on that GPU.
+    Occupy(Name, usize),
+    /// That GPU's process without a lease exits.
+    Vacate(usize),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,6 +105,8 @@ pub enum Way {
     Hook,
     HookByHand,
     Cdi,
+    /// Through the shim, with the nodes that an engine's `--device` gives.
+    Nodes,
     Configure,
 }
 
@@ -142,6 +151,8 @@ pub enum Activity {
 pub struct Config {
     pub pool: Gpus,
     pub is_fair: bool,
+    /// It counts only on a host with the units.
+    pub has_fence: bool,
     pub anns_quota: Quota,
     pub others_quota: Quota,
 }
@@ -167,7 +178,16 @@ impl Operation {
                 | Self::Configure(_)
                 | Self::Lose(_)
                 | Self::Recover(_)
+                | Self::Occupy(..)
+                | Self::Vacate(_)
         )
+    }
+}
+
+impl Way {
+    /// Whether the container's GPUs are named by their nodes.
+    pub fn has_nodes(self) -> bool {
+        matches!(self, Self::Cdi | Self::Nodes)
     }
 }
 
@@ -210,6 +230,7 @@ impl Default for Config {
         Self {
             pool: all_gpus(),
             is_fair: false,
+            has_fence: false,
             anns_quota: Quota::default(),
             others_quota: Quota::default(),
         }
@@ -276,6 +297,9 @@ impl fmt::Display for Config {
         write!(out, "Configure(pool {:?}", self.pool)?;
         if self.is_fair {
             write!(out, ", fair")?;
+        }
+        if self.has_fence {
+            write!(out, ", fence")?;
         }
         for (owners, quota) in [("ann", self.anns_quota), ("others", self.others_quota)] {
             if quota != Quota::default() {

@@ -56,6 +56,10 @@ impl Process {
         Self { child, socket, stderr }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
     /// Does not block.
     pub fn news(&mut self) -> News {
         let has_failed = self.child.try_wait().unwrap().is_some_and(|status| !status.success());

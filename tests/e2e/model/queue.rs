@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::operation::{Asker, Gpus, Limit, Name, WHOLE, Wanted, Way, all_gpus};
+use super::operation::{Asker, Gpus, Limit, Name, OUTSIDERS_MEMORY, WHOLE, Wanted, Way, all_gpus};
 use super::rules::{Hold, Model, Waiter};
 
 #[derive(Debug, PartialEq)]
@@ -100,14 +100,21 @@ impl Model {
             return self.choice_within(run, way, &waiter.request.wanted);
         }
         let mut choice = self.open_choice(waiter)?;
-        choice.among.retain(|gpu| self.has_room(*gpu, waiter.request.hold()));
+        let hold = waiter.request.hold();
+        choice
+            .among
+            .retain(|gpu| self.has_room(*gpu, hold) && self.fits_beside_outsider(*gpu, hold));
         Some(choice)
     }
 
     fn choice_within(&self, run: Name, way: Way, wanted: &Wanted) -> Option<Choice> {
         let mut gpus = self.holders[&run].gpus();
         match wanted {
-            Wanted::Named(named) if way == Way::Cdi && named.is_superset(&gpus) => {
+            Wanted::Named(named) if way.has_nodes() && named.is_superset(&gpus) => {
+                Some(Choice::all_of(gpus))
+            }
+            // That is how a confined job knows its GPUs.
+            Wanted::Named(named) if !way.has_nodes() && *named == (0..gpus.len()).collect() => {
                 Some(Choice::all_of(gpus))
             }
             Wanted::Named(named) => named.is_subset(&gpus).then(|| Choice::all_of(named.clone())),
@@ -170,6 +177,15 @@ impl Model {
             }
         }
         booked.values().sum::<u32>() + hold.weight() <= WHOLE
+    }
+
+    fn fits_beside_outsider(&self, gpu: usize, hold: Hold) -> bool {
+        match hold {
+            _ if !self.is_occupied(gpu) => true,
+            Hold::Exclusive => false,
+            Hold::Shared => true,
+            Hold::Share(size) => self.has_room(gpu, Hold::Share(size + OUTSIDERS_MEMORY)),
+        }
     }
 
     /// The waiters, the first to be served first.

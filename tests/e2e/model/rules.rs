@@ -31,6 +31,8 @@ pub struct Model {
     /// When the config was last changed.
     pub configured: Step,
     pub accounts: Accounts,
+    /// The processes without a lease, also after their end.
+    pub outsiders: BTreeMap<Name, Outsider>,
 }
 
 #[derive(Clone, Default)]
@@ -40,6 +42,16 @@ pub struct Gpu {
     pub is_drained: bool,
     pub reserved_for: Option<String>,
     pub booking: Option<Booking>,
+    pub outsider: Option<Name>,
+}
+
+#[derive(Clone)]
+pub struct Outsider {
+    pub gpu: usize,
+    pub began: Step,
+    /// The first `enforce` that it lived to see. An `evict` may have recorded it sooner.
+    pub recorded: Option<Step>,
+    pub ended: Option<Step>,
 }
 
 /// A reservation for a time that only [`Operation::BeginSlot`] brings about.
@@ -57,6 +69,8 @@ pub struct Holder {
     pub owner: String,
     pub is_run: bool,
     pub is_suspended: bool,
+    /// Whether it is a `run` whose `rungpuctl` has been killed.
+    pub is_orphan: bool,
     /// Its own `RUNGPU_TIME` or `--time`.
     pub timer: Option<Timer>,
     /// The last that root has given its job.
@@ -114,7 +128,13 @@ impl Holder {
 
 impl Model {
     pub fn is_running(&self, name: Name) -> bool {
-        self.holders.contains_key(&name) || self.commands.contains_key(&name)
+        self.holders.contains_key(&name)
+            || self.commands.contains_key(&name)
+            || self.gpus.iter().any(|gpu| gpu.outsider == Some(name))
+    }
+
+    pub fn is_occupied(&self, gpu: usize) -> bool {
+        self.gpus[gpu].outsider.is_some()
     }
 
     pub fn gpus_of(&self, name: Name) -> Gpus {
@@ -226,6 +246,16 @@ impl Model {
             }
             Operation::Lose(gpu) => self.gpus[*gpu].is_lost = true,
             Operation::Recover(gpu) => self.gpus[*gpu].is_lost = false,
+            Operation::Occupy(name, gpu) => {
+                self.gpus[*gpu].outsider = Some(*name);
+                let outsider =
+                    Outsider { gpu: *gpu, began: self.step, recorded: None, ended: None };
+                self.outsiders.insert(*name, outsider);
+            }
+            Operation::Vacate(gpu) => {
+                let name = self.gpus[*gpu].outsider.take().unwrap();
+                self.outsiders.get_mut(&name).unwrap().ended = Some(self.step);
+            }
         }
         self.warned = &self.warned & &self.jobs();
         self.accounts.follow(&self.holders, self.step);
@@ -315,6 +345,7 @@ impl Model {
             owner,
             is_run: matches!(request.asker, Asker::Run { .. }),
             is_suspended: false,
+            is_orphan: false,
             timer,
             extension: self.holders.get(&job).and_then(|run| run.extension),
             leases: gpus.iter().map(|gpu| (*gpu, lease.clone())).collect(),
@@ -347,6 +378,9 @@ impl Model {
     /// A `run` keeps its GPUs while its command lives. Those of an `attach` stay for good, since
     /// nobody is left to detach them.
     fn orphan(&mut self, name: Name) {
+        if let Some(run) = self.holders.get_mut(&name) {
+            run.is_orphan = true;
+        }
         let leases = self.holders.values_mut().flat_map(|holder| holder.leases.values_mut());
         for lease in leases.filter(|lease| lease.commands.contains(&name)) {
             lease.commands.clear();
@@ -402,6 +436,9 @@ impl Model {
 
     /// A quota acts only on the jobs in `warned`.
     fn enforce(&mut self, warned: &BTreeSet<Name>) {
+        for outsider in self.outsiders.values_mut().filter(|it| it.ended.is_none()) {
+            outsider.recorded.get_or_insert(self.step);
+        }
         let jobs = self.jobs();
         for holder in self.holders.values_mut().filter(|holder| !jobs.contains(&holder.job)) {
             holder.extension = None;

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::accounts::Clock;
 use super::checks::{self, Broken, Checked, ensure};
 use super::driver::{Driver, report};
+use super::logins::Logins;
 use super::operation::{Gpus, Name, Operation, Request};
 use super::process::{self, News};
 use super::queue::Verdict;
@@ -19,6 +20,7 @@ pub struct Trial<'a, 'sim> {
     /// How long to wait for what must happen. It only keeps a failure from hanging.
     patience: Duration,
     clock: Clock,
+    logins: Logins,
     pub model: Model,
     /// The model as it was before this step.
     before: Model,
@@ -35,6 +37,7 @@ impl<'a, 'sim> Trial<'a, 'sim> {
             driver,
             patience,
             clock: Clock::default(),
+            logins: Logins::default(),
             model: Model::default(),
             before: Model::default(),
             served: Vec::new(),
@@ -63,6 +66,7 @@ impl<'a, 'sim> Trial<'a, 'sim> {
         }
 
         checks::processes(&self.model, self.driver)?;
+        self.logins.check(&self.before, &operation, &self.model, self.driver)?;
         checks::quotas(&self.before, &self.model, &status)?;
         checks::warnings(&self.model, &status)?;
         checks::time_left(&self.model, self.driver, &status, &self.clock, asked)?;

@@ -35,10 +35,22 @@ fn it_finds_each_line_that_is_missing() {
         write("/etc/slurm/cgroup.conf", "constraindevices = YES # since May\r\n");
         write("/etc/slurm/slurm.conf", "Include site.conf\nEpilog=/etc/slurm/epilog.d/*\n");
         write("/etc/slurm/site.conf", "ClusterName=lab TaskPlugin=task/affinity,\\\ntask/cgroup\n");
-        write("/etc/slurm/epilog.d/50-gpus", "#!/bin/sh\nrungpuctl evict --job $SLURM_JOB_ID\n");
-        is_mended_by("chmod +x /etc/slurm/epilog.d/*");
+        let epilog = "/etc/slurm/epilog.d/50-gpus";
+        sh("cp /bin/dash /run/slurmd");
+        let after_a_job = format!("SLURM_JOB_ID=7 /run/slurmd -c '{epilog}; :'");
+        let in_its_own_way = "verb=evict\nrungpuctl $verb --job=$SLURM_JOB_ID";
+        write(epilog, format!("#!/bin/sh\n{in_its_own_way}\n"));
+        sh(&format!("chmod +x {epilog}; SLURM_JOB_ID=7 {epilog}"));
+        finds(CHECK, "warning", "has not been seen to run");
+        is_mended_by(&after_a_job);
+        write(epilog, "#!/bin/sh\nexit 0\nrungpuctl evict --job $SLURM_JOB_ID\n");
+        sh(&format!("chmod +x {epilog}; {after_a_job}"));
+        finds(CHECK, "warning", "has not been seen to run");
+        is_mended_by(&format!("ln -sf /usr/local/share/rungpu/slurm/epilog {epilog}"));
 
         sh("ln -s /bin/true /usr/local/bin/podman");
         is_mended_by(&finds(CHECK, "warning", "cgroup_manager"));
+        sh("mkdir -p /run/systemd/system");
+        finds(CHECK, "warning", "no TaskProlog");
     });
 }

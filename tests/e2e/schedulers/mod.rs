@@ -6,6 +6,8 @@ mod others;
 mod rules;
 mod slurm;
 
+pub use slurm::prepare;
+
 use crate::sim::{Bundle, sh};
 
 const SLURM: &str = "[allocator]\nscheduler = 'slurm'\ngrace = '1s'\n";

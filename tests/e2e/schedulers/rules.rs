@@ -108,6 +108,44 @@ fn inside_a_job_a_list_counts_within_the_job() {
 }
 
 #[test]
+fn the_nodes_numbers_of_all_the_jobs_gpus_mean_all() {
+    under(SLURM, |sim| {
+        let container = || users(sim, 2002, &job(7, &[3, 2]));
+        assert_eq!(
+            container().gpus("3,2").output(Way::Shim, SEE),
+            format!("has 01, opens 01, {CUDA}")
+        );
+        for list in ["2", "1,2,3"] {
+            container().gpus(list).refused(Way::Shim, &["its job has 2 GPUs"]);
+        }
+    });
+}
+
+#[test]
+fn a_container_gets_its_jobs_imex_channel_and_no_other() {
+    under(SLURM, |sim| {
+        let dir = "/dev/nvidia-caps-imex-channels";
+        let in_job = job(7, &[3, 1]);
+        sh(&format!(
+            "mkdir -p {dir}; for it in 1 2; do mknod -m 666 {dir}/channel$it c {0} $it; done
+             echo 'c {0}:1 rwm' >/sys/fs/cgroup/devices/slurm/uid_0/job_7/step_0/devices.deny",
+            majors::IMEX
+        ));
+        let run = Run::start(&in_job);
+        let inside = || users(sim, 2002, &in_job).gpus("all");
+        let of_a_daemon = || run.join(sim);
+        for container in [&inside as &dyn Fn() -> Bundle, &of_a_daemon] {
+            assert_eq!(container().output(Way::Shim, &format!("ls {dir}")), "channel2");
+            for other in [1, 3] {
+                let asking = container().env(&format!("NVIDIA_IMEX_CHANNELS={other}"));
+                asking.refused(Way::Shim, &["not its job's"]);
+            }
+        }
+        run.end();
+    });
+}
+
+#[test]
 fn only_slurms_own_container_gets_gpus_without_asking() {
     under(SLURM, |sim| {
         let container = || users(sim, 2002, &job(7, &[3, 1]));

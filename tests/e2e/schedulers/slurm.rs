@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{CUDA, NODES, SLURM, with_nodes};
 use crate::sim::engines::{self, IMAGE, IMAGE_FILE};
 use crate::sim::schedulers::slurm::{Cluster, DOCKER_HOST, Release};
-use crate::sim::schedulers::{add_user, login};
+use crate::sim::schedulers::{add_user, login, start_session};
 use crate::sim::{Outcome, Sim, command, downloaded, run, sh, wait_until, write};
 
 /// A member of the group, who may use Docker.
@@ -99,6 +99,52 @@ fn srun_container(release: Release) {
 
         let findings = sh(&format!("{} rungpuctl doctor | grep scheduler", cluster.on_node(1)));
         assert!(!findings.contains("error") && !findings.contains("/etc/slurm"), "{findings}");
+    });
+}
+
+fn a_batch_container_that_is_killed_and_requeued(release: Release) {
+    on_a_node(release, |sim, cluster| {
+        let bundle = with_nodes(sim.bundle()).rootless(BOBS_UID, 0);
+        write("/run/sim/batch", "#!/bin/sh\ntrap '' TERM; exec /bin/sleep 777");
+        let batch = format!("sbatch --parsable --gpus 1 --container {}", bundle.dir.display());
+        let job = as_user(BOB, &format!("{batch} /run/sim/batch")).success();
+        wait_until("the container runs", || runs("/bin/sleep 777"));
+        sh(&format!("scontrol requeuehold {job}"));
+        wait_until("it waits", || cluster.queue().contains(&format!("{job} PENDING")));
+        assert!(!runs("/bin/sleep 777"));
+        let spool = || sh("find /var/spool/slurm/n1 /tmp -path '*oci-*' -o -path '*rungpu-slurm*'");
+        assert_eq!(spool(), "");
+
+        // Slurm would otherwise let it wait for two minutes.
+        sh(&format!("scontrol update job={job} StartTime=now; scontrol release {job}"));
+        wait_until("it runs again", || runs("/bin/sleep 777"));
+        cancel(&cluster, &job);
+        assert_eq!(spool(), "");
+    });
+}
+
+#[test]
+#[ignore = "downloads the schedulers: run `make test-slurm`"]
+fn rootless_podman_stays_in_the_job_of_a_user_who_is_logged_in() {
+    on_a_node(Release::Current, |_, _cluster| {
+        engines::configure_podman();
+        sh("rungpuctl register podman --default; sed -i /cgroup_manager/d /etc/containers/containers.conf
+            install -Dm644 configs/slurm/podman.conf /etc/containers/containers.conf.d/slurm.conf");
+        let session = start_session(BOBS_UID);
+        as_user(BOB, &format!("{session} srun podman load -qi {IMAGE_FILE}")).success();
+        let podman =
+            format!("podman run --rm --log-level error -v {NODES}:/nodes {IMAGE} sh /nodes/see");
+        let in_job = format!("{session} srun --quiet --gpus 2");
+        assert_eq!(
+            as_user(BOB, &format!("{in_job} {podman}")).success(),
+            format!("has 23, opens 23, {CUDA}")
+        );
+        // That is what our TaskProlog prevents.
+        fails_with(
+            BOB,
+            &format!("{in_job} env {session} {podman}"),
+            &["is in no job", "DBUS_SESSION"],
+        );
     });
 }
 
@@ -220,7 +266,7 @@ fn docker_and_compose(release: Release) {
         assert_eq!(sh("pgrep -cxf 'sleep 600'"), "1", "only that of job 1");
         assert_eq!(cluster.node_states(), "mixed");
         let history = sh(&format!("{node} rungpuctl history --csv | grep lab-"));
-        assert!(history.lines().all(|line| line.ends_with(&format!(",{job}"))), "{history}");
+        assert!(history.lines().all(|line| line.ends_with(&format!(",{job},false"))), "{history}");
     });
 }
 
@@ -294,6 +340,7 @@ pub(super) use for_each_release;
 
 for_each_release!(
     srun_container,
+    a_batch_container_that_is_killed_and_requeued,
     tasks_at_once_on_one_root,
     rootless_podman,
     apptainer,

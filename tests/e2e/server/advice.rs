@@ -6,8 +6,8 @@ use crate::sim::{Cgroups, Host, Way, command, run, sh};
 
 #[test]
 fn for_commands() {
-    Host::with_gpus(1).run(|sim| {
-        let _full = of(sim, "ann").count(1).sleeper(Way::Shim);
+    Host::with_gpus(2).run(|sim| {
+        let _full = of(sim, "ann").count(2).sleeper(Way::Shim);
         let _book = sim.bundle().gpus("none").sleeper(Way::Shim);
         for line in ["run -n 1 --wait 10ms true", "attach c1 --wait 10ms"] {
             let said = run(&mut command(&format!("rungpuctl {line}"))).stderr;

@@ -108,7 +108,7 @@ fn reserved_gpus_are_outside_their_owners_quota() {
         assert_eq!(reserved.exec("gpus"), "3,4");
         of(sim, "ann").count(1).refused(Way::Shim, &["ann already holds 1"]);
 
-        let waiter = job(sim, "queue", "ann", "more", "-n 1 printenv CUDA_VISIBLE_DEVICES");
+        let waiter = job(sim, "queue", "ann", "more", "-n 1 printenv RUNGPU_ASSIGNED");
         assert_eq!(sim.states(), "held free free held held");
         drop(reserved);
         assert!([sim.uuid(3), sim.uuid(4)].contains(&finish(waiter).success().as_str()));

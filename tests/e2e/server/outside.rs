@@ -5,7 +5,7 @@ use std::process::Child;
 use serde_json::json;
 
 use super::{add_users, by, endings, job, json_of, of, set_use, stop};
-use crate::sim::{Host, Sim, Way, command, finish, run, sh, spawn, wait_until, write};
+use crate::sim::{Host, Sim, Way, command, engines, finish, run, sh, spawn, wait_until, write};
 
 /// A program that one of the users has started from a shell, with a secret among its arguments.
 pub fn python(user: &str) -> Child {
@@ -197,42 +197,45 @@ fn starts_that_come_together_share_the_drivers_answer() {
 
 #[test]
 fn a_process_that_procfs_hides_still_occupies_its_gpu() {
-    Host::with_gpus(2).run(|sim| {
-        add_users();
-        let anns = python("ann");
-        sim.occupy(0, anns.id());
-        sh("mount -o remount,hidepid=2 /proc");
-        let both = format!("{} rungpuctl run --wait 0 --count 2 true", by("bob"));
-        run(&mut command(&both)).refusal(&[&format!("?[{}] of unknown", anns.id())]);
-        sh("rungpuctl enforce");
-        assert!(
-            sh(&format!("{} rungpuctl status", by("bob")))
-                .contains(&format!("python[{}]", anns.id()))
-        );
-        stop(anns);
-    });
+    Host::with_gpus(2).run(hide_a_process);
+}
+
+pub fn hide_a_process(sim: &mut Sim) {
+    add_users();
+    let anns = python("ann");
+    sim.occupy(0, anns.id());
+    sh("mount -o remount,hidepid=2 /proc");
+    let both = format!("{} rungpuctl run --wait 0 --count 2 true", by("bob"));
+    run(&mut command(&both)).refusal(&[&format!("?[{}] of unknown", anns.id())]);
+    sh("rungpuctl enforce");
+    assert!(
+        sh(&format!("{} rungpuctl status", by("bob"))).contains(&format!("python[{}]", anns.id()))
+    );
+    stop(anns);
 }
 
 #[test]
 fn a_later_process_with_the_same_pid_is_not_taken_for_the_job() {
-    Host::with_gpus(2).run(|sim| {
-        add_users();
-        let anns = python("ann");
-        let pid = anns.id();
-        sim.occupy(0, pid);
-        sh("rungpuctl enforce");
-        stop(anns);
-        sim.vacate(0);
-        std::thread::sleep(std::time::Duration::from_millis(20));
-        // This counter belongs to the test's own pid namespace.
-        write_counter(pid - 1);
-        let mut later = spawn(&mut command("sleep 600"));
-        assert_eq!(later.id(), pid);
-        run(&mut command(&format!("rungpuctl evict --pid {pid}"))).refusal(&["no part of a job"]);
-        assert!(is_running(&mut later));
-        assert_eq!(endings(), [format!("ann python[{pid}] exited")]);
-        stop(later);
-    });
+    Host::with_gpus(2).run(reuse_a_pid);
+}
+
+pub fn reuse_a_pid(sim: &mut Sim) {
+    add_users();
+    let anns = python("ann");
+    let pid = anns.id();
+    sim.occupy(0, pid);
+    sh("rungpuctl enforce");
+    stop(anns);
+    sim.vacate(0);
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    // This counter belongs to the test's own pid namespace.
+    write_counter(pid - 1);
+    let mut later = spawn(&mut command("sleep 600"));
+    assert_eq!(later.id(), pid);
+    run(&mut command(&format!("rungpuctl evict --pid {pid}"))).refusal(&["no part of a job"]);
+    assert!(is_running(&mut later));
+    assert_eq!(endings(), [format!("ann python[{pid}] exited")]);
+    stop(later);
 }
 
 fn write_counter(last_pid: u32) {
@@ -241,47 +244,63 @@ fn write_counter(last_pid: u32) {
 
 #[test]
 fn the_workers_of_one_launcher_are_one_job_to_the_quota_the_history_and_evict() {
-    Host::with_gpus(9).run(|sim| {
-        add_users();
-        sim.config("[allocator]\ngrace = 1\n[[quota]]\nowners = ['*']\nmax-gpus = 2");
-        // As torchrun does, it gives each worker a session of its own.
-        let script = "for n in 0 1 2 3 4 5 6 7; do setsid sleep 600 & echo $! >>/run/user/3001/pids; done; wait";
-        let launcher = spawn(command(&format!("{} sh -c", by("ann"))).arg(script));
-        let workers = pids_in("/run/user/3001/pids", 8);
-        let mut other = python("ann");
-        for (gpu, pid) in workers.iter().enumerate() {
-            wait_until("it works", || sh(&format!("cat /proc/{pid}/comm")) == "sleep");
-            sim.occupy(gpu, *pid);
-        }
-        sim.list_process(sim.uuid(0), other.id(), 300, "c");
-        sh("rungpuctl enforce; rungpuctl enforce");
-        let name = format!("sleep[{}]", workers[0]);
-        let columns = ["name", "owner", "hold"].map(|key| sim.column("leases", key)); assert_eq!(columns, [name.as_str(), "ann", "outside"]);
-assert_eq!(sim.status()["leases"][0]["count"], 8);
-        let next = |user| run(&mut command(&format!("{} rungpuctl run --wait 0 --count 1 true", by(user))));
-        next("ann").refusal(&["max-gpus"]);
-        assert!(next("bob").ok);
-        assert!(sh("rungpuctl status --prometheus").contains("hold=\"outside\""));
-        assert!(sh("rungpuctl timeline").contains(&format!("{name} (no lease)")));
-        assert!(sh("rungpuctl reserve 0 --for bob --time 1h").contains(&format!("{name} of ann is in the way")));
-        assert!(sh("rungpuctl drain 1").contains(&format!("{name} of ann")));
+    Host::with_gpus(9).run(launch_eight_workers);
+}
 
-        // The first worker is no more the job than the others are.
-        sh(&format!("sleep 1.1; kill {}", workers[0]));
-        wait_until("its GPU is given back", || { sh("rungpuctl enforce"); sim.status()["leases"][0]["count"] == 7 });
-        assert_eq!(sim.column("leases", "state"), "running");
-        sh(&format!("rungpuctl evict --pid {}", workers[5]));
-        drop(finish(launcher));
-        assert!(is_running(&mut other));
-        assert_eq!(endings()[..2], [format!("ann {name} evicted"), format!("ann {name} exited")]);
-        let history = json_of("rungpuctl history --owner ann --json");
-        let lines = history["jobs"].as_array().unwrap();
-        assert!(lines.iter().all(|line| line["outside"] == true));
-        assert_eq!(lines.iter().map(|line| line["gpus"].as_array().unwrap().len()).sum::<usize>(), 8);
-        let usage = &json_of("rungpuctl usage --owner ann --json")["total"];
-        assert!(usage["jobs"] == 1 && usage["gpu_hours"] != 0.0 && usage["gpu_hours"] == usage["outside_gpu_hours"], "{usage}");
-        stop(other);
+pub fn launch_eight_workers(sim: &mut Sim) {
+    add_users();
+    sim.config("[allocator]\ngrace = 1\n[[quota]]\nowners = ['*']\nmax-gpus = 2");
+    // As torchrun does, it gives each worker a session of its own.
+    let script =
+        "for n in $(seq 8); do setsid sleep 600 & echo $! >>/run/user/3001/pids; done; wait";
+    let launcher = spawn(command(&format!("{} sh -c", by("ann"))).arg(script));
+    let workers = pids_in("/run/user/3001/pids", 8);
+    let mut other = python("ann");
+    for (gpu, pid) in workers.iter().enumerate() {
+        wait_until("it works", || sh(&format!("cat /proc/{pid}/comm")) == "sleep");
+        sim.occupy(gpu, *pid);
+    }
+    sim.list_process(sim.uuid(0), other.id(), 300, "c");
+    sh("rungpuctl enforce; rungpuctl enforce");
+    let name = format!("sleep[{}]", workers[0]);
+    let columns = ["name", "owner", "hold"].map(|key| sim.column("leases", key));
+    assert_eq!(columns, [name.as_str(), "ann", "outside"]);
+    assert_eq!(sim.status()["leases"][0]["count"], 8);
+    let next =
+        |user| run(&mut command(&format!("{} rungpuctl run --wait 0 --count 1 true", by(user))));
+    next("ann").refusal(&["max-gpus"]);
+    assert!(next("bob").ok);
+    assert!(sh("rungpuctl status --prometheus").contains("hold=\"outside\""));
+    assert!(sh("rungpuctl timeline").contains(&format!("{name} (no lease)")));
+    assert!(
+        sh("rungpuctl reserve 0 --for bob --time 1h")
+            .contains(&format!("{name} of ann is in the way"))
+    );
+    assert!(sh("rungpuctl drain 1").contains(&format!("{name} of ann")));
+
+    // The first worker is no more the job than the others are.
+    sh(&format!("sleep 1.1; kill {}", workers[0]));
+    wait_until("its GPU is given back", || {
+        sh("rungpuctl enforce");
+        sim.status()["leases"][0]["count"] == 7
     });
+    assert_eq!(sim.column("leases", "state"), "running");
+    sh(&format!("rungpuctl evict --pid {}", workers[5]));
+    drop(finish(launcher));
+    assert!(is_running(&mut other));
+    assert_eq!(endings()[..2], [format!("ann {name} evicted"), format!("ann {name} exited")]);
+    let history = json_of("rungpuctl history --owner ann --json");
+    let lines = history["jobs"].as_array().unwrap();
+    assert!(lines.iter().all(|line| line["outside"] == true));
+    assert_eq!(lines.iter().map(|line| line["gpus"].as_array().unwrap().len()).sum::<usize>(), 8);
+    let usage = &json_of("rungpuctl usage --owner ann --json")["total"];
+    assert!(
+        usage["jobs"] == 1
+            && usage["gpu_hours"] != 0.0
+            && usage["gpu_hours"] == usage["outside_gpu_hours"],
+        "{usage}"
+    );
+    stop(other);
 }
 
 #[test]
@@ -512,5 +531,49 @@ fn a_job_stays_one_while_its_gpu_is_lost_and_ends_when_the_last_user_of_cuda_has
         write("/sys/module/nvidia_uvm/refcnt", "0\n");
         sh("rungpuctl enforce");
         assert_eq!(endings(), ["root sandbox[1] exited"]);
+    });
+}
+
+#[test]
+fn ending_one_ends_its_children_but_none_that_is_another_users() {
+    Host::with_gpus(2).run(|sim| {
+        add_users();
+        sim.config("[allocator]\ngrace = 0");
+        let script = format!(
+            "{} sleep 600 & echo $! >/run/pids
+             {} sleep 600 & echo $! >>/run/pids
+             exec {0} sleep 600",
+            by("ann"),
+            by("bob")
+        );
+        let parent = spawn(command("sh -c").arg(script));
+        let [anns, bobs] = pids_in("/run/pids", 2).try_into().unwrap();
+        for pid in [parent.id(), anns, bobs] {
+            wait_until("it works", || sh(&format!("cat /proc/{pid}/comm")) == "sleep");
+        }
+        sim.occupy(0, parent.id());
+        sh(&format!("rungpuctl evict --pid {}", parent.id()));
+        let state = |pid| sh(&format!("ps -o state= -p {pid} || true"));
+        wait_until("her child has ended", || ["", "Z"].contains(&&*state(anns)));
+        assert_eq!(state(bobs), "S");
+        sh(&format!("kill {bobs}"));
+        drop(finish(parent));
+    });
+}
+
+#[test]
+fn one_in_a_container_that_docker_has_started_without_us_is_unknowns() {
+    Host::with_gpus(2).run(|sim| {
+        add_users();
+        sim.config("[allocator]\ngrace = 0");
+        engines::install(sim);
+        let _daemon = engines::dockerd();
+        let flags = "-d --network none --name alone --user 3001 --device /dev/nvidia0";
+        sh(&format!("docker run {flags} {} sleep 600", engines::IMAGE));
+        let pid = sh("docker inspect -f '{{.State.Pid}}' alone");
+        sim.occupy(0, pid.parse().unwrap());
+        count(sim, 2).refused(Way::Shim, &[&format!("sleep[{pid}] of unknown")]);
+        sh(&format!("rungpuctl evict --pid {pid}; docker wait alone; docker rm alone"));
+        assert_eq!(endings(), [format!("unknown sleep[{pid}] evicted")]);
     });
 }

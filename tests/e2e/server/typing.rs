@@ -38,8 +38,7 @@ fn every_flag_refuses_what_could_mean_two_things() {
 #[test]
 fn the_usual_spellings_work() {
     Host::with_gpus(4).run(|sim| {
-        let gpus =
-            |flags: &str| sh(&format!("rungpuctl run {flags} -- printenv CUDA_VISIBLE_DEVICES"));
+        let gpus = |flags: &str| sh(&format!("rungpuctl run {flags} -- printenv RUNGPU_ASSIGNED"));
         assert_eq!(gpus("--gpus device=2 --time 1-12:00:00"), sim.uuid(2));
         assert_eq!(gpus("--gpus 0 --time 1h30"), sim.uuid(0));
         assert_eq!(gpus("--gpus 3 --count 1 --memory 80GB"), sim.uuid(3));
@@ -134,7 +133,7 @@ fn a_users_own_config_lifts_none_of_the_admins_rules() {
         write("/run/own.toml", "[allocator]\nscheduler = 'other'\ndefault-hold = 'monitor'");
         let line = format!("{} env RUNGPU_CONFIG=/run/own.toml rungpuctl run", by("bob"));
         run(&mut command(&format!("{line} -n 2 true"))).refusal(&["max-gpus = 1"]);
-        assert_eq!(sh(&format!("{line} -n 1 printenv CUDA_VISIBLE_DEVICES")), sim.uuid(1));
+        assert_eq!(sh(&format!("{line} -n 1 printenv RUNGPU_ASSIGNED")), sim.uuid(1));
     });
 }
 

@@ -66,8 +66,17 @@ fn containers_keep_their_owners_and_are_timed_by_the_clock_that_was_noted() {
         assert_eq!(charged(sim), ["ann 2.0", "unknown 4.0"]);
 
         let has_only_dates = sample.release == "15791fb";
-        assert_eq!(hours_left(sim), if has_only_dates { "0 0 - -" } else { "2 2 - -" });
-        assert_eq!(sh("rungpuctl enforce --dry-run").contains("train"), has_only_dates);
+        // No job is older than the boot, whatever its date says.
+        let uptime: u64 = sh("cut -d. -f1 /proc/uptime").parse().unwrap();
+        let age = if has_only_dates { uptime.min(3 * HOUR) } else { 0 };
+        let left = sim.status()["gpus"][0]["holders"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find_map(|holder| holder["time_left_seconds"].as_u64())
+            .unwrap();
+        assert!(left.abs_diff((2 * HOUR).saturating_sub(age)) < 300, "{left} after {age}");
+        assert_eq!(sh("rungpuctl enforce --dry-run").contains("Would end train"), left == 0);
     });
 }
 

@@ -7,7 +7,7 @@ pub mod slurm;
 
 use std::process::Command;
 
-use super::shell::{command, sh};
+use super::shell::{command, run, sh, wait_until, write};
 use super::{INSIDE, downloaded};
 
 /// The programs have been told to take their libraries from here. See `scripts/fetch-schedulers`.
@@ -45,4 +45,32 @@ pub fn login(user: &str, script: &str) -> Command {
     ));
     login.arg(script).env_remove(INSIDE).env_remove("DOCKER_CONFIG");
     login
+}
+
+/// Starts a user's own systemd and D-Bus, as a login does. Returns the variables of that login.
+pub fn start_session(uid: u32) -> String {
+    let units = "/run/sim/user-units";
+    write(
+        format!("{units}/dbus.socket"),
+        "[Unit]\nDefaultDependencies=no\n[Socket]\nListenStream=%t/bus\n",
+    );
+    write(
+        format!("{units}/dbus.service"),
+        "[Unit]\nDefaultDependencies=no\nRequires=dbus.socket\nAfter=dbus.socket\n[Service]\n\
+         ExecStart=/usr/bin/dbus-daemon --session --address=systemd: --nofork --nopidfile\n",
+    );
+    let variables = format!(
+        "XDG_RUNTIME_DIR=/run/user/{uid} DBUS_SESSION_BUS_ADDRESS=unix:path=/run/user/{uid}/bus"
+    );
+    sh(&format!(
+        "install -d -m 700 -o {uid} /run/user/{uid}
+         systemd-run --quiet --unit user@{uid} --uid {uid} --slice user-{uid}.slice -p Delegate=yes \
+             -p DefaultDependencies=no env {variables} SYSTEMD_UNIT_PATH={units}:/run/user/{uid}/systemd/transient \
+             /lib/systemd/systemd --user --unit=dbus.service"
+    ));
+    let ask = format!(
+        "setpriv --reuid {uid} env {variables} busctl --user status org.freedesktop.systemd1"
+    );
+    wait_until("the user's systemd is on its bus", || run(&mut command(&ask)).ok);
+    variables
 }

@@ -25,11 +25,19 @@ pub const ALLOW_MULTI: u32 = 1 << 1;
 const REPLACE: u32 = 1 << 2;
 /// The most programs of one type that the kernel attaches to a cgroup.
 const MAX_PROGRAMS: u32 = 64;
+const NAME_SIZE: usize = 16;
 
 /// The device programs of a cgroup.
 pub struct Attached {
     pub ids: Vec<u32>,
     pub flags: u32,
+}
+
+#[repr(C)]
+struct GetInfo {
+    bpf_fd: RawFd,
+    info_len: u32,
+    info: u64,
 }
 
 pub fn query(cgroup: BorrowedFd) -> io::Result<Attached> {
@@ -84,12 +92,6 @@ pub fn instructions(program: BorrowedFd) -> io::Result<Option<Vec<Instruction>>>
         jited_prog_insns: u64,
         xlated_prog_insns: u64,
     }
-    #[repr(C)]
-    struct GetInfo {
-        bpf_fd: RawFd,
-        info_len: u32,
-        info: u64,
-    }
     let read_into = |buffer: &mut [Instruction]| -> io::Result<Info> {
         let mut info = Info {
             xlated_prog_len: length(size_of_val(buffer))?,
@@ -111,19 +113,48 @@ pub fn instructions(program: BorrowedFd) -> io::Result<Option<Vec<Instruction>>>
     Ok((!hidden).then_some(buffer))
 }
 
+pub fn has_name(program: BorrowedFd, name: &str) -> io::Result<bool> {
+    #[repr(C)]
+    #[derive(Default)]
+    struct Info {
+        /// The kernel fills no buffer whose length in here is zero.
+        before_name: [u64; 8],
+        name: [u8; NAME_SIZE],
+    }
+    let mut info = Info::default();
+    let mut request = GetInfo {
+        bpf_fd: program.as_raw_fd(),
+        info_len: length(size_of::<Info>())?,
+        info: &raw mut info as u64,
+    };
+    // SAFETY: `info` outlives the call, comes with its size, and holds no pointer.
+    unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
+    Ok(info.name == padded(name))
+}
+
 pub fn load(program: &[Instruction]) -> io::Result<OwnedFd> {
+    load_as("", program)
+}
+
+/// A name has letters and `_`, and at most 15 of them.
+pub fn load_as(name: &str, program: &[Instruction]) -> io::Result<OwnedFd> {
     #[repr(C)]
     struct Load {
         prog_type: u32,
         insn_cnt: u32,
         insns: u64,
         license: u64,
+        /// From `log_level` to `prog_flags`.
+        unused: [u32; 6],
+        prog_name: [u8; NAME_SIZE],
     }
     let mut load = Load {
         prog_type: PROG_TYPE_CGROUP_DEVICE,
         insn_cnt: length(program.len())?,
         insns: program.as_ptr() as u64,
         license: c"Apache-2.0".as_ptr() as u64,
+        unused: [0; 6],
+        prog_name: padded(name),
     };
     // SAFETY: the kernel reads `insn_cnt` instructions and a C string, and returns a new
     // descriptor that nothing else owns.
@@ -169,6 +200,10 @@ fn change(
     };
     // SAFETY: the attribute holds no pointer, and these commands write nothing back.
     unsafe { bpf(command, &mut attach) }.map(drop)
+}
+
+fn padded(name: &str) -> [u8; NAME_SIZE] {
+    std::array::from_fn(|at| name.as_bytes().get(at).copied().unwrap_or(0))
 }
 
 fn length(length: usize) -> io::Result<u32> {

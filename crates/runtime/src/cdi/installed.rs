@@ -84,3 +84,8 @@ fn in_no_spec(name: &str, dirs: &[PathBuf]) -> String {
     };
     format!("the CDI device {} is in no spec in {dirs}; {advice}", Quoted(name))
 }
+
+/// Whether a sound spec in these directories is of this kind.
+pub fn has_kind(kind: &str, dirs: &[PathBuf]) -> bool {
+    installed(dirs).iter().flat_map(|(_, spec)| spec).any(|spec| spec.kind == kind)
+}

@@ -3,5 +3,5 @@
 mod installed;
 mod spec;
 
-pub use installed::{edits_for, installed, is_spec_name};
+pub use installed::{edits_for, has_kind, installed, is_spec_name};
 pub use spec::{Device, DeviceNode, Edits, Hook, MAX_SIZE, Mount, Spec, VERSION, parse};

@@ -33,6 +33,8 @@ pub struct Allocator {
     pub avoid_busy: Option<bool>,
     /// Whether quotas also end processes that have no lease.
     pub limit_outside: bool,
+    /// Whether a login can open only the GPUs that its user has leases on.
+    pub fence: bool,
     /// Whether Docker's `--gpus N` is a count.
     pub engine_counts: bool,
     /// What `all` means where neither a count nor a hold is given.
@@ -94,6 +96,7 @@ impl Default for Allocator {
             max_wait: Duration::from_secs(100),
             avoid_busy: None,
             limit_outside: false,
+            fence: false,
             engine_counts: false,
             default_count: None,
             image_count: None,
@@ -121,6 +124,7 @@ impl Allocator {
             max_wait,
             avoid_busy,
             limit_outside,
+            fence,
             engine_counts,
             default_count,
             image_count,
@@ -148,6 +152,7 @@ impl Allocator {
             self.avoid_busy = avoid_busy;
         }
         self.limit_outside = limit_outside;
+        self.fence = fence;
         self.engine_counts |= engine_counts;
         self.require_owner |= require_owner;
         self.default_count = self.default_count.into_iter().chain(default_count).min();

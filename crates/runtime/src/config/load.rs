@@ -13,7 +13,7 @@ use crate::request::Policy;
 use crate::{logging, text};
 
 pub const VARIABLE: &str = "RUNGPU_CONFIG";
-const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
+pub const SYSTEM_PATH: &str = "/etc/rungpu/config.toml";
 const MAX_SIZE: usize = 256 << 10;
 
 /// The config as far as it could be read. A broken one must stop only what needs a GPU.

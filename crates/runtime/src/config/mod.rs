@@ -23,7 +23,7 @@ use crate::typed::span;
 use allocator::Allocator;
 
 pub use allocator::Order;
-pub use load::{Loaded, VARIABLE};
+pub use load::{Loaded, SYSTEM_PATH, VARIABLE};
 pub use quota::{Allowance, Quota, WHOLE, in_gpus};
 pub use scheduler::Scheduler;
 pub use search::SearchPaths;
@@ -122,7 +122,7 @@ impl Config {
     }
 }
 
-fn parse(text: &str) -> Result<Config> {
+pub fn parse(text: &str) -> Result<Config> {
     check(toml::from_str(text).map_err(|error| explain(text, &error))?)
 }
 

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rungpu_linux::cgroup::DeviceCgroup;
+use rungpu_linux::cgroup_programs::{raise_memlock_limit, swap};
 use rungpu_linux::device_filter::{self, Instruction, Rule};
 use rungpu_linux::sys::bpf;
 use rungpu_linux::{processes, user};
-use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::change::Change;
 use super::process::Process;
@@ -139,30 +139,6 @@ fn replace_programs(cgroup: &Path, change: &Change, rules: &[Rule]) -> Result<()
 /// A hardened kernel does not let a program be read. The runtime made it from the spec's `rules`.
 fn instructions_of(program: BorrowedFd, rules: &[Rule]) -> io::Result<Vec<Instruction>> {
     Ok(bpf::instructions(program)?.unwrap_or_else(|| device_filter::from_rules(rules)))
-}
-
-/// At no moment is the cgroup without a filter.
-fn swap(cgroup: BorrowedFd, old: BorrowedFd, new: BorrowedFd, flags: u32) -> io::Result<()> {
-    if flags & bpf::ALLOW_MULTI == 0 {
-        return bpf::attach(cgroup, new, flags, None);
-    }
-    match bpf::attach(cgroup, new, flags, Some(old)) {
-        // Before Linux 5.6.
-        Err(error) if error.kind() == ErrorKind::InvalidInput => {
-            bpf::attach(cgroup, new, flags, None)?;
-            bpf::detach(cgroup, old)
-        }
-        swapped => swapped,
-    }
-}
-
-/// Before Linux 5.11 all of root's programs count against this limit. The runtimes lift it too.
-fn raise_memlock_limit() {
-    let mut limit = getrlimit(Resource::Memlock);
-    let unlimited = rustix::process::Rlimit { current: None, maximum: None };
-    limit.current = limit.maximum;
-    let _ =
-        setrlimit(Resource::Memlock, unlimited).or_else(|_| setrlimit(Resource::Memlock, limit));
 }
 
 fn is_denied(error: &anyhow::Error) -> bool {

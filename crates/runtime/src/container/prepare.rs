@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rungpu_linux::tree::{Node, split};
+use rungpu_linux::tree::{Node, identity, split};
 use rustix::fs::{FileType, Stat};
 
 use super::leftovers;
@@ -142,6 +142,10 @@ fn operation(
             return Ok(node(path, source, present, ours)?.map(Operation::Bind));
         }
         Action::Node(source) => return Ok(node(path, source, present, ours)?.map(Operation::Node)),
+        // A volume of the host's /run or /tmp has brought it.
+        Action::Bind { source, access: Access::Channel } if is_same(&source, present) => {
+            return Ok(None);
+        }
         Action::Bind { source, access } => Operation::Bind(Source::open(source, access)?),
         // Replacing a file would unmount it in a container that runs from the same root.
         Action::Link { source, .. } if present.is_some_and(|file| kind(&file).is_file()) => {
@@ -175,6 +179,11 @@ fn node(
         return Ok(None);
     }
     Source::open(source, Access::Device).map(Some)
+}
+
+fn is_same(source: &Path, present: Option<Stat>) -> bool {
+    let source = rustix::fs::stat(source).ok();
+    source.zip(present).is_some_and(|(source, present)| identity(&source) == identity(&present))
 }
 
 fn kind(file: &Stat) -> FileType {

@@ -18,6 +18,7 @@ use super::namespaces::Namespaces;
 use super::process::Process;
 use super::rootfs::Rootfs;
 use super::{apply, labelled, mark, prepare};
+use crate::logging::TO_USER;
 use crate::plan::{Access, Action, Plan, Step};
 use crate::request::Container;
 
@@ -170,11 +171,20 @@ impl<'a> Target<'a> {
         steps.retain(|step| {
             self.takes_nodes || !matches!(step.action, Action::Bind { access: Access::Device, .. })
         });
+        // A node in a volume is not ours to remove, and the cgroup has closed it already.
+        let removes = |step: &&mut Step| step.action == Action::Remove;
+        if steps.iter_mut().any(|step| removes(&step)) && self.filters_devices()? {
+            steps.iter_mut().filter(removes).for_each(|step| step.optional = true);
+        }
         let left_out = match &self.process {
             Some(process) => self.apply_from_outside(process, steps)?,
             None => self.carry_out(steps, None)?,
         };
-        left_out.iter().for_each(|warning| log::warn!("{warning}"));
+        if let Some((first, others)) = left_out.split_first() {
+            let more = if others.is_empty() { "" } else { " (debug-log lists the other parts)" };
+            log::warn!(target: TO_USER, "a part of the driver is left out: {first}{more}");
+            others.iter().for_each(|warning| log::debug!("{warning}"));
+        }
         Ok(())
     }
 

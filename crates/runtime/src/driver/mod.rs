@@ -46,7 +46,7 @@ pub struct Host {
 }
 
 /// When an earlier answer of the driver will not do, though nothing that we can see has changed.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub enum Refresh {
     Never,
     /// For a collector that asks every few seconds. Without persistence mode each question would

@@ -64,6 +64,10 @@ pub struct Gpu {
     pub fabric: Option<u64>,
     /// Whether the driver keeps it initialised while nothing uses it.
     pub is_persistent: bool,
+    /// Whether its driver says that a monitor is plugged into it.
+    pub has_display: bool,
+    /// Whether it is only the graphics of the processor, on a host that has a card of its make too.
+    pub is_beside_a_card: bool,
     pub usage: Usage,
 }
 
@@ -221,6 +225,8 @@ impl Gpu {
             links: Vec::new(),
             fabric: None,
             is_persistent: false,
+            has_display: false,
+            is_beside_a_card: false,
             usage: Usage::default(),
         }
     }
@@ -237,6 +243,12 @@ impl Gpu {
     /// Its index as commands take it.
     pub fn name(&self) -> String {
         format!("{}{}", prefix(self.vendor, self.is_secondary), self.index)
+    }
+
+    /// The UUID that its vendor's library has for it, if that is not a part of ours. From Linux 6.18,
+    /// each of AMD's partitions has one.
+    pub fn second_uuid(&self) -> Option<&str> {
+        self.alias.as_deref().filter(|it| it.starts_with("GPU-") && !self.uuid.starts_with(it))
     }
 
     /// Whether the two are one GPU, or partitions of one card.

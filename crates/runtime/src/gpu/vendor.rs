@@ -26,9 +26,10 @@ pub struct Names {
     pub title: &'static str,
     /// The variable in which a container lists its GPUs.
     pub variable: &'static str,
-    /// Whether a container that sets it is refused on a host that does not serve this vendor.
-    /// Otherwise it starts with a warning.
-    pub variable_is_binding: bool,
+    /// The variable in which its own shim takes the GPUs of a Swarm task, without any config.
+    pub swarm_variable: Option<&'static str>,
+    /// The variables by which its libraries choose among the GPUs that they can open.
+    pub filter_variables: &'static [&'static str],
     pub cdi_kind: &'static str,
     /// With a [`Minor`] after it, this is the path of a GPU's node.
     pub node_prefix: &'static str,
@@ -38,6 +39,8 @@ pub struct Names {
     pub node_patterns: &'static [&'static str],
     /// The nodes without which nothing computes.
     pub compute_nodes: &'static [&'static str],
+    /// A GPU's node may be there only to draw with, unless a container has this one too.
+    pub companion_node: Option<&'static str>,
     /// Whether SELinux's policies label all those nodes as devices of the X server.
     pub has_xserver_label: bool,
     /// The file that has the version of the kernel module.
@@ -58,13 +61,15 @@ const NVIDIA: Names = Names {
     name: "nvidia",
     title: "NVIDIA",
     variable: "NVIDIA_VISIBLE_DEVICES",
-    variable_is_binding: true,
+    swarm_variable: None,
+    filter_variables: &["CUDA_VISIBLE_DEVICES"],
     cdi_kind: "nvidia.com/gpu",
     node_prefix: "/dev/nvidia",
     // Older drivers have the second name.
     node_drivers: &["nvidia", "nvidia-frontend"],
     node_patterns: &["nvidia*", "nvidia*/*", "dri/*", "dxg", "nvgpu/*/*", "nvhost*", "nvmap"],
     compute_nodes: &["/dev/nvidia-uvm", "/dev/nvidia-uvm-tools"],
+    companion_node: None,
     has_xserver_label: true,
     version_file: "/proc/driver/nvidia/version",
     arch_prefix: None,
@@ -78,13 +83,19 @@ const AMD: Names = Names {
     name: "amd",
     title: "AMD",
     variable: "AMD_VISIBLE_DEVICES",
-    // Such a container has always started under rungpu, wherever it was run.
-    variable_is_binding: false,
+    swarm_variable: Some("DOCKER_RESOURCE_AMD_GPU"),
+    filter_variables: &[
+        "ROCR_VISIBLE_DEVICES",
+        "CUDA_VISIBLE_DEVICES",
+        "GPU_DEVICE_ORDINAL",
+        "HIP_VISIBLE_DEVICES",
+    ],
     cdi_kind: "amd.com/gpu",
     node_prefix: "/dev/dri/renderD",
     node_drivers: &["drm"],
     node_patterns: &["kfd", "dri/*"],
     compute_nodes: &["/dev/kfd"],
+    companion_node: Some("/dev/kfd"),
     has_xserver_label: false,
     version_file: "/sys/module/amdgpu/version",
     arch_prefix: Some("gfx"),

@@ -1,6 +1,5 @@
 //! Which vendor's GPUs a container or a command asks for, and what it asks of that vendor.
 
-use crate::request;
 use anyhow::{Result, bail};
 
 use super::discovery;
@@ -10,7 +9,8 @@ use crate::driver::Refresh;
 use crate::gpu::Vendor;
 use crate::logging::TO_USER;
 use crate::request::{
-    Container, DeviceList, LeaseKey, Policy, Reading, Request, Selection, Selector,
+    self, Container, DEVICE_FLAG, DeviceList, LeaseKey, Policy, Reading, Request, Selection,
+    Selector,
 };
 use crate::select;
 
@@ -28,24 +28,35 @@ pub fn for_container(container: &Container, reading: Reading, config: &Config) -
         Vendor::ALL.into_iter().filter(|&vendor| super::of(vendor).is_asked_for(container, policy));
     let (mut chosen, mut unserved): (Vec<Vendor>, Vec<Vendor>) =
         named.partition(|vendor| served(config).contains(vendor));
+    let is_insisted_on = |vendor: &mut Vendor| super::of(*vendor).is_insisted_on(container, policy);
     if chosen.is_empty() {
-        chosen.extend(unserved.extract_if(.., |vendor| vendor.names().variable_is_binding));
-    }
-    for vendor in unserved {
-        let names = vendor.names();
-        log::warn!(
-            target: TO_USER,
-            "ignoring {}: this host serves no {} GPU, but only {}",
-            names.variable,
-            names.title,
-            served_titles(config)
-        );
+        chosen.extend(unserved.extract_if(.., is_insisted_on));
     }
     let has_bare_list = policy.device_variables.iter().any(|it| container.env.list(it).is_some());
     if chosen.is_empty() && (has_bare_list || request::asks_without_list(&container.env)) {
-        chosen.push(first(config));
+        let by_nodes = served(config).into_iter().find(|it| container.can_compute_on(*it));
+        chosen.push(by_nodes.unwrap_or_else(|| first(config)));
+    }
+    for vendor in unserved {
+        let has_other_gpus =
+            !chosen.is_empty() || served(config).into_iter().any(|it| container.has_gpu_nodes(it));
+        if !has_other_gpus {
+            warn_of_unserved(vendor, config);
+        }
     }
     chosen
+}
+
+fn warn_of_unserved(vendor: Vendor, config: &Config) {
+    let names = vendor.names();
+    log::warn!(
+        target: TO_USER,
+        "ignoring {}: this host serves no {} GPU, but only {}; to get those, set {}",
+        names.variable,
+        names.title,
+        served_titles(config),
+        first(config).names().variable
+    );
 }
 
 /// For a container to which an engine has applied a CDI spec.
@@ -109,6 +120,10 @@ pub fn read(
         return Ok(None);
     }
     let make = super::of(vendor);
+    if reading == Reading::Nodes {
+        let selection = Selection::read(DeviceList::NONE, DEVICE_FLAG, &container.env)?;
+        return make.request_for(container, selection, reading, policy).map(Some);
+    }
     if reading != Reading::Cdi {
         return make.read(container, reading, policy);
     }
@@ -116,6 +131,6 @@ pub fn read(
     let mut request = make.request_for(container, selection, reading, policy)?;
     // The spec has the channels among its nodes.
     request.nvidia.imex_channels.clear();
-    request.nodes = container.nodes.clone();
+    request.nodes = container.nodes_on_host().map(Into::into).collect();
     Ok(Some(request))
 }

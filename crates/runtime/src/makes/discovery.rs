@@ -1,17 +1,36 @@
-//! Asking the drivers what the host has.
+//! Asking the drivers what the host has. Where a filter of ours hides GPUs from us, root asks them.
+
+use std::time::Duration;
 
 use anyhow::Result;
 
 use super::served::{first, served};
 use crate::config::Config;
 use crate::driver::{Host, Refresh};
+use crate::fence::{self, Question};
 use crate::gpu::{Usage, Vendor};
 use crate::version::Version;
 
 /// The GPUs and the driver of one vendor.
 pub fn discover(vendor: Vendor, config: &Config, refresh: Refresh) -> Result<Host> {
-    let host = super::of(vendor).discover(config, refresh)?;
+    let make = super::of(vendor);
+    let host = if !fence::may_hide_gpus() {
+        make.discover(config, refresh)?
+    } else if let Some(host) = make.known_to_root(config, refresh) {
+        host
+    } else {
+        fence::ask(&Question::Host { vendor, refresh }, config.nvml_timeout)?
+    };
     Ok(named_as_in(config, host))
+}
+
+/// What the devices with these UUIDs are doing now, in the same order.
+pub fn usage(host: &Host, uuids: &[String], limit: Duration) -> Result<Vec<Usage>> {
+    if fence::may_hide_gpus() {
+        let question = Question::Usage { vendor: host.vendor, uuids: uuids.into(), limit };
+        return fence::ask(&question, limit);
+    }
+    super::of(host.vendor).usage(host, uuids, limit)
 }
 
 /// The GPUs of every vendor that is served, as one host. It fails only if no driver answers.

@@ -6,15 +6,12 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::config::Config;
-use crate::container::Rootfs;
+use crate::container::{LINK_DIR_IN_DEV, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Minor, Usage};
-use crate::plan::{Inputs, Plan, Step};
+use crate::plan::{Action, Inputs, Plan, SERVED, Step};
 use crate::request::{Container, Policy, Reading, Request, Selection};
-
-/// A variable for a program on the host, and its value. `None` takes it away.
-pub type Variable = (&'static str, Option<String>);
 
 /// What differs between makes. The `Host` that a function gets is always that vendor's part.
 pub trait Make {
@@ -23,6 +20,11 @@ pub trait Make {
 
     /// Whether the driver is loaded.
     fn has_driver(&self, config: &Config) -> bool;
+
+    /// Whether all GPUs are behind the same nodes, so that no filter can tell them apart.
+    fn shares_nodes(&self, _: &Config) -> bool {
+        false
+    }
 
     /// The GPUs, and with [`Refresh::Always`] what they are doing.
     fn discover(&self, config: &Config, refresh: Refresh) -> Result<Host>;
@@ -37,6 +39,11 @@ pub trait Make {
 
     /// Whether the container names this vendor's GPUs, whatever the policy says to that.
     fn is_asked_for(&self, container: &Container, policy: &Policy) -> bool;
+
+    /// Whether such a container is refused on a host that serves only other makes.
+    fn is_insisted_on(&self, _: &Container, _: &Policy) -> bool {
+        false
+    }
 
     /// What the container asks of this vendor. A count is enough, if it has no list.
     fn read(
@@ -76,13 +83,15 @@ pub trait Make {
         root: Option<&Rootfs>,
     ) -> Result<Vec<Step>>;
 
-    /// What shows a program on the host these devices, and no others.
-    fn variables(&self, devices: &[Device]) -> Vec<Variable>;
-
     // The rest is for a driver that has a cache, or files for containers.
 
     /// What the driver last said in this boot, however stale.
     fn last_known(&self) -> Option<Host> {
+        None
+    }
+
+    /// What it has said to root, if that still holds.
+    fn known_to_root(&self, _: &Config, _: Refresh) -> Option<Host> {
         None
     }
 
@@ -95,4 +104,21 @@ pub trait Make {
     fn device_steps(&self, _: &Inputs, _: &Nodes, _: &Rootfs) -> Result<Vec<Step>> {
         Ok(Vec::new())
     }
+}
+
+/// All steps for a container that gets only nodes. The mark that it has been served goes into its
+/// `/dev`, so the image is not touched.
+pub fn steps_without_driver(
+    plan: &Plan,
+    extra: Vec<Step>,
+    root: Option<&Rootfs>,
+) -> Result<Vec<Step>> {
+    let mut steps = plan.node_steps();
+    steps.extend(extra);
+    let dir = Path::new(LINK_DIR_IN_DEV);
+    if root.map_or(Ok(true), |root| root.has_room_at(dir))? {
+        steps.push(Step::new(dir, Action::Tmpfs));
+        steps.push(Step::new(dir.join(SERVED), Action::Write(Vec::new())));
+    }
+    Ok(steps)
 }

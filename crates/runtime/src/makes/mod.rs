@@ -12,8 +12,8 @@ pub mod nvidia;
 mod served;
 
 pub use choice::{for_container, for_list, read};
-pub use discovery::{discover, discover_all, discover_each, joined, last_known};
-pub use make::{Make, Variable};
+pub use discovery::{discover, discover_all, discover_each, joined, last_known, usage};
+pub use make::{Make, steps_without_driver};
 pub use served::{ensure_served, first, served};
 
 use crate::config::Config;

@@ -5,9 +5,11 @@ use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use rungpu_linux::device_filter::{BLOCK, CHARACTER, MKNOD, READ, Rule, WRITE};
+use rungpu_linux::device_filter::{self, BLOCK, CHARACTER, DeviceNumber, MKNOD, READ, Rule, WRITE};
+use rungpu_linux::user;
 
 use super::json::Json;
+use crate::gpu::{Minor, Vendor};
 use crate::request::{Container, Environment, HookCall, Mount};
 
 pub const DEVICES: &str = "/linux/devices";
@@ -34,6 +36,7 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         annotations: annotations.collect(),
         mounts: spec.items(MOUNTS).iter().filter_map(|item| mount(item, bundle)).collect(),
         nodes: spec.items(DEVICES).iter().filter_map(path).collect(),
+        renamed_nodes: spec.items(DEVICES).iter().filter_map(renamed_node).collect(),
         device_rules: spec.items(RULES).iter().map(rule).collect(),
         hooks: stages.flat_map(|stage| spec.items(stage)).map(hook).collect(),
         mount_label: spec.string("/linux/mountLabel").filter(|label| !label.is_empty()),
@@ -50,17 +53,43 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         .chain(container.mounts.iter().map(|mount| mount.destination.clone()));
     container.has_uncovered_proc =
         !covered.any(|path| path.parent().is_some_and(|dir| dir.starts_with("/proc")));
-    // A rootless engine cannot have nodes made, so it has the host's bound in.
-    let is_node = |path: &&Path| {
-        path.starts_with("/dev")
-            && fs::metadata(path).is_ok_and(|file| file.file_type().is_char_device())
-    };
-    container.nodes.extend(Vec::from_iter(container.bound().filter(is_node).map(PathBuf::from)));
+    add_bound_nodes(&mut container);
     container
+}
+
+/// A rootless engine cannot have nodes made, so it has the host's bound in.
+fn add_bound_nodes(container: &mut Container) {
+    for Mount { destination, bound, .. } in &container.mounts {
+        let Some(source) = bound.as_ref().filter(|source| source.starts_with("/dev")) else {
+            continue;
+        };
+        let Some(node) = fs::metadata(source).ok().filter(|it| it.file_type().is_char_device())
+        else {
+            continue;
+        };
+        let may_open = device_filter::allows(&container.device_rules, DeviceNumber::of(&node));
+        if may_open || user::is_rootless() {
+            container.nodes.push(destination.clone());
+            container.renamed_nodes.insert(destination.clone(), source.clone());
+        }
+    }
 }
 
 pub fn path(entry: &Json) -> Option<PathBuf> {
     entry.string("path").map(PathBuf::from)
+}
+
+/// Its path in the container and on the host, if it is a GPU's node and those differ.
+fn renamed_node(device: &Json) -> Option<(PathBuf, PathBuf)> {
+    let inside = path(device)?;
+    let vendor = Vendor::ALL.into_iter().find(|vendor| vendor.minor_of(&inside).is_some())?;
+    let number = DeviceNumber { major: device.number("major")?, minor: device.number("minor")? };
+    let of_gpu = vendor.node(Minor(number.minor));
+    if inside == Path::new(&of_gpu) {
+        return None;
+    }
+    let is_a_gpu = vendor.major().is_ok_and(|major| major == Some(number.major));
+    Some((inside, if is_a_gpu { of_gpu } else { format!("/dev/char/{number}") }.into()))
 }
 
 pub fn hook(hook: &Json) -> HookCall {

@@ -18,7 +18,7 @@ use crate::config::Loaded;
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::installation::{CDI_HOOKS, GRANT_FLAG, HOOK_NAME, TIDY_FLAG, sibling};
 use crate::plan::Plan;
-use crate::request::{Container, HookCall};
+use crate::request::{Container, HookCall, Reading};
 
 const GPU_HOOKS: [&str; 3] =
     [HOOK_NAME, "nvidia-container-runtime-hook", "nvidia-container-toolkit"];
@@ -101,8 +101,11 @@ impl Bundle {
         mut hook: Hook,
     ) -> Result<()> {
         let mut removed: Vec<Removed> = Vec::new();
-        let is_gpu_hook =
-            |hook: &HookCall| hook.is_one_of(&GPU_HOOKS) || hook.is_one_of(&CDI_HOOKS);
+        // The hooks of a maker's CDI spec stay, unless we bring the driver.
+        let brings_driver = grant.reading != Reading::Nodes;
+        let is_gpu_hook = |hook: &HookCall| {
+            hook.is_one_of(&GPU_HOOKS) || brings_driver && hook.is_one_of(&CDI_HOOKS)
+        };
         for stage in STAGES.iter().filter(|_| container.hooks.iter().any(is_gpu_hook)) {
             self.take_out(stage, &mut removed, |hook| is_gpu_hook(&config::hook(hook)));
         }
@@ -115,12 +118,12 @@ impl Bundle {
             });
             self.take_out(RULES, &mut removed, |rule| allows_it(config::rule(rule)));
             self.take_out(MOUNTS, &mut removed, |mount| {
-                mount.string("source").is_some_and(|path| node.path == Path::new(&path))
+                mount.string("destination").is_some_and(|path| node.path == Path::new(&path))
             });
         }
 
         let hook_path = hook.path.to_str().context("the path of rungpu-hook is not UTF-8")?;
-        if engine::may_become_image(container) {
+        if brings_driver && engine::may_become_image(container) {
             let args = [HOOK_NAME, "poststop", TIDY_FLAG];
             let entry = json!({"path": hook_path, "args": args, "env": hook.env});
             grant.added.items.push((POSTSTOP.into(), entry));
@@ -256,7 +259,6 @@ fn rule(DeviceNumber { major, minor }: DeviceNumber) -> Value {
 mod tests {
     use super::*;
     use crate::gpu::Vendor;
-    use crate::request::Reading;
     use proptest::prelude::*;
 
     fn bundle(tree: &Value) -> Bundle {

@@ -46,6 +46,7 @@ pub enum Action {
     Checkpoint,
     Restore,
     Update,
+    Delete,
     Other,
 }
 
@@ -75,6 +76,10 @@ impl Call {
                     // Its flags are not those of the others. `update.rs` scans them.
                     (Action::Other, b"update") => {
                         call.action = Action::Update;
+                        break;
+                    }
+                    (Action::Other, b"delete") => {
+                        call.action = Action::Delete;
                         break;
                     }
                     (Action::Other, _) => break,
@@ -180,7 +185,7 @@ mod tests {
         for (line, action) in [
             ("--root create --log run state x", Action::Other),
             ("exec x create", Action::Other),
-            ("delete run", Action::Other),
+            ("delete run", Action::Delete),
             ("create --help", Action::Other),
             ("--systemd-cgroup create run", Action::Create),
             ("--rootless true run -d create", Action::Run),

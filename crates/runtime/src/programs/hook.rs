@@ -7,12 +7,12 @@ use anyhow::{Result, bail, ensure};
 
 use crate::config::Loaded;
 use crate::installation::{CDI_FLAG, GRANT_FLAG, TIDY_FLAG};
-use crate::logging;
 use crate::oci::grant::Grant;
 use crate::oci::state::State;
 use crate::request::Reading;
 use crate::share::lease::ledger::Ledger;
 use crate::start::hook;
+use crate::{fence, logging};
 
 const USAGE: &str = "\
 Gives a created container the GPUs that its environment asks for.
@@ -72,4 +72,5 @@ pub fn prestart(loaded: &Loaded, reading: Reading) -> Result<()> {
 /// Leases end by themselves. This only removes their files sooner, and so never fails.
 fn poststop() {
     let _ = Ledger::open().and_then(|ledger| ledger.everyone());
+    fence::note_ended_lease();
 }

@@ -1,6 +1,7 @@
 //! The shim and the hook. Through a link with one of NVIDIA's names, each speaks that command line.
 
 mod hook;
+mod mistaken;
 pub mod nvidia;
 pub mod output;
 mod shim;

@@ -6,23 +6,24 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use super::output::print;
 use anyhow::{Context, Result};
 use rungpu_linux::sys::signals;
 
+use super::mistaken::refuse_call_for_rungpuctl;
+use super::output::print;
 use crate::config::Loaded;
-use crate::logging;
 use crate::oci::runtime::{self, Action, Call};
 use crate::request::Reading;
 use crate::start::checkpoint::{self, CRIU_CONFIG};
 use crate::start::restore::Restore;
 use crate::start::shim::prepare_bundle;
 use crate::start::update;
+use crate::{fence, logging};
 
 const ABOUT: &str = "\
 rungpu is a container runtime that gives containers NVIDIA's or AMD's GPUs. It takes the command line
 of runc, adds the GPUs that a bundle asks for with NVIDIA_VISIBLE_DEVICES, AMD_VISIBLE_DEVICES or
-RUNGPU_COUNT, and hands over to the real runtime. To set it up with an engine, see `rungpuctl --help`.
+RUNGPU_COUNT, and hands over to the real runtime. The program for people is rungpuctl.
 
 ";
 
@@ -39,6 +40,7 @@ pub fn main(name: Name) -> Result<Infallible> {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let call = &Call::scan(&args);
     logging::init(call.log.clone(), false);
+    refuse_call_for_rungpuctl(&args)?;
     let mut loaded = Loaded::read();
     if name == Name::NvidiasCdi {
         loaded.expect_cdi_mode();
@@ -69,6 +71,7 @@ pub fn main(name: Name) -> Result<Infallible> {
             }
         }
         Action::Update => command = update::command(&runtime, call, &args)?,
+        Action::Delete => fence::note_ended_lease(),
         Action::Other => {}
     }
     if args.first().is_some_and(|arg| arg == "--help" || arg == "-h" || arg == "help") {

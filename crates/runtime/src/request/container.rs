@@ -29,6 +29,9 @@ pub struct Container {
     pub mounts: Vec<Mount>,
     /// The device nodes that its engine gives it.
     pub nodes: Vec<PathBuf>,
+    /// The host's path for those that may have another, as after
+    /// `--device /dev/nvidia2:/dev/nvidia0`.
+    pub renamed_nodes: BTreeMap<PathBuf, PathBuf>,
     pub device_rules: Vec<Rule>,
     pub hooks: Vec<HookCall>,
     pub mount_label: Option<String>,
@@ -106,13 +109,28 @@ impl Container {
         self.mounts.iter().filter_map(|mount| mount.bound.as_deref())
     }
 
+    /// What the host calls one of its nodes.
+    pub fn on_host<'a>(&'a self, node: &'a Path) -> &'a Path {
+        self.renamed_nodes.get(node).map_or(node, PathBuf::as_path)
+    }
+
+    pub fn nodes_on_host(&self) -> impl Iterator<Item = &Path> {
+        self.nodes.iter().map(|node| self.on_host(node))
+    }
+
     /// The GPUs of a vendor whose nodes its engine gives it.
     pub fn gpu_minors(&self, vendor: Vendor) -> impl Iterator<Item = Minor> {
-        self.nodes.iter().filter_map(move |path| vendor.minor_of(path))
+        self.nodes_on_host().filter_map(move |path| vendor.minor_of(path))
     }
 
     pub fn has_gpu_nodes(&self, vendor: Vendor) -> bool {
         self.gpu_minors(vendor).next().is_some()
+    }
+
+    /// Whether its nodes of a vendor's GPUs are for more than drawing.
+    pub fn can_compute_on(&self, vendor: Vendor) -> bool {
+        let has = |path: &str| self.nodes_on_host().any(|node| node == Path::new(path));
+        self.has_gpu_nodes(vendor) && vendor.names().companion_node.is_none_or(has)
     }
 
     /// Whether it has set a vendor's list so as to ask for nothing, as every CDI spec does.

@@ -8,6 +8,8 @@ use super::environment::unquote;
 use crate::gpu::{BusId, Vendor};
 use crate::text::{self, Quoted};
 
+/// Where a request comes from that is made of the nodes which an engine gives.
+pub const DEVICE_FLAG: &str = "--device";
 /// Where the Kubernetes device plugin mounts `/dev/null` once for each device.
 pub const DEVICE_MOUNTS: &str = "/var/run/nvidia-container-devices";
 const MAX_ITEMS: usize = 1024;

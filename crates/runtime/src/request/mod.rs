@@ -22,7 +22,7 @@ use crate::gpu::Vendor;
 
 pub use capabilities::Capabilities;
 pub use container::{Container, HookCall, Mount};
-pub use devices::{DEVICE_MOUNTS, DeviceList, Selector, is_cdi_name};
+pub use devices::{DEVICE_FLAG, DEVICE_MOUNTS, DeviceList, Selector, is_cdi_name};
 pub use environment::Environment;
 pub use hold::{Hold, Wait};
 pub use lease_key::{LeaseKey, hash as hash_secret};
@@ -31,7 +31,7 @@ pub use nvidia::{Feature, MEMORY_LIMIT, NvidiaOptions, OnUnmet};
 pub use policy::{CDI_PREFIX, Policy};
 pub use selection::Selection;
 pub use token::Token;
-pub use variables::{COUNT, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT};
+pub use variables::{COUNT, HOLD, LEASE, MATCH, MEMORY, OWNER, TIME, WAIT};
 pub use variables::{
     asks_without_list, declared_owner, misspellings, parse_count, parse_share, time_limit,
 };
@@ -48,6 +48,19 @@ pub enum Reading {
     Everything,
     /// Like `Everything`, but the engine has applied a CDI spec, so the nodes name the GPUs.
     Cdi,
+    /// Only the nodes that its engine has given it ask for GPUs, so it gets nothing of the driver.
+    Nodes,
+}
+
+/// The device nodes that an engine has given a container, among which are those of GPUs.
+#[derive(Clone, Debug)]
+pub struct GivenNodes {
+    /// By their paths on the host.
+    pub nodes: Vec<PathBuf>,
+    /// Whether it has run with all of them, so that neither its list nor the config takes one away.
+    pub are_kept: bool,
+    /// Whether it has Docker's `--gpus all`. Any other `all` may be the image's, and means these nodes.
+    pub is_all_typed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -62,6 +75,7 @@ pub struct Request {
     pub cdi_names: Vec<String>,
     /// The device nodes that CDI gives. Only the host can say which GPUs are behind them.
     pub nodes: Vec<PathBuf>,
+    pub given: Option<GivenNodes>,
     pub nvidia: NvidiaOptions,
 }
 
@@ -75,8 +89,19 @@ impl Request {
             only_watches: false,
             cdi_names: Vec::new(),
             nodes: Vec::new(),
+            given: None,
             nvidia: NvidiaOptions::default(),
         }
+    }
+
+    pub fn wants_no_driver(&self) -> bool {
+        self.reading == Reading::Nodes
+    }
+
+    /// The nodes that it has by CDI or from its engine, and of which we may take some away.
+    pub fn all_nodes(&self) -> Vec<PathBuf> {
+        let given = self.given.iter().flat_map(|given| &given.nodes);
+        self.nodes.iter().chain(given).cloned().collect()
     }
 
     pub fn confine_to_watching(&mut self, policy: &Policy) {

@@ -7,7 +7,7 @@ use super::{by_uuids, covers, named, without_missing};
 use crate::config::Config;
 use crate::driver::Host;
 use crate::gpu::Device;
-use crate::request::{DeviceList, OnUnmet, Request, Selection};
+use crate::request::{DeviceList, OnUnmet, Request, Selection, Selector};
 
 /// Those that the list admits, that are in the pool, and that meet the conditions.
 pub fn candidates<'a>(
@@ -36,7 +36,12 @@ pub fn candidates<'a>(
 
     // A share of a GPU that is named is no count.
     if selection.count.is_some() || selection.devices == DeviceList::All {
-        narrow("the pool in rungpu's config", &mut found, &|device| is_in_pool(settings, device));
+        let pool = if has_pool(settings) {
+            "the pool in rungpu's config"
+        } else {
+            "the rule that a count takes a processor's graphics only if the pool names them"
+        };
+        narrow(pool, &mut found, &|device| is_in_pool(settings, device));
     }
     narrow("the size of the share", &mut found, &|device| {
         selection.memory.is_none_or(|share| device.memory().is_some_and(|it| share.fits_in(it)))
@@ -80,7 +85,15 @@ pub fn candidates<'a>(
 }
 
 pub fn is_in_pool(config: &Config, device: &Device) -> bool {
-    config.allocator.pools().all(|pool| covers(pool, device))
+    if has_pool(config) {
+        config.allocator.pools().all(|pool| covers(pool, device))
+    } else {
+        !device.gpu.is_beside_a_card
+    }
+}
+
+fn has_pool(config: &Config) -> bool {
+    config.allocator.pools().any(|pool| *pool != DeviceList::All)
 }
 
 /// The devices of a `rungpuctl run` that a container can get: all, or those that its list names.
@@ -93,15 +106,20 @@ pub fn within_lease<'a>(
     let leased = by_uuids(uuids, host)?;
     let devices = match &selection.devices {
         DeviceList::All => leased.clone(),
+        DeviceList::These(list) if counts_from_zero(list, leased.len()) => leased.clone(),
         list => named(list, selection.origin, host)?,
     };
     // Under CDI, `all` arrives as a list of every GPU.
     let is_choice =
-        !request.nodes.is_empty() && leased.iter().all(|device| devices.contains(device));
+        !request.all_nodes().is_empty() && leased.iter().all(|device| devices.contains(device));
     let devices = if is_choice { leased.clone() } else { devices };
+    let fix = match request.given {
+        Some(_) => "ask for `all`, with the nodes of all GPUs or of none,",
+        None => "ask for `all`",
+    };
     ensure!(
         devices.iter().all(|device| leased.contains(device)),
-        "{} names {}, but RUNGPU_LEASE holds {}; ask for `all` to get those",
+        "{} names {}, but RUNGPU_LEASE holds {}; {fix} to get those",
         selection.origin,
         Device::list(&devices),
         Device::list(&leased)
@@ -114,4 +132,9 @@ pub fn within_lease<'a>(
         );
     }
     Ok(devices)
+}
+
+/// Whether it is the list by which a confined job knows all of that many GPUs.
+fn counts_from_zero(list: &[Selector], count: usize) -> bool {
+    list.len() == count && (0..).zip(list).all(|(index, it)| *it == Selector::Index(index))
 }

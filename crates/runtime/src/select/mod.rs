@@ -125,7 +125,11 @@ fn matches(selector: &Selector, device: &Device, takes_bare: bool) -> bool {
         (Selector::Index(index), None) => takes_bare && gpu.index == *index,
         (Selector::IndexOf(vendor, index), None) => gpu.vendor == *vendor && gpu.index == *index,
         (Selector::AllOf(vendor), None) => gpu.vendor == *vendor,
-        (Selector::Uuid(start), None) => starts(&gpu.uuid, start),
+        (Selector::Uuid(start), None) => {
+            let without_partition = start.split('-').next().unwrap_or_default();
+            starts(&gpu.uuid, start)
+                || gpu.second_uuid().is_some_and(|uuid| starts(uuid, without_partition))
+        }
         (Selector::Bus(bus_id), None) => gpu.bus_id == Some(*bus_id),
         (Selector::MigIndex { gpu: index, slot }, Some(mig)) => {
             (gpu.index, mig.slot) == (*index, *slot)

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rungpu_linux::user::{self, Lookup};
 
+use super::lease::SELFTEST;
 use crate::config::Config;
 use crate::logging::TO_USER;
 use crate::text::{self, Quoted};
@@ -16,7 +17,7 @@ const PEOPLE: Range<u32> = 1000..60000;
 pub fn warn_if_nobody(name: &str, config: &Config) {
     let lowercase = name.to_lowercase();
     let is_in_quota = config.quota_names().any(|listed| listed.to_lowercase() == lowercase);
-    if is_in_quota || user::look_up_user(name) == Lookup::Found {
+    if is_in_quota || name == SELFTEST || user::look_up_user(name) == Lookup::Found {
         return;
     }
     // A directory service may take long to list its users, so only the local ones are offered.

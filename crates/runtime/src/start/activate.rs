@@ -49,7 +49,7 @@ impl Start {
     /// `target` is opened before the host is looked at, because that refuses a hook which runs inside
     /// the container, where the image could have chosen the config and so the driver that we load.
     pub fn serve(self, target: &Target, sets_cgroup: bool) -> Result<()> {
-        if target.is_served()? {
+        if target.is_served()? || self.has_only_unknown_nodes()? {
             return Ok(());
         }
         let resolved = self.resolve()?;

@@ -14,8 +14,7 @@ use crate::share::lease::wait::Refusal;
 use crate::text::Span;
 
 pub const QUEUE_OUTSIDE: &str = "`rungpuctl run --wait forever -- docker run -e RUNGPU_LEASE ...`";
-const OPENS_GPUS_ANYWAY: &str =
-    "the container can open GPUs anyway (through --privileged, --device or a volume of /dev)";
+const OPENS_GPUS_ANYWAY: &str = "the container can open GPUs anyway (through --privileged, a rule for its cgroup or a volume of /dev)";
 
 impl Resolved {
     /// Whether its user gave the request as flags of ours, and not as a container's variables.
@@ -30,7 +29,8 @@ impl Resolved {
             Err(other) => return other,
         };
         let is_by_flags = self.is_by_flags();
-        if refusal.wants_all && refusal.hold != Hold::Monitor {
+        let has_a_choice = self.host.devices().count() > 1;
+        if refusal.wants_all && refusal.hold != Hold::Monitor && has_a_choice {
             refusal.advise(if is_by_flags {
                 "it asks for all GPUs, so give --count 1 to get a free one"
             } else {

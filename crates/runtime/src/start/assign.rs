@@ -41,6 +41,7 @@ impl Resolved {
             self.host = host;
         }
         let assignment = Assignment { resolved: self, uuids, lease, without_gpus };
+        assignment.get_past_fence()?;
         assignment.warn_of_limits()?;
         Ok(assignment)
     }

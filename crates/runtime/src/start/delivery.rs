@@ -20,6 +20,8 @@ pub struct Delivery {
     pub(super) uuids: Vec<String>,
     /// The nodes that it gets and loses, and as yet no steps.
     pub(super) plan: Plan,
+    /// `false` if it gets only nodes.
+    pub(super) has_driver: bool,
     /// For what its CDI devices give beyond GPUs and the driver.
     pub(super) extra_steps: Vec<Step>,
     pub(super) options: NvidiaOptions,
@@ -33,8 +35,12 @@ impl Delivery {
     /// The plan for a container that has not been served. Without a root, its image is an empty one.
     pub fn whole_plan(&self, root: Option<&Rootfs>) -> Result<Plan> {
         let make = makes::of(self.host.vendor);
-        let steps = self
-            .with_inputs(|inputs| make.steps(inputs, &self.plan, self.extra_steps.clone(), root))?;
+        let extra = self.extra_steps.clone();
+        let steps = if self.has_driver {
+            self.with_inputs(|inputs| make.steps(inputs, &self.plan, extra, root))?
+        } else {
+            makes::steps_without_driver(&self.plan, extra, root)?
+        };
         Ok(Plan { steps, ..self.plan.clone() })
     }
 

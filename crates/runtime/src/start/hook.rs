@@ -42,8 +42,10 @@ pub fn alone(state: &State, reading: Reading, loaded: &Loaded) -> Result<()> {
 
 fn decide_and_serve(state: &State, reading: Reading, loaded: &Loaded) -> Result<()> {
     let container = Bundle::open(&state.bundle, Path::new(SPEC_NAME))?.container(&state.id)?;
-    if let Some(start) = read(&container, Caller::hook(reading), loaded)? {
-        start.serve(&Target::process(state.pid, &container)?, true)?;
+    if let Some(start) = read(&container, Caller::hook(reading), loaded)?
+        && let Some(target) = start.unless_left_alone(Target::process(state.pid, &container))?
+    {
+        start.serve(&target, true)?;
     }
     notices::pass_on(Vec::new(), &container, state.pid);
     Ok(())

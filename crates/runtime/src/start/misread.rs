@@ -4,9 +4,9 @@ use anyhow::{Result, bail};
 
 use super::Resolved;
 use crate::logging::TO_USER;
-use crate::makes;
 use crate::oci::engine::{self, restarts};
 use crate::request::{COUNT, Container};
+use crate::share::lease::ledger::Phase;
 use crate::text::{self, plural};
 
 impl Resolved {
@@ -41,8 +41,13 @@ impl Resolved {
     fn filter_that_hides_all(&self, container: &Container) -> Option<String> {
         let of_run = self.run.as_ref().map(|run| run.devices().len());
         let count = self.selection.count.or(of_run).or(self.selection.number())?;
-        // These are the variables by which the make's libraries choose among the GPUs that they see.
-        makes::of(self.host.vendor).variables(&[]).into_iter().find_map(|(variable, _)| {
+        if self.renamed_list().is_some() {
+            let is_by_hook = matches!(self.start.caller.phase, Some(Phase::Held { .. }));
+            let doubt = "CUDA_VISIBLE_DEVICES has the host's numbers for this container's GPUs, which it \
+                         counts from 0; drop that variable, or use rungpu as the runtime";
+            return is_by_hook.then(|| doubt.into());
+        }
+        self.host.vendor.names().filter_variables.iter().find_map(|variable| {
             let value = container.env.filled(variable)?;
             let first: usize = text::number(text::items(value).first()?)?;
             (first >= count).then(|| {

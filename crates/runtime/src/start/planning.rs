@@ -10,14 +10,13 @@ use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::gpu::Device;
 use crate::makes::{self, given};
 use crate::plan::{Inputs, Plan};
-use crate::select;
 
 impl Resolved {
     /// The nodes that a container with these devices gets and loses, and as yet no steps.
     fn node_plan(&self, devices: &[Device]) -> Result<Plan> {
         let mut plan = Plan { nodes: self.nodes(devices)?, ..Plan::default() };
-        if !self.start.request.nodes.is_empty() {
-            self.settle_cdi_nodes(&mut plan, devices)?;
+        if !self.start.request.all_nodes().is_empty() {
+            self.settle_nodes(&mut plan, devices)?;
         }
         // A CDI spec may list such nodes too, or the engine have given them.
         plan.nodes.nodes.retain(|node| !self.is_withheld(&node.path));
@@ -34,6 +33,13 @@ impl Resolved {
     }
 
     fn nodes(&self, devices: &[Device]) -> Result<Nodes> {
+        let request = &self.start.request;
+        if request.wants_no_driver() {
+            let given = request.all_nodes();
+            let mut lacking = devices.to_vec();
+            lacking.retain(|device| !given.contains(&device.gpu.node().into()));
+            return Ok(Nodes { nodes: self.own_nodes(&lacking)?, ..Nodes::default() });
+        }
         let mut nodes = makes::of(self.host.vendor).nodes(
             &self.inputs(devices),
             &self.start.config,
@@ -41,6 +47,10 @@ impl Resolved {
         )?;
         nodes.nodes.retain(|node| !self.is_withheld(&node.path));
         Ok(nodes)
+    }
+
+    fn own_nodes(&self, devices: &[Device]) -> Result<Vec<DeviceNode>> {
+        makes::of(self.host.vendor).own_nodes(devices, &[], &self.start.config)
     }
 
     /// The nodes that belong to one GPU or MIG device, for all that the host has or has lost.
@@ -55,19 +65,25 @@ impl Resolved {
 
     /// Adds the further nodes that the CDI spec lists. If the engine has given the container GPUs
     /// to choose from, it loses those that were not chosen.
-    fn settle_cdi_nodes(&self, plan: &mut Plan, devices: &[Device]) -> Result<()> {
+    fn settle_nodes(&self, plan: &mut Plan, devices: &[Device]) -> Result<()> {
+        let request = &self.start.request;
         let of_gpus = self.nodes_of_all_gpus()?;
-        let is_planned = |node: &DeviceNode| plan.nodes.nodes.iter().any(|it| it.path == node.path);
         let mut further = cdi::nodes(&self.extras, &of_gpus);
-        further.retain(|node| !is_planned(node));
+        further.retain(|node| plan.nodes.nodes.iter().all(|planned| planned.path != node.path));
 
-        let given = given::own_selection(&self.start.request, &self.host);
-        let named = select::named(&given.devices, given.origin, &self.host);
-        let keeps_all = !self.selection.assigns() && named.is_ok_and(|named| named == devices);
+        let keeps_all = !self.selection.assigns()
+            && given::includes_all(devices, &request.all_nodes(), &self.host);
         if !keeps_all && let Some(container) = self.start.container() {
-            let is_unchosen =
-                |node: &DeviceNode| container.nodes.contains(&node.path) && !is_planned(node);
-            plan.withdrawn = of_gpus.into_iter().filter(is_unchosen).collect();
+            let mut chosen = plan.nodes.nodes.clone();
+            if request.given.is_some() {
+                chosen.extend(self.own_nodes(devices)?);
+            }
+            let is_unchosen = |node: &&DeviceNode| chosen.iter().all(|it| it.path != node.path);
+            for node in of_gpus.iter().filter(is_unchosen) {
+                let paths = container.nodes.iter().filter(|it| container.on_host(it) == node.path);
+                plan.withdrawn
+                    .extend(paths.map(|path| DeviceNode { path: path.clone(), ..node.clone() }));
+            }
         }
         plan.nodes.nodes.extend(further);
         Ok(())
@@ -80,6 +96,7 @@ impl Resolved {
             host: self.host.with_only(devices),
             uuids: devices.iter().map(|device| device.uuid().into()).collect(),
             plan: self.node_plan(devices)?,
+            has_driver: !request.wants_no_driver(),
             extra_steps: cdi::steps(&self.extras, self.host.vendor)?,
             options: request.nvidia.clone(),
             exclude: config.files.exclude.iter().map(ToString::to_string).collect(),

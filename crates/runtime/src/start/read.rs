@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 
 use super::caller::Caller;
-use super::{Start, Subject, advice};
+use super::{Start, Subject, advice, given_nodes};
 use crate::config::{Config, Loaded, overrides};
 use crate::gpu::Vendor;
 use crate::installation::{CDI_FLAG, CDI_HOOKS, HOOK_NAME};
@@ -25,12 +25,22 @@ pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Op
         if is_hook { AppliedCdi::No } else { applied_cdi(container, may_narrow, lenient) };
     let reading = match applied {
         AppliedCdi::No => caller.reading,
-        AppliedCdi::WithItsHooks if !caller.is_preview() => return Ok(None),
-        // Where those hooks will serve the container, its nodes still say what it gets.
-        AppliedCdi::WithItsHooks | AppliedCdi::ForUs => Reading::Cdi,
+        AppliedCdi::WithOurHook if !caller.is_preview() => return Ok(None),
+        // Where that hook will serve the container, its nodes still say what it gets.
+        AppliedCdi::WithOurHook | AppliedCdi::ForUs => Reading::Cdi,
+        AppliedCdi::WithMakersHooks => Reading::Nodes,
     };
-    let vendors = makes::for_container(container, reading, lenient);
-    let request = request(container, &vendors, reading, &allocated_by, lenient)?;
+    let mut vendors = Vec::new();
+    let mut request = None;
+    if reading != Reading::Nodes {
+        vendors = makes::for_container(container, reading, lenient);
+        request = by_variables(container, &vendors, reading, &allocated_by, lenient)?;
+    }
+    // The hook of a CDI spec of ours takes the lease for that spec's nodes.
+    let has_our_cdi_hook = container.hooks.iter().any(|hook| overrides_in(&hook.args).is_some());
+    if allocated_by == AllocatedBy::Rungpu && reading != Reading::Cdi && !has_our_cdi_hook {
+        request = given_nodes::add_to(request, container, lenient)?;
+    }
     let has_count = container.env.filled(COUNT).is_some() && !container.is_sandbox();
     // CDI gives its devices and then sets the list to `void`.
     let has_gpu_nodes = vendors.iter().any(|vendor| container.has_gpu_nodes(*vendor));
@@ -45,7 +55,7 @@ pub fn read(container: &Container, caller: Caller, loaded: &Loaded) -> Result<Op
 pub(super) fn read_granted(container: &Container, grant: &Grant, loaded: &Loaded) -> Result<Start> {
     let allocated_by = AllocatedBy::for_container(container, loaded.lenient());
     let request =
-        request(container, &[grant.vendor], grant.reading, &allocated_by, loaded.lenient())?;
+        by_variables(container, &[grant.vendor], grant.reading, &allocated_by, loaded.lenient())?;
     let request = request.context(
         "config.json has GPUs that it no longer asks for; run it through rungpu, which takes \
          them out",
@@ -71,15 +81,17 @@ enum AppliedCdi {
     No,
     /// It has, and we take the place of the spec's hooks.
     ForUs,
-    /// It has, and the spec's hooks are there to serve the container.
-    WithItsHooks,
+    /// It has, and the spec's hook is one of ours that does all of the work.
+    WithOurHook,
+    /// It has, and the spec and its hooks bring the driver. Only the lease is left to us.
+    WithMakersHooks,
 }
 
 /// `may_narrow` says whether the config can leave a container fewer GPUs than the spec gave it.
 fn applied_cdi(container: &Container, may_narrow: bool, config: &Config) -> AppliedCdi {
     if let Some(overrides) = container.hooks.iter().find_map(|hook| overrides_in(&hook.args)) {
         // Only that hook knows which driver the spec was written for.
-        return if overrides.is_empty() { AppliedCdi::ForUs } else { AppliedCdi::WithItsHooks };
+        return if overrides.is_empty() { AppliedCdi::ForUs } else { AppliedCdi::WithOurHook };
     }
     // Our specs and NVIDIA's set the list to `void`, even one that has no hooks.
     let is_given = |vendor: Vendor| {
@@ -95,7 +107,7 @@ fn applied_cdi(container: &Container, may_narrow: bool, config: &Config) -> Appl
     }
     // An engine that knows CDI has acted on the annotations already, and left them.
     if !nvidias.is_empty() && container.cdi_annotations(CDI_PREFIX).next().is_some() {
-        return AppliedCdi::WithItsHooks;
+        return AppliedCdi::WithMakersHooks;
     }
     AppliedCdi::No
 }
@@ -109,7 +121,7 @@ fn overrides_in(args: &[String]) -> Option<&[String]> {
 }
 
 /// What it asks of the one of these vendors of which it asks anything.
-fn request(
+fn by_variables(
     container: &Container,
     vendors: &[Vendor],
     reading: Reading,
@@ -157,7 +169,7 @@ fn warn_of_idle_variables(
     }
     let admits_a_gpu = request.is_some_and(|request| {
         !request.selection.devices.is_none()
-            || !request.nodes.is_empty()
+            || !request.all_nodes().is_empty()
             || !request.cdi_names.is_empty()
     });
     if let Some(vendor) = counted

@@ -5,6 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::stays_ended::Comeback;
 use super::{Resolved, Start, cdi};
 use crate::driver::{Host, Refresh};
+use crate::gpu::Vendor;
 use crate::logging::TO_USER;
 use crate::makes::{self, given};
 use crate::oci::engine;
@@ -15,7 +16,7 @@ use crate::text::plural;
 
 impl Start {
     /// Loads as much of the host as the request needs.
-    pub fn resolve(self) -> Result<Resolved> {
+    pub fn resolve(mut self) -> Result<Resolved> {
         self.ensure_vendor_is_served()?;
         let mut run = None;
         let mut anew = None;
@@ -25,6 +26,7 @@ impl Start {
                 anew = Some(self.ask_anew(key)?);
             }
         }
+        self.request.nvidia.imex_channels = self.imex_channels(run.as_ref())?;
         let refresh = freshness(anew.as_ref().unwrap_or(&self.request.selection), &self.request);
         let mut resolved = self.on_host(refresh)?;
         resolved.run = run;
@@ -32,7 +34,23 @@ impl Start {
             resolved.selection = selection;
         }
         resolved.narrow()?;
+        if !resolved.start.caller.is_preview() {
+            resolved.remember_narrowing();
+        }
         Ok(resolved)
+    }
+
+    /// Those that it asks for, or under Slurm its job's.
+    fn imex_channels(&self, run: Option<&Lease>) -> Result<Vec<u32>> {
+        let asked = &self.request.nvidia.imex_channels;
+        let may_have_some = self.starting_container().is_some()
+            && self.request.vendor == Vendor::Nvidia
+            && !self.request.only_watches
+            && self.config.policy.accept_imex_channels;
+        match self.allocated_by.scheduled() {
+            Some(scheduled) if may_have_some => scheduled.imex_channels(asked, run),
+            _ => Ok(asked.clone()),
+        }
     }
 
     /// What the request itself says, with nothing decided yet.
@@ -64,8 +82,9 @@ impl Start {
         })?;
         let engines_count =
             self.container().and_then(|it| engine::gpu_number(it, request.vendor.name()));
-        let leaves_the_choice =
-            own.devices == DeviceList::All || !request.nodes.is_empty() || engines_count.is_some();
+        let leaves_the_choice = own.devices == DeviceList::All
+            || !request.all_nodes().is_empty()
+            || engines_count.is_some();
         Ok(Selection {
             devices: if leaves_the_choice { runs.devices } else { own.devices.clone() },
             origin: own.origin,
@@ -99,7 +118,9 @@ impl Start {
         // Within a run, the GPUs 0 and 1 that Docker makes of `--gpus 2` would mean nothing.
         let is_pod = matches!(self.allocated_by, AllocatedBy::Kubelet { .. });
         let joins = selection.lease.is_some() && !is_pod;
-        if !joins && !self.allocated_by.gives_counts(&self.config) {
+        let given = given::of(&self.request, host);
+        let keeps_its_nodes = given.is_some_and(|given| given.are_kept);
+        if keeps_its_nodes || !joins && !self.allocated_by.gives_counts(&self.config) {
             return false;
         }
         // It is negative for `--gpus all`.
@@ -117,7 +138,7 @@ impl Start {
         if !is_all || selection.hold.is_some() || selection.assigns() {
             return false;
         }
-        let is_typed = flag.is_some() || is_by_cdi;
+        let is_typed = flag.is_some() || is_by_cdi || given.is_some();
         let default_count = settings.default_count.map(Into::into);
         let count = if is_typed { default_count } else { settings.image_count.or(default_count) };
         match count {
@@ -191,8 +212,9 @@ impl Resolved {
 
 /// MIG devices can change without a trace, so a request that may get some has NVML asked.
 pub fn freshness(selection: &Selection, request: &Request) -> Refresh {
-    let names_its_gpus =
-        selection.devices != DeviceList::All && !selection.assigns() && request.nodes.is_empty();
+    let names_its_gpus = selection.devices != DeviceList::All
+        && !selection.assigns()
+        && request.all_nodes().is_empty();
     if selection.devices.names_mig() {
         Refresh::Always
     } else if names_its_gpus {

@@ -8,7 +8,7 @@ use rungpu_linux::user;
 
 use super::checkpoint::Note;
 use super::handover::Handover;
-use super::{Assignment, Caller, cdi, failures, notices, read};
+use super::{Assignment, Caller, Start, cdi, failures, notices, read};
 use crate::config::Loaded;
 use crate::container::Rootfs;
 use crate::oci::bundle::Bundle;
@@ -46,7 +46,11 @@ fn prepare(
     let was_granted_before = bundle.revoke()?;
     let container = Container { was_granted_before, ..bundle.container(&call.id)? };
     let caller = Caller::shim(reading, call.action, &bundle.spec_path);
-    let Some(mut start) = read(&container, caller, loaded)? else {
+    let start = match read(&container, caller, loaded)? {
+        Some(start) => if_it_can_be_served(start, &container, call, runtime)?,
+        None => None,
+    };
+    let Some(start) = start else {
         // The runtime of an earlier start may have failed before it ran the hook.
         if was_granted_before {
             Handover::remove_from(&container.bundle);
@@ -54,14 +58,7 @@ fn prepare(
         bundle.save()?;
         return Ok(None);
     };
-    ensure_not_gvisor(runtime)?;
-    // The hook would refuse a root that is missing, or is the host's.
-    Rootfs::path(&container)?;
     let hook = Hook::ours(loaded)?;
-    if call.action == Action::Restore {
-        // runc looks for a relative one in the bundle.
-        start.checkpoint = Some(Note::read(&call.bundle.join(&call.image))?);
-    }
 
     // The lease is bound to this process, which becomes the runtime: if anything fails from here
     // on, it ends by itself.
@@ -78,6 +75,26 @@ fn prepare(
     bundle.grant(&container, handover.node_plan(), grant.clone(), hook)?;
     bundle.save()?;
     Ok(Some(Prepared { grant, handover }))
+}
+
+/// `None` for a container that is to start as it is.
+fn if_it_can_be_served(
+    mut start: Start,
+    container: &Container,
+    call: &Call,
+    runtime: &Path,
+) -> Result<Option<Start>> {
+    let check = || {
+        ensure_not_gvisor(runtime)?;
+        // The hook would refuse a root that is missing, or is the host's.
+        Rootfs::path(container)?;
+        // runc looks for a relative one in the bundle.
+        let is_restore = call.action == Action::Restore;
+        is_restore.then(|| Note::read(&call.bundle.join(&call.image))).transpose()
+    };
+    let Some(checkpoint) = start.unless_left_alone(check())? else { return Ok(None) };
+    start.checkpoint = checkpoint;
+    Ok((!start.has_only_unknown_nodes()?).then_some(start))
 }
 
 fn ensure_not_gvisor(runtime: &Path) -> Result<()> {
@@ -100,6 +117,8 @@ fn grant_for(assignment: &mut Assignment, call: &Call, bundle: &Bundle) -> Grant
     grant.devices = uuids.clone();
     grant.lease = lease.as_ref().map(Lease::token);
     grant.is_restore = call.action == Action::Restore;
+    let renamed_list = resolved.renamed_list();
+    resolved.extras.env.extend(renamed_list);
     grant.add(&resolved.extras, cdi::foreign_hooks(&resolved.extras));
     // The runtime makes those mounts, so the hook does not.
     resolved.extras.mounts.clear();

@@ -15,6 +15,7 @@ use crate::share::lease::ledger::{Draft, Lease, Origin, Role, Terms, restriction
 use crate::share::lease::rules::Restriction;
 use crate::share::lease::{Basis, Owner};
 use crate::share::misspelt;
+use crate::share::scheduler::Scheduled;
 
 impl Resolved {
     /// The record of a lease for as long as `life` lasts, as far as that is known now.
@@ -32,8 +33,13 @@ impl Resolved {
         let container = match &self.start.subject {
             Subject::Container(container) | Subject::Running(container, _) => container,
             Subject::Command { name, secret } => {
-                let terms =
-                    Terms { secret: secret.map(hash_secret), ..terms_for(self.owner(None)?) };
+                let scheduled = self.start.allocated_by.scheduled();
+                let imex_channels = scheduled.map(Scheduled::own_imex_channels).unwrap_or_default();
+                let terms = Terms {
+                    secret: secret.map(hash_secret),
+                    imex_channels,
+                    ..terms_for(self.owner(None)?)
+                };
                 return Ok(Draft {
                     label: name.clone(),
                     id: None,

@@ -72,8 +72,8 @@ impl Resolved {
     /// Whether the container can open some GPU in a way that we cannot take from it.
     pub(super) fn reaches_gpus_anyway(&self, container: &Container) -> Result<bool> {
         let vendor = self.host.vendor;
-        let is_ours_to_withdraw =
-            |minor: u32| self.start.request.nodes.contains(&vendor.node(Minor(minor)).into());
+        let nodes = self.start.request.all_nodes();
+        let is_ours_to_withdraw = |minor: u32| nodes.contains(&vendor.node(Minor(minor)).into());
         // A render node may be that of another make's graphics.
         let mut given = container.gpu_minors(vendor).filter(|minor| self.host.has_minor(*minor));
         if !given.all(|Minor(minor)| is_ours_to_withdraw(minor)) {

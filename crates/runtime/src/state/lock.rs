@@ -14,6 +14,8 @@ pub enum Lock {
     Attach,
     /// For warning jobs and beginning to end them. It is not held during a grace.
     Enforce,
+    /// For changing the filters of jobs and logins.
+    Fence,
     /// For writing to [`LASTING_DIR`]. Readers need no lock.
     Lasting,
 }
@@ -24,6 +26,7 @@ impl Lock {
         let (dir, name) = match self {
             Self::Attach => (RUN_DIR, "attach.lock"),
             Self::Enforce => (RUN_DIR, "enforce.lock"),
+            Self::Fence => (RUN_DIR, "fence.lock"),
             Self::Lasting => (LASTING_DIR, "lock"),
         };
         ensure!(user::is_admin(), "only root can change what is in {dir}; use sudo");

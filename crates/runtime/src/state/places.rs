@@ -17,7 +17,14 @@ pub const NOTICES: &str = "/run/rungpu/notices";
 pub const WATCH: &str = "/run/rungpu/watch";
 pub const ACTIVITY: &str = "/run/rungpu/activity";
 pub const USER_NAMES: &str = "/run/rungpu/users";
+pub const OPENINGS: &str = "/run/rungpu/openings";
 pub const ROOTS_GPUS: &str = "/run/rungpu/host.gpus";
+pub const EPILOG: &str = "/run/rungpu/epilog";
+
+/// It is systemd's, and so not in our directory.
+pub const FENCE_SOCKET: &str = "/run/rungpu-fence.socket";
+/// `pam_motd` shows it at each login.
+pub const GREETING: &str = "/run/motd.d/rungpu";
 
 // Each user has these, in the directory of [`own_run_dir`].
 pub const HOST_CACHE: &str = "host";
@@ -28,9 +35,11 @@ pub const CRIU_CONFIG: &str = "criu.conf";
 /// Where root keeps what outlasts a reboot. The files of the history are directly in it.
 pub const LASTING_DIR: &str = "/var/lib/rungpu";
 pub const RESTRICTIONS: &str = "/var/lib/rungpu/closures.json";
+pub const LAST_FENCE: &str = "/var/lib/rungpu/fence.json";
 
 // These are among an engine's files for a container, and go when the container does.
 pub const FOUND_OWNER: &str = "rungpu-owner";
+pub const NARROWED: &str = "rungpu-narrowed";
 pub const WHY_ENDED: &str = "rungpu-ended";
 
 /// In a bundle.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rungpu_linux::clock;
 use rungpu_runtime::config::in_gpus;
 use rungpu_runtime::share::lease::Basis;
-use rungpu_runtime::share::lease::rules::{Booking, Restriction, Turn};
+use rungpu_runtime::share::lease::rules::{Booking, Restriction};
 use rungpu_runtime::share::outside::Outsider;
 use rungpu_runtime::start::failures::Failure;
 use rungpu_runtime::state;
@@ -118,12 +118,7 @@ pub fn lease(listed: &Listed) -> Value {
 }
 
 pub fn waiter((listed, place): (&Listed, u32)) -> Value {
-    let waits_for = match listed.turn {
-        Some(Turn::OverQuota) => "quota",
-        Some(Turn::ShutOut) => "drain",
-        _ => "gpus",
-    };
-    let object = with(with(lease(listed), "place", place), "waits_for", waits_for);
+    let object = with(with(lease(listed), "place", place), "waits_for", listed.waits_for());
     with(object, "served_within_seconds", listed.served_within.map(|time| time.as_secs()))
 }
 

@@ -1,5 +1,6 @@
 //! The status for a person.
 
+use crate::table::span;
 use std::time::Duration;
 
 use rungpu_linux::clock::unix_time;
@@ -255,8 +256,4 @@ fn failures(status: &Status) -> String {
         }
     }
     if is_empty { String::new() } else { table.render() }
-}
-
-fn span(time: Option<Duration>) -> String {
-    time.map_or("-".into(), |time| Span(time).to_string())
 }

@@ -29,10 +29,11 @@ pub fn run() -> Result<()> {
         io::stdin().is_terminal() && io::stdout().is_terminal(),
         "`top` needs a terminal; use `rungpuctl status` in scripts"
     );
+    let mut terminal = ratatui::try_init()?;
     // The screen shows the faults, and a warning would be written across it.
     let level = log::max_level();
     log::set_max_level(log::LevelFilter::Off);
-    let outcome = show(&mut ratatui::try_init()?);
+    let outcome = show(&mut terminal);
     ratatui::restore();
     log::set_max_level(level);
     outcome

@@ -4,12 +4,11 @@ use ratatui::layout::Constraint::{Length, Max};
 use ratatui::style::Stylize;
 use ratatui::widgets::{Row, Table};
 use rungpu_runtime::share::lease::Owner;
-use rungpu_runtime::share::lease::rules::Turn;
-use rungpu_runtime::text::{Span, plural};
+use rungpu_runtime::text::plural;
 
 use super::cell;
 use crate::admin::status::{Listed, Status};
-use crate::table::memory;
+use crate::table::{memory, span};
 
 /// Waiters of one owner that want the same, and whose names differ only in numbers.
 struct Sweep<'a> {
@@ -65,21 +64,14 @@ fn fold<'a>(queue: &'a [Listed<'a>]) -> Vec<Sweep<'a>> {
 fn row(Sweep { first, place, count }: &Sweep) -> Row<'static> {
     let label = first.entry.label();
     let name = if *count > 1 { format!("{count} like {label}") } else { label.into() };
-    let waits_for = match first.turn {
-        Some(Turn::OverQuota) => "quota",
-        Some(Turn::ShutOut) => "drain",
-        _ => "GPUs",
-    };
-    let [waited, within] = [first.age(), first.served_within]
-        .map(|time| time.map_or("-".into(), |time| Span(time).to_string()));
     Row::new([
         cell(place),
         cell(&first.entry.owner.name),
         cell(name),
         cell(wants(first)),
-        cell(waited),
-        cell(waits_for),
-        cell(within),
+        cell(span(first.age())),
+        cell(first.waits_for()),
+        cell(span(first.served_within)),
     ])
 }
 

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "nvidia.h"
 
@@ -356,6 +357,10 @@ static enum status processes(const struct control *control)
     struct {
         uint32_t kind, class, count, pids[];
     } *answer = control->parameters;
+    while (access("/run/sim/hangs-at-processes", F_OK) == 0)
+        sleep(1);
+    if (access("/run/sim/lists-no-processes", F_OK) == 0)
+        return UNSUPPORTED;
     struct process found[MAX_PROCESSES];
     answer->count = read_processes(control->gpu, answer->class == DRAWING_CLASS ? 'g' : 'c', found);
     for (uint32_t i = 0; i < answer->count; i++)

@@ -16,20 +16,17 @@ use std::time::Duration;
 use anyhow::Result;
 use rungpu_linux::pci;
 
-use super::{Make, Variable};
+use super::{Make, steps_without_driver};
 use crate::config::Config;
-use crate::container::{LINK_DIR_IN_DEV, Rootfs};
+use crate::container::Rootfs;
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
 use crate::gpu::{Device, Minor, Usage, Vendor};
-use crate::plan::{Action, Inputs, Plan, SERVED, Step};
+use crate::plan::{Inputs, Plan, Step};
 use crate::request::{Container, List, Policy, Reading, Request, Selection};
 
 const SYS: &str = "/sys";
 const PCI_VENDOR_ID: &str = "0x1002";
-/// ROCm applies each of these to what `ROCR_VISIBLE_DEVICES` leaves, so an old value would hide GPUs.
-const FURTHER_FILTERS: [&str; 3] =
-    ["CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "HIP_VISIBLE_DEVICES"];
 
 pub(super) struct Amd;
 
@@ -53,8 +50,11 @@ impl Make for Amd {
     }
 
     fn is_asked_for(&self, container: &Container, _: &Policy) -> bool {
-        container.env.list(Vendor::Amd.names().variable).is_some()
-            && !container.has_void_list(Vendor::Amd)
+        let names = Vendor::Amd.names();
+        let has_list = container.env.list(names.variable).is_some();
+        let is_swarm_task =
+            names.swarm_variable.is_some_and(|it| container.env.filled(it).is_some());
+        (is_swarm_task || has_list) && !container.has_void_list(Vendor::Amd)
     }
 
     fn read(
@@ -91,7 +91,6 @@ impl Make for Amd {
         Ok(nodes::own(devices, lost))
     }
 
-    /// The mark that it has been served goes into its `/dev`, so the image is not touched.
     fn steps(
         &self,
         _: &Inputs,
@@ -99,20 +98,6 @@ impl Make for Amd {
         extra: Vec<Step>,
         root: Option<&Rootfs>,
     ) -> Result<Vec<Step>> {
-        let mut steps = plan.node_steps();
-        steps.extend(extra);
-        let dir = Path::new(LINK_DIR_IN_DEV);
-        if root.map_or(Ok(true), |root| root.has_room_at(dir))? {
-            steps.push(Step::new(dir, Action::Tmpfs));
-            steps.push(Step::new(dir.join(SERVED), Action::Write(Vec::new())));
-        }
-        Ok(steps)
-    }
-
-    fn variables(&self, devices: &[Device]) -> Vec<Variable> {
-        let names = Vec::from_iter(devices.iter().filter_map(|device| device.gpu.alias.as_deref()));
-        let mut variables = vec![("ROCR_VISIBLE_DEVICES", Some(names.join(",")))];
-        variables.extend(FURTHER_FILTERS.map(|name| (name, None)));
-        variables
+        steps_without_driver(plan, extra, root)
     }
 }

@@ -13,6 +13,9 @@ use super::sysfs::{Card, Drm, Mode, Node, Sysfs};
 /// The kernel divides no card into more.
 const MAX_PARTITIONS: usize = 8;
 
+/// How many compute dies the cards that can be divided have.
+const DIES: [usize; 3] = [4, 6, 8];
+
 /// A whole card or one partition, and what is known of it.
 pub struct Place<'a> {
     pub card: &'a Card,
@@ -30,10 +33,22 @@ struct Layout<'a> {
     minors: Vec<u32>,
 }
 
+/// How many partitions those cards have whose mode does not say so.
+#[derive(Clone, Copy)]
+struct Counts {
+    by_die: usize,
+    being_reset: usize,
+}
+
 /// In the order of their indexes. Fails if it cannot be told how many a card has.
 pub fn places(sysfs: &Sysfs) -> Result<Vec<Place<'_>>> {
     let layouts = Vec::from_iter(sysfs.cards.iter().map(|card| Layout::of(card, sysfs)));
-    let dies = dies_per_card(&layouts, sysfs)?;
+    let has_reset = sysfs.cards.iter().any(|card| card.mode == Mode::BeingReset);
+    let counts = if has_reset && !sysfs.unread_nodes.is_empty() {
+        counts_during_a_reset(&layouts, sysfs)?
+    } else {
+        Counts { by_die: dies_per_card(&layouts, sysfs)?, being_reset: 0 }
+    };
     let mut places = Vec::new();
     for layout in &layouts {
         let card = layout.card;
@@ -42,7 +57,7 @@ pub fn places(sysfs: &Sysfs) -> Result<Vec<Place<'_>>> {
         {
             bail!("cannot tell how many partitions the AMD GPU {} has: {why}", card.bus_id);
         }
-        let count = layout.count(dies);
+        let count = layout.count(counts);
         for partition in 0..count {
             let render_minor = layout.minors.get(partition).copied();
             let mut drms = card.drm.iter().chain(&sysfs.further_partitions);
@@ -63,7 +78,7 @@ pub fn places(sysfs: &Sysfs) -> Result<Vec<Place<'_>>> {
 fn dies_per_card(layouts: &[Layout], sysfs: &Sysfs) -> Result<usize> {
     let divided = layouts.iter().filter(|layout| layout.card.mode == Mode::ByDie);
     let Some(described) = divided.map(Layout::described).max() else { return Ok(0) };
-    let total = |dies| layouts.iter().map(|layout| layout.count(dies)).sum::<usize>();
+    let total = |by_die| total(layouts, Counts { by_die, being_reset: 0 });
     let nodes = sysfs.nodes.len() + sysfs.unread_nodes.len();
     if total(described) >= nodes && described > 0 {
         return Ok(described);
@@ -79,6 +94,38 @@ fn dies_per_card(layouts: &[Layout], sysfs: &Sysfs) -> Result<usize> {
              fit the cards; look for amdgpu in `dmesg`"
         ),
     }
+}
+
+/// KFD goes on listing the partitions of a card that is being reset, so it has those that the other
+/// cards do not account for. Cards that are reset together are of one hive, and so divided alike.
+fn counts_during_a_reset(layouts: &[Layout], sysfs: &Sysfs) -> Result<Counts> {
+    let nodes = sysfs.nodes.len() + sysfs.unread_nodes.len();
+    let is_any_by_die = sysfs.cards.iter().any(|card| card.mode == Mode::ByDie);
+    let mut fitting = Vec::new();
+    for by_die in DIES {
+        for being_reset in [1, 2, 3, 4, by_die] {
+            let counts = Counts { by_die: if is_any_by_die { by_die } else { 0 }, being_reset };
+            if total(layouts, counts) == nodes {
+                fitting.push(counts);
+            }
+        }
+    }
+    let per_card = |counts| Vec::from_iter(layouts.iter().map(|layout| layout.count(counts)));
+    let are_all_gpus = sysfs.unread_nodes.iter().all(|node| node.is_forbidden);
+    match fitting.first() {
+        Some(&first)
+            if are_all_gpus && fitting.iter().all(|it| per_card(*it) == per_card(first)) =>
+        {
+            Ok(first)
+        }
+        _ => {
+            bail!("cannot tell the indexes of the AMD GPUs while a card is being reset; try again")
+        }
+    }
+}
+
+fn total(layouts: &[Layout], counts: Counts) -> usize {
+    layouts.iter().map(|layout| layout.count(counts)).sum()
 }
 
 impl<'a> Layout<'a> {
@@ -112,11 +159,12 @@ impl<'a> Layout<'a> {
         self.minors.iter().rposition(has_node).map_or(0, |last| last + 1)
     }
 
-    fn count(&self, dies: usize) -> usize {
+    fn count(&self, counts: Counts) -> usize {
         let by_mode = match self.card.mode {
             Mode::Into(count) => count,
             // The kernel may have run out of render minors before the last partition.
-            Mode::ByDie => dies.min(self.minors.len()),
+            Mode::ByDie => counts.by_die.min(self.minors.len()),
+            Mode::BeingReset => counts.being_reset.min(self.minors.len()),
             Mode::Unknown(_) => 1,
         };
         by_mode.max(self.described()).max(1)

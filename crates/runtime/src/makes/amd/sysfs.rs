@@ -18,6 +18,7 @@ use crate::text;
 pub const CARDS: &str = "module/amdgpu/drivers/pci:amdgpu";
 pub const KFD: &str = "class/kfd/kfd";
 const PLATFORM: &str = "devices/platform";
+const MODE: &str = "current_compute_partition";
 /// The lowest minor that the kernel gives to a render node.
 const FIRST_RENDER_MINOR: u32 = 128;
 /// A file of sysfs holds at most one page, and the largest pages have this size.
@@ -40,6 +41,8 @@ pub struct Card {
     pub mode: Mode,
     pub name: Option<String>,
     pub is_off_the_bus: bool,
+    /// The id of a card that can be divided. From Linux 6.18, KFD has those of its partitions instead.
+    pub unique_id: Option<u64>,
 }
 
 /// The numbers in `/dev/dri/card<n>` and `/dev/dri/renderD<n>`.
@@ -55,6 +58,8 @@ pub enum Mode {
     Into(usize),
     /// Into its compute dies. Only KFD says how many those are.
     ByDie,
+    /// The driver does not say while it resets the card.
+    BeingReset,
     /// With the reason.
     Unknown(String),
 }
@@ -141,7 +146,15 @@ fn cards(driver: &Path) -> Result<Vec<Card>> {
         let name = Some(text::cut(name.trim(), 64))
             .filter(|name| !name.is_empty() && !name.contains(text::is_unsafe));
         let is_off_the_bus = pci::is_off_the_bus(&dir);
-        cards.push(Card { bus_id, drm: drm(&dir), mode: mode(&dir), name, is_off_the_bus, dir });
+        let (mode, unique_id) = match mode_and_id(&dir) {
+            Ok(known) => known,
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => (Mode::BeingReset, None),
+            Err(error) => {
+                let why = format!("cannot read {}: {error}", dir.join(MODE).display());
+                (Mode::Unknown(why), None)
+            }
+        };
+        cards.push(Card { bus_id, drm: drm(&dir), mode, name, is_off_the_bus, unique_id, dir });
     }
     ensure!(
         !cards.is_empty() || driver.exists(),
@@ -163,19 +176,25 @@ fn drm(device: &Path) -> Option<Drm> {
     Some(Drm { card: number("card")?, render: number("renderD")? })
 }
 
-fn mode(card: &Path) -> Mode {
-    let path = card.join("current_compute_partition");
-    match read(&path).as_deref().map(str::trim) {
-        Ok("SPX") => Mode::Into(1),
-        Ok("DPX") => Mode::Into(2),
-        Ok("TPX") => Mode::Into(3),
-        Ok("QPX") => Mode::Into(4),
-        Ok("CPX") => Mode::ByDie,
-        Ok(_) => Mode::Unknown(format!("{} names no mode that rungpu knows", path.display())),
+fn mode_and_id(card: &Path) -> io::Result<(Mode, Option<u64>)> {
+    let path = card.join(MODE);
+    let mode = match read(&path) {
         // Most cards cannot be divided.
-        Err(error) if error.kind() == ErrorKind::NotFound => Mode::Into(1),
-        Err(error) => Mode::Unknown(format!("cannot read {}: {error}", path.display())),
-    }
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok((Mode::Into(1), None)),
+        text => match text?.trim() {
+            "SPX" => Mode::Into(1),
+            "DPX" => Mode::Into(2),
+            "TPX" => Mode::Into(3),
+            "QPX" => Mode::Into(4),
+            "CPX" => Mode::ByDie,
+            _ => Mode::Unknown(format!("{} names no mode that rungpu knows", path.display())),
+        },
+    };
+    let id = match read(&card.join("unique_id")) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => return Err(error),
+        text => text.ok().and_then(|text| u64::from_str_radix(text.trim(), 16).ok()),
+    };
+    Ok((mode, id.filter(|id| *id != 0)))
 }
 
 fn memory(node: &Path) -> Option<u64> {

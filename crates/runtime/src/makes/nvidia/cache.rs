@@ -93,11 +93,11 @@ pub fn get_or_discover(
     let question = Question::new(config, source);
     // Each job has a cgroup of its own and seldom a runtime directory, so a user's cache would
     // always be cold. Root's has every GPU, and the cgroup then says which are the job's.
-    if config.allocator.scheduler.is_some() && user::is_rootless() {
-        let is_valid = |entry: &Entry| entry.question == question && entry.serves(refresh, asked);
-        if let Some(entry) = read(Path::new(state::RUN_DIR)).filter(is_valid) {
-            return Ok(entry.host);
-        }
+    if config.allocator.scheduler.is_some()
+        && user::is_rootless()
+        && let Some(host) = roots(config, refresh, source)
+    {
+        return Ok(host);
     }
     let dir = state::own_run_dir();
     let is_roots = dir.as_deref() == Some(Path::new(state::RUN_DIR));
@@ -149,6 +149,14 @@ pub fn get_or_discover(
         log::warn!("{error:#}");
     }
     Ok(entry.host)
+}
+
+/// What root has cached, if that answers this question.
+pub fn roots(config: &Config, refresh: Refresh, source: &Source) -> Option<Host> {
+    let entry = read(Path::new(state::RUN_DIR))?;
+    let is_valid =
+        entry.question == Question::new(config, source) && entry.serves(refresh, since_boot());
+    is_valid.then_some(entry.host)
 }
 
 /// A GPU can fail, or have MIG turned on, without a trace that the kernel shows. Root asks the driver

@@ -31,12 +31,12 @@ use std::time::Duration;
 use anyhow::Result;
 use rungpu_linux::file;
 
-use super::{Make, Variable};
+use super::Make;
 use crate::config::Config;
 use crate::container::{LINK_DIR, Rootfs};
 use crate::driver::nodes::{DeviceNode, Nodes};
 use crate::driver::{Host, Refresh};
-use crate::gpu::{Device, Minor, Usage, with_prefix};
+use crate::gpu::{Device, Minor, Usage};
 use crate::plan::{Inputs, Plan, Step};
 use crate::request::{Capabilities, Container, Policy, Reading, Request, Selection};
 use nodes::Need;
@@ -51,6 +51,11 @@ impl Make for Nvidia {
 
     fn has_driver(&self, config: &Config) -> bool {
         source::Source::detect(&config.without_loading()).is_ok()
+    }
+
+    fn shares_nodes(&self, config: &Config) -> bool {
+        let source = source::Source::detect(&config.without_loading());
+        source.is_ok_and(|source| !matches!(source, source::Source::Module(_)))
     }
 
     fn discover(&self, config: &Config, refresh: Refresh) -> Result<Host> {
@@ -68,6 +73,10 @@ impl Make for Nvidia {
 
     fn is_asked_for(&self, container: &Container, policy: &Policy) -> bool {
         request::is_asked_for(container, policy)
+    }
+
+    fn is_insisted_on(&self, container: &Container, policy: &Policy) -> bool {
+        request::is_insisted_on(container, policy)
     }
 
     fn read(
@@ -124,11 +133,6 @@ impl Make for Nvidia {
         Ok(plan::steps(inputs, &plan.nodes, plan.node_steps(), extra, image))
     }
 
-    fn variables(&self, devices: &[Device]) -> Vec<Variable> {
-        let uuids = Vec::from_iter(devices.iter().map(|device| with_prefix(device.uuid())));
-        vec![("CUDA_VISIBLE_DEVICES", Some(uuids.join(",")))]
-    }
-
     fn brings(&self, on_host: &Path) -> bool {
         let name = on_host.file_name().unwrap_or_default();
         let mut sockets = table::channels(Capabilities::all());
@@ -138,6 +142,10 @@ impl Make for Nvidia {
 
     fn last_known(&self) -> Option<Host> {
         cache::last_known()
+    }
+
+    fn known_to_root(&self, config: &Config, refresh: Refresh) -> Option<Host> {
+        cache::roots(config, refresh, &source::Source::detect(&config.without_loading()).ok()?)
     }
 
     fn device_steps(&self, inputs: &Inputs, nodes: &Nodes, root: &Rootfs) -> Result<Vec<Step>> {

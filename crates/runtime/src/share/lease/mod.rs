@@ -28,4 +28,4 @@ pub mod rules;
 mod samples;
 pub mod wait;
 
-pub use owner::{Basis, Owner, behind_sudo, who_asks};
+pub use owner::{Basis, Owner, SELFTEST, behind_sudo, who_asks};

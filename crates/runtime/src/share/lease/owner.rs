@@ -9,6 +9,9 @@ use crate::config::{Allowance, Config};
 use crate::typed::Owners;
 use crate::{state, text};
 
+/// Whom the leases of `rungpuctl selftest` are charged to.
+pub const SELFTEST: &str = "selftest";
+
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Owner {
     pub name: String,

@@ -54,11 +54,15 @@ pub fn on(device: &Device, usage: &Usage, asked: Duration, jobs: &[Job]) -> Vec<
     for process in &usage.processes {
         // One `rungpuctl run` may have been started by another, so a process can be of several jobs.
         let own_jobs = Vec::from_iter(leased().filter(|job| job.includes(process.pid)));
+        if own_jobs.iter().any(has_it) {
+            has_holders_process = true;
+            continue;
+        }
         let Some(outsider) = Outsider::look_up(process, asked, own_jobs.last().copied()) else {
             continue;
         };
         let may_be_holders = outsider.home == Home::Hidden && is_held;
-        if own_jobs.iter().any(has_it) || may_be_holders {
+        if may_be_holders {
             has_holders_process = true;
         } else {
             outsiders.push((process, outsider));

@@ -85,7 +85,7 @@ impl Readings {
         let has_just_been_asked = candidates.iter().any(|device| self.is_fresh(device));
         let devices = if has_just_been_asked { candidates } else { chosen };
         let uuids = Vec::from_iter(devices.iter().map(|device| device.uuid().to_owned()));
-        match makes::of(host.vendor).usage(host, &uuids, limit) {
+        match makes::usage(host, &uuids, limit) {
             Ok(usages) => {
                 let at = since_boot();
                 self.by_uuid.extend(

@@ -1,5 +1,7 @@
 //! A job's GPUs, and which of them a request names.
 
+use std::collections::BTreeSet;
+
 use anyhow::{Result, bail, ensure};
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -81,6 +83,9 @@ fn named_within<'a>(job: &[Device<'a>], asking: Asking<'a>) -> Result<Vec<Device
     if is_by_nodes && given::is_all_by_cdi(selection, request, host) {
         return Ok(job.to_vec());
     }
+    if !is_by_nodes && is_whole_job_on_the_node(selectors, job) {
+        return Ok(job.to_vec());
+    }
     let mut named = Vec::new();
     for selector in selectors {
         let found = match selector {
@@ -112,6 +117,22 @@ fn named_within<'a>(job: &[Device<'a>], asking: Asking<'a>) -> Result<Vec<Device
         named.extend(found);
     }
     Ok(job.iter().copied().filter(|device| named.contains(device)).collect())
+}
+
+/// Whether the list is what Slurm puts in `SLURM_STEP_GPUS`, and cannot be meant within the job. Slurm
+/// counts in the order of its `gres.conf`, which is that of the indexes or of the minors.
+fn is_whole_job_on_the_node(selectors: &[Selector], job: &[Device]) -> bool {
+    let index = |selector: &Selector| match selector {
+        Selector::Index(index) => Some(*index),
+        _ => None,
+    };
+    let Some(listed) = selectors.iter().map(index).collect::<Option<BTreeSet<u32>>>() else {
+        return false;
+    };
+    let is_beyond_the_job = listed.last().is_some_and(|last| of_nth_gpu(job, *last).is_empty());
+    let indexes = BTreeSet::from_iter(job.iter().map(|device| device.gpu.index));
+    let minors = BTreeSet::from_iter(job.iter().map(|device| device.gpu.minor.0));
+    is_beyond_the_job && (listed == indexes || listed == minors)
 }
 
 /// What the job has of the GPU that `nvidia-smi` shows at this index inside the job.

@@ -3,6 +3,7 @@
 //! [`Scheduled`] says how a request belongs to a job, `gpus` what the request then comes to, and
 //! `leases` what is recorded of it.
 
+mod channels;
 mod gpus;
 mod leases;
 mod slurm;
@@ -24,7 +25,6 @@ pub use slurm::SlurmStep;
 
 /// `srun --container` and `sbatch --container` set this.
 const SLURMS_CONTAINER: &str = "SLURM_CONTAINER";
-const PODMANS_SETTING: &str = "set cgroup_manager = \"cgroupfs\" in containers.conf";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scheduled {
@@ -161,10 +161,12 @@ impl Scheduled {
             Some(container) if engine::identity(container).is_by_daemon => {
                 format!("a daemon's containers never are, so inside a job use {with_lease}")
             }
-            Some(_) if is_called_by_podman() => format!(
-                "start it inside a job and without sudo, and so that Podman stays there, \
-                 {PODMANS_SETTING}"
-            ),
+            Some(_) if is_called_by_podman() => {
+                "start it inside a job and without sudo; Podman stays \
+                 there only with cgroup_manager = \"cgroupfs\" in containers.conf, and with \
+                 DBUS_SESSION_BUS_ADDRESS=disabled: in its variables"
+                    .into()
+            }
             Some(_) => "start it under `srun --gpus 1` or `sbatch`".into(),
         };
         let what = if container.is_some() { "container" } else { "command" };

@@ -5,7 +5,7 @@
 //! v2   /system.slice/[NODE_]slurmstepd.scope/JOB/step_STEP/user/...
 //! ```
 //!
-//! On v2, JOB has been an opaque name since Slurm 26.05. But the step's `slurmstepd` is in
+//! On v2, JOB is `job_NUMBER`, or since Slurm 26.05 an opaque name. But the step's `slurmstepd` is in
 //! `step_STEP/slurm`, where only root can put a process, and has the number in its title.
 
 use std::fmt::Display;
@@ -71,11 +71,15 @@ impl SlurmStep {
         Ok(())
     }
 
-    /// `None` if procfs hides root's processes from us.
+    /// `None` if the cgroup's path does not have it, and procfs hides root's processes from us.
     pub fn job_number(&self) -> Option<u32> {
         match self {
             Self::V1 { job } => Some(*job),
             Self::V2 { cgroup } => {
+                let job = cgroup.parent().and_then(Path::file_name).and_then(|name| name.to_str());
+                if let Some(number) = job.and_then(|job| text::number(job.strip_prefix("job_")?)) {
+                    return Some(number);
+                }
                 let procs = Path::new(CGROUPS).join(cgroup).join("slurm/cgroup.procs");
                 let title = |pid| Some(processes::command_line(text::number(pid)?)?.join(" "));
                 let pids = fs::read_to_string(procs).ok()?;
@@ -128,6 +132,14 @@ mod tests {
         ] {
             assert_eq!(step_in(memberships), step, "{memberships}");
         }
+    }
+
+    #[test]
+    fn a_number_in_the_path_needs_no_look_at_roots_processes() {
+        let number = |job: &str| {
+            step_in(&format!("0::/system.slice/slurmstepd.scope/{job}/step_0/user"))?.job_number()
+        };
+        assert_eq!([number("job_12"), number("s53XMB0J5DCK00")], [Some(12), None]);
     }
 
     #[test]

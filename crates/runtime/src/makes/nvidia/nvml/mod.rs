@@ -99,6 +99,8 @@ pub fn describe(nvml: &Nvml, index: u32) -> Result<Gpu, NvmlError> {
         arch: Some(Version::new(arch.major, arch.minor)),
         memory: memory(&device)?,
         is_persistent: optional(device.is_in_persistent_mode())?.unwrap_or(false),
+        // NVML calls a display "connected" on an A100 and a T4, which have no socket for one.
+        has_display: optional(device.is_display_active())?.unwrap_or(false),
         migs: has_mig.then(|| migs(&device)).transpose()?,
         // Those of its MIG devices would be listed twice.
         usage: if has_mig { Usage::default() } else { usage::read(&device)? },

@@ -20,6 +20,15 @@ pub fn is_asked_for(container: &Container, policy: &Policy) -> bool {
     by_variables || outside_variables(container, policy).is_some()
 }
 
+/// Whether its user has asked for them. An image for several makes says `all` by itself.
+pub fn is_insisted_on(container: &Container, policy: &Policy) -> bool {
+    let names = Vendor::Nvidia.names();
+    let has_gpus_flag = container.hooks.iter().any(|it| it.is_one_of(&[names.docker_looks_for]));
+    let items = container.env.list(names.variable).unwrap_or_default();
+    let is_keyword = |item: &&str| ["all", "none"].iter().any(|it| item.eq_ignore_ascii_case(it));
+    has_gpus_flag || !items.iter().all(is_keyword) || outside_variables(container, policy).is_some()
+}
+
 /// `None` if the container wants nothing of the driver.
 pub fn of<'a>(container: &'a Container, policy: &Policy) -> Result<Option<List<'a>>> {
     let list = match outside_variables(container, policy) {

@@ -15,7 +15,7 @@ use crate::request::{
 };
 
 pub use features::{check_mig_right, memory_limits, parse_imex_channels};
-pub use list::is_asked_for;
+pub use list::{is_asked_for, is_insisted_on};
 
 const CAPABILITIES: &str = "NVIDIA_DRIVER_CAPABILITIES";
 const MANIFEST_VARIABLES: [&str; 3] =
@@ -36,10 +36,7 @@ pub fn read(container: &Container, reading: Reading, policy: &Policy) -> Result<
 /// A host that is set to CDI and has no spec of the usual kind gets its GPUs all the same.
 fn default_kind(policy: &Policy) -> &str {
     let usual = Vendor::Nvidia.names().cdi_kind;
-    let has_spec = || {
-        let specs = cdi::installed(&policy.cdi_spec_dirs);
-        specs.iter().flat_map(|(_, spec)| spec).any(|spec| spec.kind == usual)
-    };
+    let has_spec = || cdi::has_kind(usual, &policy.cdi_spec_dirs);
     if policy.cdi_default_kind == usual && !has_spec() { "" } else { &policy.cdi_default_kind }
 }
 
@@ -50,14 +47,17 @@ pub fn for_selection(
     reading: Reading,
     policy: &Policy,
 ) -> Result<Request> {
+    let (capabilities, on_unmet) = match reading {
+        Reading::Plain => (capabilities(&container.env, policy)?, OnUnmet::Refuse),
+        Reading::Everything | Reading::Cdi => (policy.allow_capabilities, OnUnmet::Warn),
+        Reading::Nodes => {
+            return Ok(Request { reading, ..Request::new(Vendor::Nvidia, selection) });
+        }
+    };
     let mut requirements = requirement::of_image(&container.env)?;
     if !policy.check_requirements {
         requirements.clear();
     }
-    let (capabilities, on_unmet) = match reading {
-        Reading::Plain => (capabilities(&container.env, policy)?, OnUnmet::Refuse),
-        Reading::Everything | Reading::Cdi => (policy.allow_capabilities, OnUnmet::Warn),
-    };
     let channels = list::imex_channels(container, policy);
     let nvidia = NvidiaOptions {
         capabilities,

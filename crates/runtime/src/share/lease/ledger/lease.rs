@@ -160,6 +160,10 @@ impl Lease {
         self.name.token
     }
 
+    pub fn label(&self) -> &str {
+        &self.record.label
+    }
+
     pub fn hold(&self) -> Hold {
         self.name.hold
     }

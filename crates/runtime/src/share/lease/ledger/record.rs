@@ -92,6 +92,9 @@ pub struct Terms {
     pub kept_from: Vec<String>,
     /// The number of its Slurm job. In a file of root's it has been verified.
     pub slurm_job: Option<u32>,
+    /// The IMEX channels of the Slurm job that a `rungpuctl run` is in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub imex_channels: Vec<u32>,
     /// The user whose processes an outside job is. Those of a rootful container have none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub outside_user: Option<u32>,
@@ -129,6 +132,7 @@ impl Terms {
             container_pid: None,
             kept_from: Vec::new(),
             slurm_job: None,
+            imex_channels: Vec::new(),
             outside_user: None,
             loans: BTreeMap::new(),
         }

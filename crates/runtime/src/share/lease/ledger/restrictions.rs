@@ -10,6 +10,8 @@ use rungpu_linux::clock::{self, Moment};
 use rungpu_linux::file;
 use serde::{Deserialize, Serialize};
 
+use crate::driver::Host;
+use crate::gpu::Gpu;
 use crate::share::lease::rules::{Booking, Restriction, Restrictions};
 use crate::state::json::{self, Format};
 use crate::state::{Lock, RESTRICTIONS};
@@ -84,6 +86,30 @@ pub fn change<T>(edit: impl FnOnce(&mut Stored) -> Result<T>) -> Result<T> {
     file::replace_durably(Path::new(RESTRICTIONS), &bytes)
         .with_context(|| format!("cannot write {RESTRICTIONS}"))?;
     Ok(outcome)
+}
+
+/// Under Linux 6.18, e169e71 stored AMD's partitions by their own ids instead of their card's. This
+/// converts those that the host has.
+pub fn rename_partitions(host: &Host) -> Result<()> {
+    let new_name = |old: &str| {
+        let is_meant = |gpu: &&Gpu| gpu.second_uuid().is_some_and(|uuid| old.starts_with(uuid));
+        host.gpus.iter().find(is_meant).map(|gpu| gpu.uuid.clone())
+    };
+    let has_second_uuids = host.gpus.iter().any(|gpu| gpu.second_uuid().is_some());
+    if !has_second_uuids || Stored::read()?.uuids().iter().all(|old| new_name(old).is_none()) {
+        return Ok(());
+    }
+    change(|stored| {
+        for (old, restriction) in std::mem::take(&mut stored.gpus) {
+            stored.gpus.insert(new_name(&old).unwrap_or(old), restriction);
+        }
+        for booking in &mut stored.bookings {
+            for uuid in booking.overlaps.iter_mut().chain([&mut booking.gpu]) {
+                *uuid = new_name(uuid).unwrap_or_else(|| uuid.clone());
+            }
+        }
+        Ok(())
+    })
 }
 
 impl Stored {

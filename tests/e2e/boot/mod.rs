@@ -1,5 +1,8 @@
 //! The deb on a machine that boots, with Debian 13's kernel, udev, systemd and Docker.
 
+mod fence;
+mod setup;
+
 use serde_json::Value;
 
 use crate::sim::engines::IMAGE;
