@@ -41,15 +41,16 @@ pub fn enforce(enforcer: &Enforcer) -> Result<()> {
         outbox.take_up_the_rest();
         apply_limits(&ledger, enforcer, &mut outbox, Some(lock))
     });
-    update_fence(enforcer.loaded);
+    update_fence();
     // A broken config must not keep the history from being written.
     history::collect_if_root(&ledger);
     outbox.finish();
     applied
 }
 
-fn update_fence(loaded: &Loaded) {
-    if let Err(error) = fence::update(loaded) {
+/// The config is read anew, since the admin may have put the fence up during a job's grace.
+fn update_fence() {
+    if let Err(error) = fence::update(&Loaded::read()) {
         log::warn!("cannot bring the fence up to date: {error:#}");
     }
 }
@@ -103,7 +104,7 @@ fn apply_limits(
             if let Err(error) = only_warn(ledger, enforcer, outbox) {
                 log::warn!("{error:#}");
             }
-            update_fence(&Loaded::read());
+            update_fence();
         }
         outbox.go_on();
     };

@@ -52,6 +52,11 @@ impl Admission<'_> {
         self.before.iter().find(|it| (it.token, it.uid) == (entry.token(), entry.uid))
     }
 
+    /// What has been opened to a member for the run that their container has joined.
+    fn of_its_run(&self, entry: &Entry) -> Option<&Opening> {
+        self.before.iter().find(|it| it.token == entry.grant() && it.user == Some(entry.uid))
+    }
+
     fn opening(&self, entry: &Entry) -> Option<Opening> {
         // That is also the hold of a job without a lease.
         if entry.hold() == Hold::Monitor {
@@ -81,7 +86,10 @@ impl Admission<'_> {
             opening.is_some_and(|opening| opening.devices.contains(uuid))
         };
         let is_admitted = |uuid: &String| match self.host.device(uuid) {
-            Some(device) => self.admits(entry, &device, is_in(earlier, uuid)),
+            Some(device) => {
+                let was_open = is_in(earlier, uuid) || is_in(self.of_its_run(entry), uuid);
+                self.admits(entry, &device, was_open)
+            }
             None => is_in(unchanged, uuid),
         };
         let admitted = entry.devices().iter().filter(|uuid| is_admitted(uuid));
@@ -101,7 +109,7 @@ impl Admission<'_> {
         if was_open {
             // A drain lets a job finish, and no member's record shuts it out.
             let mut roots = self.holders.iter().filter(|other| other.uid == 0);
-            return !roots.any(|other| is_rival(other, entry, device));
+            return !roots.any(|other| is_rival(other, entry, device) && !has_joined(other, entry));
         }
         let Some(restrictions) = self.restrictions else { return false };
         let Some((written, _)) = written_at(entry) else { return false };
@@ -123,12 +131,17 @@ impl Admission<'_> {
     }
 }
 
-/// Whether `other` holds the device exclusively for another owner, and has not joined this lease.
+/// Whether `other` holds the device exclusively for another owner.
 fn is_rival(other: &Entry, entry: &Entry, device: &Device) -> bool {
     other.hold() == Hold::Exclusive
         && other.overlaps(device)
         && other.owner.key() != entry.owner.key()
-        && other.grant() != entry.token()
+}
+
+/// A container has its run's owner, but the two names differ while a directory service is down. Since
+/// a member can give a record anybody's token, this may only keep open what is open already.
+fn has_joined(container: &Entry, run: &Entry) -> bool {
+    container.token() != run.token() && container.grant() == run.token()
 }
 
 /// The user whose logins a lease lets through the fence. Root's word for that counts only where it has

@@ -179,7 +179,12 @@ fn follow_ledger(
         if both != before {
             both.save()?;
         }
-        logins::fence(&gates)?;
+        if let Err(error) = logins::fence(&gates) {
+            // Otherwise `doctor` would say that a fence is up which the kernel has refused.
+            both.is_fence_up = logins::is_fenced().unwrap_or(before.is_fence_up);
+            both.save()?;
+            return Err(error);
+        }
     } else {
         logins::unfence()?;
     }

@@ -2,7 +2,7 @@
 
 use super::{FENCE, Shell, attempt, behind_the_fence, by, nvidia_host, with_units};
 use crate::sim::fence::login;
-use crate::sim::{Host, Way, command, finish, run, sh, spawn, wait_until, write};
+use crate::sim::{Host, Way, command, finish, run, sh, spawn, wait_until, without_calls, write};
 
 #[test]
 fn no_lease_means_no_gpu() {
@@ -231,13 +231,89 @@ fn a_forged_record_opens_nothing_that_is_anothers_and_closes_nothing() {
 }
 
 #[test]
-fn a_record_that_no_longer_keeps_its_gpu_from_others_no_longer_opens_it() {
-    behind_the_fence(Host::with_gpus(2), |sim| {
+fn a_record_with_the_token_of_anothers_lease_opens_nothing() {
+    behind_the_fence(Host::with_gpus(3), |sim| {
+        let _roots = sim.bundle().gpus("1").count(1).sleeper(Way::Shim);
+        let _anns = Shell::in_job("ann", "--gpus device=2");
         let _bobs = Shell::in_job("bob", "--gpus device=0");
         let own = record_of_the_run_on_gpu_0();
-        by("bob", &format!("mv {own} {}", own.replace("exclusive.0", "exclusive.1")));
-        let _next = sim.bundle().gpus("0").count(1).sleeper(Way::Shim);
-        assert_eq!(by("bob", "open-gpus"), "none");
+        for gpu in [1, 2] {
+            let token = sh(&format!("cd /run/rungpu/leases; ls *.{gpu} | cut -d. -f1 | uniq"));
+            let edit = format!(".devices = [\"{}\"] | .units[0].minor = {gpu}", sim.uuid(gpu));
+            let path = format!("/run/rungpu/leases/{token}.held-9.exclusive.{gpu}");
+            by("bob", &format!("jq -c '{edit}' {own} >{path}"));
+        }
+        assert_eq!(sh("rungpuctl status --json | jq '.leases | length'"), "5");
+        sh("rungpuctl enforce");
+        assert_eq!(["ann", "bob"].map(|user| by(user, "open-gpus")), ["2", "0"]);
+    });
+}
+
+#[test]
+fn a_record_that_no_longer_keeps_its_gpu_from_others_no_longer_opens_it() {
+    for new_ending in ["exclusive.1", "monitor.0"] {
+        behind_the_fence(Host::with_gpus(2), |sim| {
+            let _bobs = Shell::in_job("bob", "--gpus device=0");
+            let own = record_of_the_run_on_gpu_0();
+            by("bob", &format!("mv {own} {}", own.replace("exclusive.0", new_ending)));
+            let _next = sim.bundle().gpus("0").count(1).sleeper(Way::Shim);
+            assert_eq!(by("bob", "open-gpus"), "none", "{new_ending}");
+        });
+    }
+}
+
+#[test]
+fn a_container_that_joins_a_job_after_a_drain_keeps_its_gpu_when_the_run_ends() {
+    behind_the_fence(Host::with_gpus(2), |sim| {
+        let mut job = Shell::in_job("ann", "--gpus device=1");
+        sh("rungpuctl drain 1");
+        let joining = sim.bundle().env(&job.ask("echo RUNGPU_LEASE=$RUNGPU_LEASE"));
+        let container = joining.rootless(3001, 0).wrapped(&login("ann")).sleeper(Way::ShimCreate);
+        drop(job);
+        sh("rungpuctl enforce");
+        assert_eq!(container.exec("probe open /dev/nvidia1"), "allowed");
+    });
+}
+
+#[test]
+fn an_enforce_that_began_before_the_fence_went_up_does_not_take_it_down() {
+    with_units(nvidia_host(), |sim| {
+        sim.config("[allocator]\ngrace = 60");
+        // Under the hook alone, the end of a container does not bring the fence up to date.
+        let script = "trap 'touch /asked' TERM; while :; do sleep 0.1; done";
+        let bundle = sim.bundle().count(1).env("RUNGPU_TIME=1s");
+        let container = bundle.start(Way::Hook, script).unwrap();
+        wait_until("its time is up", || sh("rungpuctl enforce --dry-run").contains("Would end"));
+        let enforce = spawn(&mut command("rungpuctl enforce"));
+        wait_until("its grace has begun", || bundle.path("/asked").exists());
+
+        sim.config(FENCE);
+        sh("rungpuctl warm");
+        container.kill();
+        finish(enforce).success();
+        assert_eq!(by("ann", "open-gpus"), "none");
+    });
+}
+
+#[test]
+fn a_fence_that_the_kernel_refuses_does_not_count_as_up() {
+    with_units(nvidia_host(), |sim| {
+        sim.config(FENCE);
+        let warm = format!("{} rungpuctl warm", without_calls(&[libc::SYS_bpf]));
+        run(&mut command(&warm)).refusal(&["cannot attach the fence"]);
+        let finding = sh("rungpuctl doctor | grep '^[a-z]* *fence'");
+        assert!(finding.starts_with("error") && finding.contains("is not up"), "{finding}");
+    });
+}
+
+#[test]
+fn while_the_socket_is_stopped_a_container_is_told_that_its_gpu_may_be_open_to_another() {
+    behind_the_fence(Host::with_gpus(1), |sim| {
+        let job = Shell::in_job("ann", "--count 1");
+        sh("systemctl stop rungpu-fence.socket");
+        drop(job);
+        let next = sim.bundle().count(1).run(Way::Shim, "true");
+        assert!(next.ok && next.stderr.contains("cannot bring the fence up to date"), "{next:?}");
     });
 }
 

@@ -6,6 +6,7 @@ use rungpu_linux::{devices, user};
 use super::Assignment;
 use crate::fence::{self, Openings, Question};
 use crate::logging::TO_USER;
+use crate::request::Hold;
 use crate::share::lease::Basis;
 use crate::share::lease::ledger::{GROUP, Lease, Ledger};
 
@@ -17,13 +18,11 @@ impl Assignment {
             return Ok(());
         }
         let openings = Openings::read();
-        if let Some(lease) = self.lease.as_ref().filter(|_| fence::is_listening()) {
-            let opens_to_a_user = openings.is_fence_up && lease.owner().basis == Basis::User;
-            if (opens_to_a_user || are_open_for_ended_lease(lease, &openings)?)
-                && let Err(error) = fence::ask::<()>(&Question::Update, start.config.nvml_timeout)
-            {
-                log::warn!(target: TO_USER, "cannot bring the fence up to date: {error:#}");
-            }
+        if let Some(lease) = &self.lease
+            && needs_update(lease, &openings)?
+            && let Err(error) = fence::ask::<()>(&Question::Update, start.config.nvml_timeout)
+        {
+            log::warn!(target: TO_USER, "cannot bring the fence up to date: {error:#}");
         }
         // A container that is started from a job may well leave that job's cgroup.
         let is_fenced = openings.is_fence_up && user::is_rootless() && !fence::is_in_a_job();
@@ -46,6 +45,25 @@ impl Assignment {
         };
         bail!("GPU {closed} is behind the fence (fence in rungpu's config), and {why}")
     }
+}
+
+fn needs_update(new: &Lease, openings: &Openings) -> Result<bool> {
+    let is_listening = fence::is_listening();
+    // The fence outlasts the socket, and the user is then to be told that it is out of date.
+    if !is_listening && !openings.is_fence_up {
+        return Ok(false);
+    }
+    let opens_to_a_user = is_listening && openings.is_fence_up && new.owner().basis == Basis::User;
+    Ok(opens_to_a_user
+        || is_exclusive_but_open_to_another(new, openings)
+        || are_open_for_ended_lease(new, openings)?)
+}
+
+/// The allocator has granted them, so the other's record no longer holds them, whatever it says.
+fn is_exclusive_but_open_to_another(new: &Lease, openings: &Openings) -> bool {
+    let others = openings.leases.iter().filter(|opening| opening.token != new.grant());
+    let mut open = others.flat_map(|opening| &opening.devices);
+    new.hold() == Hold::Exclusive && open.any(|uuid| new.devices().contains(uuid))
 }
 
 fn are_open_for_ended_lease(new: &Lease, openings: &Openings) -> Result<bool> {

@@ -160,6 +160,11 @@ impl Lease {
         self.name.token
     }
 
+    /// The token under which its GPUs were granted: that of the run that it joined, or its own.
+    pub fn grant(&self) -> Token {
+        self.record.grant(self.token())
+    }
+
     pub fn label(&self) -> &str {
         &self.record.label
     }
