@@ -6,11 +6,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rungpu_runtime::config::{self, Config, Loaded, in_gpus};
+use rungpu_runtime::makes;
 use rungpu_runtime::oci::bundle::Bundle;
 use rungpu_runtime::request::{HOLD, Hold};
 use rungpu_runtime::share::lease::job::{self, Job};
 use rungpu_runtime::share::lease::ledger::Ledger;
-use rungpu_runtime::text::{OneLine, Span};
+use rungpu_runtime::text::{OneLine, Span, plural};
 use toml_edit::{DocumentMut, Item};
 
 use crate::engine::saved::{self, Change, Saved};
@@ -23,10 +24,12 @@ pub struct NewConfig {
     copy: Option<PathBuf>,
     changes: Vec<Change>,
     config: Config,
+    /// Whether the host has no quotas of its own, and so gets a lab's.
+    brings_quotas: bool,
 }
 
 impl NewConfig {
-    /// `None` if the host has quotas already. Those are its admin's to change.
+    /// `None` if the config has a value for each of a lab's keys already.
     pub fn unless_there(loaded: &Loaded) -> Result<Option<Self>> {
         let now = loaded.strict()?;
         ensure!(
@@ -34,13 +37,13 @@ impl NewConfig {
             "a scheduler gives out this host's GPUs (scheduler in rungpu's config), so a lab's quotas \
              would have no effect; leave --lab out"
         );
-        if !now.quota.is_empty() {
-            return Ok(None);
-        }
         let path = loaded.path.clone().unwrap_or(config::SYSTEM_PATH.into());
         let old = Saved::read(&path)?;
         let text = with_settings_of(old.text()).with_context(|| old.left_alone())?;
         let config = config::parse(&text).with_context(|| old.left_alone())?;
+        if config == config::parse(old.text()).with_context(|| old.left_alone())? {
+            return Ok(None);
+        }
 
         let numbered = (2..).map(|number| format!("toml.before-lab.{number}"));
         let mut copies =
@@ -51,7 +54,7 @@ impl NewConfig {
             changes.extend(Saved::read(copy)?.change_to(old.text(), true));
         }
         changes.extend(old.change_to(&text, true));
-        Ok(Some(Self { path, copy, changes, config }))
+        Ok(Some(Self { path, copy, changes, config, brings_quotas: now.quota.is_empty() }))
     }
 
     pub fn install(&self) -> Result<()> {
@@ -65,31 +68,59 @@ impl NewConfig {
         Ok(jobs.iter().map(|job| self.effect_on(job)).collect())
     }
 
+    /// What becomes of containers that exist already, if they are started again.
+    pub fn effects_on_restarts(&self) -> Vec<String> {
+        let settings = &self.config.allocator;
+        let gpus = |count: usize| match count {
+            0 => "no GPU".into(),
+            _ => format!("{count} GPU{}", plural(count)),
+        };
+        let mut effects = Vec::new();
+        if settings.default_hold != Hold::Shared {
+            effects.push("It shares no GPU, so it may be refused, or keep others out.".into());
+        }
+        if let Some(count) = settings.default_count {
+            effects.push(format!("`--gpus all` gives it {}.", gpus(count.get())));
+        }
+        if let Some(count) = settings.image_count {
+            let variable = makes::first(&self.config).names().variable;
+            effects.push(format!("{variable}=all without `--gpus` gives it {}.", gpus(count)));
+        }
+        effects
+    }
+
     fn effect_on(&self, job: &Job) -> String {
+        let fate = if self.brings_quotas {
+            self.effect_of_quota_on(job)
+        } else {
+            "under the quota that it has now.".into()
+        };
+        let restart = if self.would_stop_sharing(job) {
+            " After its next restart it shares no GPU."
+        } else {
+            ""
+        };
+        let owner = &job.owner().name;
+        OneLine(&format!("{} of {owner} goes on, {fate}{restart}", job.label())).to_string()
+    }
+
+    fn effect_of_quota_on(&self, job: &Job) -> String {
         let allowance = job.main().allowance(&self.config);
         let mut limits = Vec::new();
         limits.extend(allowance.time.map(|time| format!("{} from now", Span(time))));
         limits
             .extend(allowance.idle.map(|idle| format!("once it has been idle for {}", Span(idle))));
-        let fate = if limits.is_empty() {
-            "goes on, and no limit will end it".into()
+        let mut effect = if limits.is_empty() {
+            "and no quota will end it.".into()
         } else {
-            format!("goes on, but will be warned and then ended {}", limits.join(", or "))
+            format!("but its quota ends it {}, after a warning.", limits.join(", or "))
         };
-        let owner = &job.owner().name;
-        let quota = match job.owner().allowance(&self.config).gpus {
-            Some(gpus) => {
-                format!(" Its GPUs count toward the {} that {owner} may have.", in_gpus(gpus))
-            }
-            None => String::new(),
-        };
-        let restart = if self.would_stop_sharing(job) {
-            " After its next restart it shares no GPU, so it may be refused, and `all` gives it one. To \
-             keep it as it is, make it anew with RUNGPU_HOLD=shared."
-        } else {
-            ""
-        };
-        OneLine(&format!("{} of {owner} {fate}.{quota}{restart}", job.label())).to_string()
+        if let Some(gpus) = job.owner().allowance(&self.config).gpus {
+            let owner = &job.owner().name;
+            effect +=
+                &format!(" Its GPUs count toward the {} that {owner} may have.", in_gpus(gpus));
+        }
+        effect
     }
 
     /// Whether it is a container that shares GPUs only because that has been the default.
@@ -138,7 +169,8 @@ fn without_comments(item: &Item) -> Item {
 
 impl fmt::Display for NewConfig {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Put a lab's quotas and counts into {}.", self.path.display())?;
+        let what = if self.brings_quotas { "quotas and counts" } else { "counts" };
+        write!(f, "Put a lab's {what} into {}.", self.path.display())?;
         match &self.copy {
             Some(copy) => {
                 write!(f, " Your settings stay, and the old file is kept as {}.", copy.display())
@@ -162,6 +194,11 @@ mod tests {
         assert_eq!(Vec::from_iter(new.allocator.pools()), Vec::from_iter(old.allocator.pools()));
         assert!(new.allocator.order == old.allocator.order && new.allocator.find_owner);
         assert_eq!(new.quota, lab.quota);
+        for own in ["[[quota]]\nowners = ['*']\nmax-gpus = 3", "quota = [{owners = ['ann']}]"] {
+            let new = config::parse(&with_settings_of(own).unwrap()).unwrap();
+            assert_eq!(new.quota, config::parse(own).unwrap().quota);
+            assert_eq!(new.allocator, lab.allocator);
+        }
         assert!(!with_settings_of("allocator.fence = false").unwrap().contains("#fence"));
         assert!(LAB.lines().filter(|it| it.starts_with('#')).all(|comment| text.contains(comment)));
     }

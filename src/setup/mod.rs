@@ -69,13 +69,8 @@ impl Plan {
                 plan.steps.extend(path.map(|path| Step::WriteSpec(vendor, path)));
             }
         }
-        if is_for_lab {
-            match lab::NewConfig::unless_there(loaded)? {
-                Some(new) => plan.steps.push(Step::Lab(Box::new(new))),
-                None => {
-                    plan.notes.push("The config has quotas already, so it stays as it is.".into())
-                }
-            }
+        if is_for_lab && let Some(new) = lab::NewConfig::unless_there(loaded)? {
+            plan.steps.push(Step::Lab(Box::new(new)));
         }
         Ok(plan)
     }

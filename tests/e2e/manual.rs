@@ -86,6 +86,16 @@ fn the_readme_and_the_reference_run_from_top_to_bottom() {
 }
 
 #[test]
+fn the_readmes_line_for_podman() {
+    with_engines(1, engines::install, |_| {
+        let readme = section("README.md", "#");
+        let line = readme.split('`').find(|code| code.starts_with("podman run")).unwrap();
+        sh("rungpuctl setup --yes");
+        assert_has(&sh(line), &["GPU 0: NVIDIA A100"]);
+    });
+}
+
+#[test]
 fn the_guide_for_a_labs_admin() {
     Host::with_gpus(8).cgroups(Cgroups::Systemd).run(|sim| {
         sim.install_cuda("");
@@ -98,7 +108,7 @@ fn the_guide_for_a_labs_admin() {
         assert_has(
             &sh(&commands(page, "#")),
             &[
-                "train of ann goes on, but will be warned",
+                "train of ann goes on, but its quota ends it",
                 "a login without a lease may open no GPU",
                 "is booked for bob",
             ],

@@ -1,7 +1,9 @@
 //! `rungpuctl setup`, with Debian's Docker and Podman. `boot::setup` has it restart a real Docker.
 
 use crate::sim::engines::{self, Daemon, IMAGE};
-use crate::sim::{Cgroups, Host, Outcome, Sim, assert_has, command, link, run, sh, spawn, write};
+use crate::sim::{
+    Cgroups, Host, Outcome, Sim, Way, assert_has, command, link, run, sh, spawn, write,
+};
 
 const DOCKER: &str = "docker run --rm --network none";
 
@@ -118,9 +120,8 @@ fn for_a_lab_it_first_says_what_becomes_of_each_job() {
     with_engines(Host::with_gpus(4), |sim, _docker| {
         let old = "# Ours.\nnvml-timeout = '90s'\n[allocator]\npool = '0-2'\n";
         sim.config(old);
-        let way = crate::sim::Way::Shim;
-        let _anns = sim.bundle().twin("train").count(1).env("RUNGPU_OWNER=ann").sleeper(way);
-        let _unknown = sim.bundle().twin("web").gpus("3").sleeper(way);
+        let _anns = sim.bundle().twin("train").count(1).env("RUNGPU_OWNER=ann").sleeper(Way::Shim);
+        let _unknown = sim.bundle().twin("web").gpus("3").sleeper(Way::Shim);
         let outcome = setup("y\\n", "--lab");
         assert_eq!(outcome.stderr, "");
         let said = outcome.success();
@@ -128,8 +129,11 @@ fn for_a_lab_it_first_says_what_becomes_of_each_job() {
         assert_has(
             before_asking,
             &[
-                "train of ann goes on, but will be warned and then ended 72h from now, or once it has been idle for 2h",
-                "web of unknown goes on, and no limit will end it. After its next restart it shares no GPU",
+                "train of ann goes on, but its quota ends it 72h from now, or once it has been idle for 2h",
+                "web of unknown goes on, and no quota will end it. After its next restart it shares no GPU",
+                "even one that is stopped or is not listed here",
+                "`--gpus all` gives it 1 GPU.",
+                "NVIDIA_VISIBLE_DEVICES=all without `--gpus` gives it no GPU.",
             ],
         );
         assert_eq!(sh("cat /etc/rungpu/config.toml.before-lab"), old.trim_end());
@@ -140,15 +144,29 @@ fn for_a_lab_it_first_says_what_becomes_of_each_job() {
                 "1"
             );
         }
-        assert_has(
-            &setup("", "--lab --dry-run").success(),
-            &["quotas already", "nothing to change"],
-        );
+        assert_has(&setup("", "--lab --dry-run").success(), &["nothing to change"]);
         sim.config("# Without the quotas.");
         assert_has(&setup("", "--lab --dry-run").success(), &["config.toml.before-lab.2"]);
 
         sim.config("[allocator]\nscheduler = 'slurm'");
         assert_has(&setup("", "--lab --yes").stderr, &["leave --lab out"]);
+    });
+}
+
+#[test]
+fn a_host_with_quotas_of_its_own_keeps_those_and_gets_the_rest_of_a_labs_config() {
+    with_engines(Host::with_gpus(4), |sim, _docker| {
+        sim.config("[[quota]]\nowners = ['*']\nmax-gpus = 3\nmax-time = '1h'");
+        let _anns = sim.bundle().twin("train").count(1).env("RUNGPU_OWNER=ann").sleeper(Way::Shim);
+        let said = setup("", "--lab --yes").success();
+        assert_has(&said, &["train of ann goes on, under the quota that it has now."]);
+
+        // The image says NVIDIA_VISIBLE_DEVICES=all, and rungpu has become the default runtime.
+        assert_eq!(sh(&format!("{DOCKER} {IMAGE} gpus")), "none");
+        let three = format!("{DOCKER} -e RUNGPU_COUNT=3 -e RUNGPU_OWNER=bob {IMAGE} gpus");
+        assert_eq!(sh(&three), "1,2,3");
+        assert_has(&sh("cat /etc/rungpu/config.toml"), &["'1h'", "\n#fence = true\n"]);
+        assert_has(&setup("", "--lab --dry-run").success(), &["nothing to change"]);
     });
 }
 
@@ -213,6 +231,11 @@ fn it_leaves_a_kubernetes_nodes_engine_and_the_makers_toolkit_alone() {
             sh("jq -r .runtimes.nvidia.path /etc/docker/daemon.json"),
             "nvidia-container-runtime"
         );
+
+        sh(&format!("docker run -d -l io.kubernetes.pod.name=a --network none {IMAGE}"));
+        sh("rm $(command -v podman)");
+        let said = setup("", "--yes").success();
+        assert!(said.contains("Kubernetes node") && !said.contains("is installed"), "{said}");
         kubelet.kill().unwrap();
         kubelet.wait().unwrap();
     });

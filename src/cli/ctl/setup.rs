@@ -8,6 +8,7 @@ use rungpu_linux::user;
 use rungpu_runtime::config::{Config, Loaded, Scheduler};
 use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::makes;
+use rungpu_runtime::request::HOLD;
 use rungpu_runtime::text::{OneLine, plural};
 
 use super::check::show_selftest;
@@ -15,7 +16,8 @@ use crate::admin::warm::warm;
 use crate::check::doctor;
 use crate::cli::output::print;
 use crate::engine::gpus_flag::Obstacle;
-use crate::engine::{Engine, dockerd};
+use crate::engine::{self, Engine, dockerd};
+use crate::setup::lab::NewConfig;
 use crate::setup::{Plan, Step};
 
 #[derive(clap::Args)]
@@ -86,6 +88,8 @@ fn prove(plan: &Plan, loaded: &Loaded) -> Result<bool> {
         print(
             "\nOnly a job gets GPUs here. To try one, run `sudo srun --gpus 1 rungpuctl selftest`.\n",
         )?;
+    } else if plan.engines.is_empty() && engine::is_kubernetes_node() {
+        print("\nNo engine was set up. `rungpuctl register` sets up the engine of the pods.\n")?;
     } else if plan.engines.is_empty() {
         print("\nNo engine was set up. Run this again once Docker or Podman is installed.\n")?;
     } else if is_sound && problems.is_none() {
@@ -118,12 +122,8 @@ fn show_plan(plan: &Plan, needs_restart: bool) -> Result<()> {
         print(&format!("{note}\n"))?;
     }
     for step in &plan.steps {
-        let Step::Lab(config) = step else { continue };
-        let effects = config.effects()?;
-        if effects.is_empty() {
-            print("\nNo job is running, so a lab's limits affect none.\n")?;
-        } else {
-            print(&format!("\nUnder a lab's limits:\n  {}\n", effects.join("\n  ")))?;
+        if let Step::Lab(config) = step {
+            show_effects(config)?;
         }
     }
     let mut lines = Vec::from_iter(plan.steps.iter().map(Step::to_string));
@@ -138,6 +138,24 @@ fn show_plan(plan: &Plan, needs_restart: bool) -> Result<()> {
     }
     print("\nThe steps:\n")?;
     (1..).zip(lines).try_for_each(|(number, line)| print(&format!("  {number}. {line}\n")))
+}
+
+fn show_effects(config: &NewConfig) -> Result<()> {
+    let on_jobs = config.effects()?;
+    if on_jobs.is_empty() {
+        print("\nrungpu knows of no job that is running.\n")?;
+    } else {
+        print(&format!("\nUnder a lab's limits:\n  {}\n", on_jobs.join("\n  ")))?;
+    }
+    let on_restarts = config.effects_on_restarts();
+    if on_restarts.is_empty() {
+        return Ok(());
+    }
+    print(&format!(
+        "\nA container that exists already, even one that is stopped or is not listed here, changes \
+         at its next start:\n  {}\nTo keep a service as it is, make it anew with {HOLD}=shared.\n",
+        on_restarts.join("\n  ")
+    ))
 }
 
 fn docker_needs_restart(args: &Args, config: &Config) -> bool {
