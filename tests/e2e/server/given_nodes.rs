@@ -142,6 +142,27 @@ fn a_node_under_another_gpus_name_is_leased_as_what_it_is() {
 }
 
 #[test]
+fn a_node_under_a_name_that_is_no_gpus_is_leased_too() {
+    Host::with_gpus(3).run(|sim| {
+        let renamed = |bundle: Bundle| {
+            bundle.edit(|spec| spec["linux"]["devices"][0]["path"] = "/dev/gpu".into())
+        };
+        for way in Way::BOTH {
+            let container = renamed(sim.bundle().device("/dev/nvidia2")).sleeper(way);
+            assert_eq!((container.exec(LOOK), leased(sim)), ("2".into(), "- - H".into()));
+            drop(container);
+
+            let two = renamed(sim.bundle().device("/dev/nvidia2").device("/dev/nvidia1"));
+            assert_eq!(two.gpus("1").output(way, "gpus; test ! -e /dev/gpu"), "1");
+
+            // It has the same major, and is no GPU.
+            let _container = renamed(sim.bundle().device("/dev/nvidiactl")).sleeper(way);
+            assert_eq!(leased(sim), "- - -");
+        }
+    });
+}
+
+#[test]
 fn a_makers_cdi_spec_keeps_its_hooks_and_gets_a_lease() {
     Host::with_gpus(2).run(|sim| {
         write("/run/makers/nvidia-cdi-hook", "#!/bin/sh\necho ran >>/run/hooks\n");

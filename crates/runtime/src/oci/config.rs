@@ -1,11 +1,14 @@
 //! What `config.json` says about a container. We look only at what we need, and leave it to the
 //! runtime to judge the rest.
 
+use std::cell::LazyCell;
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use rungpu_linux::device_filter::{self, BLOCK, CHARACTER, DeviceNumber, MKNOD, READ, Rule, WRITE};
+use rungpu_linux::devices::Majors;
 use rungpu_linux::user;
 
 use super::json::Json;
@@ -36,7 +39,7 @@ pub fn read(spec: &Json, bundle: &Path) -> Container {
         annotations: annotations.collect(),
         mounts: spec.items(MOUNTS).iter().filter_map(|item| mount(item, bundle)).collect(),
         nodes: spec.items(DEVICES).iter().filter_map(path).collect(),
-        renamed_nodes: spec.items(DEVICES).iter().filter_map(renamed_node).collect(),
+        renamed_nodes: renamed_nodes(spec.items(DEVICES)),
         device_rules: spec.items(RULES).iter().map(rule).collect(),
         hooks: stages.flat_map(|stage| spec.items(stage)).map(hook).collect(),
         mount_label: spec.string("/linux/mountLabel").filter(|label| !label.is_empty()),
@@ -79,17 +82,37 @@ pub fn path(entry: &Json) -> Option<PathBuf> {
     entry.string("path").map(PathBuf::from)
 }
 
-/// Its path in the container and on the host, if it is a GPU's node and those differ.
-fn renamed_node(device: &Json) -> Option<(PathBuf, PathBuf)> {
-    let inside = path(device)?;
-    let vendor = Vendor::ALL.into_iter().find(|vendor| vendor.minor_of(&inside).is_some())?;
-    let number = DeviceNumber { major: device.number("major")?, minor: device.number("minor")? };
-    let of_gpu = vendor.node(Minor(number.minor));
-    if inside == Path::new(&of_gpu) {
-        return None;
+/// The host's path for each node that is a GPU's under another name, or has a GPU's name and is not.
+fn renamed_nodes(devices: &[Json]) -> BTreeMap<PathBuf, PathBuf> {
+    // Most containers have no node that makes us read this.
+    let majors = LazyCell::new(|| Majors::read().ok());
+    let mut renamed = BTreeMap::new();
+    for device in devices {
+        let Some(inside) = path(device) else { continue };
+        let Some(number) = character_number(device) else { continue };
+        let minor_in_name = Vendor::ALL.into_iter().find_map(|vendor| vendor.minor_of(&inside));
+        if minor_in_name == Some(Minor(number.minor)) {
+            continue;
+        }
+        if let Some(node) = majors.as_ref().and_then(|majors| node_of_gpu(number, majors)) {
+            renamed.insert(inside, node);
+        } else if minor_in_name.is_some() {
+            renamed.insert(inside, format!("/dev/char/{number}").into());
+        }
     }
-    let is_a_gpu = vendor.major().is_ok_and(|major| major == Some(number.major));
-    Some((inside, if is_a_gpu { of_gpu } else { format!("/dev/char/{number}") }.into()))
+    renamed
+}
+
+fn character_number(device: &Json) -> Option<DeviceNumber> {
+    let number = DeviceNumber { major: device.number("major")?, minor: device.number("minor")? };
+    Some(number).filter(|_| device.string("type").is_none_or(|kind| kind != "b"))
+}
+
+/// The host's node of the GPU with this number. A control node has the same major, but no such node.
+fn node_of_gpu(number: DeviceNumber, majors: &Majors) -> Option<PathBuf> {
+    let has_major = |vendor: &Vendor| majors.of(vendor.names().node_drivers) == Some(number.major);
+    let vendor = Vendor::ALL.into_iter().find(has_major)?;
+    Some(PathBuf::from(vendor.node(Minor(number.minor)))).filter(|node| node.exists())
 }
 
 pub fn hook(hook: &Json) -> HookCall {
