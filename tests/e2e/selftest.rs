@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::sim::{Cgroups, Health, Host, Layout, Way, as_user, command, run, sh, write};
+use crate::sim::{Cgroups, Health, Host, Layout, Way, as_user, command, people, run, sh, write};
 
 /// The steps of one run.
 pub struct Steps(Vec<Value>);
@@ -63,6 +63,19 @@ fn a_sound_host_passes_every_step_and_is_left_as_it_was() {
             assert!(sh("rungpuctl selftest").ends_with("15 ok, 0 failed, 0 skipped"));
         });
     }
+}
+
+#[test]
+fn the_admin_who_runs_it_through_sudo_is_not_charged() {
+    Host::with_gpus(2).run(|sim| {
+        people::add();
+        sim.install_cuda("");
+        sim.config("[[quota]]\nowners = ['ann']\nmax-gpus = 0");
+        write("/run/log-in", "echo 3001 >/proc/self/loginuid && exec \"$@\"");
+        Steps::run("sh /run/log-in env SUDO_USER=ann SUDO_UID=3001").expect("", "");
+        let owners = sh("rungpuctl history --json | jq -r '.jobs[].owner' | sort -u");
+        assert_eq!(owners, "selftest");
+    });
 }
 
 #[test]

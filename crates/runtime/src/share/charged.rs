@@ -80,7 +80,12 @@ fn without_search(
         None => identity.map(label).transpose()?.flatten(),
     };
     let is_by_daemon = identity.is_some_and(|identity| identity.is_by_daemon);
-    if !is_by_daemon && let Some(name) = lease::behind_sudo() {
+    // The self-test is no job of the admin's who runs it, and must not depend on their quota.
+    let is_selftest = declared.as_deref() == Some(lease::SELFTEST);
+    if !is_by_daemon
+        && !is_selftest
+        && let Some(name) = lease::behind_sudo()
+    {
         return Ok(Owner { name, basis: Basis::User });
     }
     let unknown = Owner::default();
