@@ -15,6 +15,13 @@ pub fn check(mut check: Check, loaded: &Loaded) {
     {
         check.error(message, edit(path));
     }
+    if let Some(log) = config.relative_debug_log() {
+        let message = format!(
+            "debug-log = {log:?} is not an absolute path, so no log is written; write one such as \
+             \"/var/log/rungpu.log\""
+        );
+        check.warning(message, edit(path));
+    }
     if let Some(number @ 1..) = config.allocator.pool.lone_number {
         let message = format!(
             "pool = {number} is one GPU, the one with that index; write `pool = [{number}]` if you \

@@ -47,6 +47,19 @@ fn a_soft_limit_that_would_outlast_the_container_is_not_set() {
 }
 
 #[test]
+fn a_soft_limit_without_a_hard_one_is_not_ignored_in_silence() {
+    host().run(|sim| {
+        let soft = || sim.bundle().gpus("0").env("NVIDIA_GPU_MEMORY_REQUEST=256");
+        let alone = soft().run(Way::Shim, "true");
+        let warning = "MEMORY_REQUEST has no effect without NVIDIA_GPU_MEMORY_LIMIT";
+        assert!(alone.ok && alone.stderr.matches(warning).count() == 1, "{alone:?}");
+
+        let both = soft().env("NVIDIA_GPU_MEMORY_LIMIT=512").run(Way::Shim, "true");
+        assert!(both.ok && !both.stderr.contains("has no effect"), "{both:?}");
+    });
+}
+
+#[test]
 fn a_share_or_a_hard_limit_reserves_nothing_in_the_parent_cgroups() {
     host().run(|sim| {
         write("/run/sim/dmem.min", "");

@@ -126,6 +126,19 @@ fn doctor_says_what_matches_nobody_and_what_is_one_gpu() {
 }
 
 #[test]
+fn doctor_says_that_a_relative_debug_log_is_not_written() {
+    Host::with_gpus(1).run(|sim| {
+        sim.config("debug-log = '~/rungpu.log'");
+        assert_eq!(sim.bundle().gpus("0").output(Way::Shim, "gpus"), "0");
+        let said = rungpuctl("doctor --spelling").stdout;
+        assert!(said.contains("\"~/rungpu.log\" is not an absolute path"), "{said}");
+
+        sim.config("debug-log = '/run/rungpu.log'");
+        assert!(!rungpuctl("doctor --spelling").stdout.contains("debug-log"));
+    });
+}
+
+#[test]
 fn a_users_own_config_lifts_none_of_the_admins_rules() {
     Host::with_gpus(3).run(|sim| {
         add_users();

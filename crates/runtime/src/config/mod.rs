@@ -116,6 +116,11 @@ impl Config {
         Some(&*self.debug_log).filter(|path| path.is_absolute())
     }
 
+    /// A `debug-log` that is not written, since each start has another working directory.
+    pub fn relative_debug_log(&self) -> Option<&Path> {
+        Some(&*self.debug_log).filter(|path| path.is_relative() && !path.as_os_str().is_empty())
+    }
+
     /// For a command that only looks.
     pub fn without_loading(&self) -> Self {
         Self { load_modules: false, ..self.clone() }

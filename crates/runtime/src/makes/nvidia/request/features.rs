@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::logging::TO_USER;
 use crate::request::{Container, DeviceList, Environment, Feature, MEMORY_LIMIT};
 use crate::text::{self, Quoted};
 
@@ -73,7 +74,12 @@ pub fn parse_imex_channels(origin: &str, items: &[&str]) -> Result<Vec<u32>> {
 
 /// NVIDIA's soft and hard limit on the memory of each GPU, in bytes. A soft one of 0 is none.
 pub fn memory_limits(env: &Environment) -> Result<Option<[u64; 2]>> {
-    let Some(hard) = mebibytes(env, MEMORY_LIMIT)? else { return Ok(None) };
+    let Some(hard) = mebibytes(env, MEMORY_LIMIT)? else {
+        if env.filled(MEMORY_REQUEST).is_some() {
+            log::warn!(target: TO_USER, "{MEMORY_REQUEST} has no effect without {MEMORY_LIMIT}");
+        }
+        return Ok(None);
+    };
     let soft = mebibytes(env, MEMORY_REQUEST)?.unwrap_or(0);
     ensure!(soft <= hard, "{MEMORY_REQUEST} is larger than {MEMORY_LIMIT}");
     Ok(Some([soft, hard]))
