@@ -12,18 +12,17 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use rungpu_linux::{clock, file, processes};
+use rungpu_runtime::oci::engine::docker::PID_FILE;
 use rungpu_runtime::text;
 use rungpu_runtime::version::Version;
 use rustix::process::Signal;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::docker::Runtimes;
 use super::version_line;
 
-use super::docker::Runtimes;
-
 const SOCKET: &str = "/run/docker.sock";
-const PID_FILE: &str = "/run/docker.pid";
 const PROBE: &str = "rungpuctl-asks-whether-docker-knows-gpus";
 const MAX_ANSWER: usize = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);

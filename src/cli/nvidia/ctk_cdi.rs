@@ -11,6 +11,7 @@ use rungpu_runtime::config::{Config, Loaded, Platform, overrides};
 use rungpu_runtime::gpu::Vendor;
 use rungpu_runtime::installation::{HOOK_NAME, sibling};
 use rungpu_runtime::makes::nvidia::module::PROC;
+use rungpu_runtime::makes::nvidia::nodes::IMEX_DIR;
 use rungpu_runtime::programs::nvidia::warn_of_variables;
 use rungpu_runtime::request::{DeviceList, Feature};
 use rungpu_runtime::text;
@@ -233,7 +234,7 @@ fn generate(args: Generate, config: &Config) -> Result<()> {
         Mode::Mofed => only(&[("/dev/infiniband", "uverbs"), ("/dev/infiniband", "rdma_cm")])?,
         Mode::Gdrcopy => only(&[("/dev", "gdrdrv")])?,
         Mode::Nvswitch => only(&[("/dev", "nvidia-nvswitch")])?,
-        Mode::Imex => only(&[("/dev/nvidia-caps-imex-channels", "channel")])?,
+        Mode::Imex => only(&[(IMEX_DIR, "channel")])?,
     };
     let output = match args.output {
         Some(path) if path.as_os_str().is_empty() => None,

@@ -2,7 +2,7 @@
 
 use rungpu_linux::devices;
 use rungpu_runtime::driver::Host;
-use rungpu_runtime::gpu::{Device, Gpu, Vendor, with_prefix};
+use rungpu_runtime::gpu::{Device, Gpu, Vendor};
 
 /// A variable and its value. `None` takes it away.
 pub type Variable = (&'static str, Option<String>);
@@ -28,7 +28,7 @@ pub fn for_job(devices: &[Device], host: &Host, sight: Sight) -> Vec<Variable> {
         (_, Vendor::Nvidia) => for_cuda(devices, host, sight),
         (_, Vendor::Amd) => for_rocm(devices, sight),
     };
-    variables.push(("RUNGPU_ASSIGNED", Some(uuids(devices))));
+    variables.push(("RUNGPU_ASSIGNED", Some(Device::uuid_list(devices))));
     variables
 }
 
@@ -47,7 +47,7 @@ fn for_cuda(devices: &[Device], host: &Host, sight: Sight) -> Vec<Variable> {
         _ => None,
     };
     vec![
-        ("CUDA_VISIBLE_DEVICES", Some(numbers.unwrap_or_else(|| uuids(devices)))),
+        ("CUDA_VISIBLE_DEVICES", Some(numbers.unwrap_or_else(|| Device::uuid_list(devices)))),
         // CUDA would otherwise count the fastest GPU first.
         ("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID".into())),
     ]
@@ -85,8 +85,4 @@ fn places_among_open_gpus(devices: &[Device], host: &Host) -> Option<String> {
 
 fn from_zero(devices: &[Device]) -> String {
     Vec::from_iter((0..devices.len()).map(|number| number.to_string())).join(",")
-}
-
-fn uuids(devices: &[Device]) -> String {
-    Vec::from_iter(devices.iter().map(|device| with_prefix(device.uuid()))).join(",")
 }

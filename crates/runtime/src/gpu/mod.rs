@@ -303,6 +303,11 @@ impl<'a> Device<'a> {
         link.map_or(0, |(_, link)| link.closeness())
     }
 
+    /// Their UUIDs, as `CUDA_VISIBLE_DEVICES` takes them.
+    pub fn uuid_list(devices: &[Self]) -> String {
+        Vec::from_iter(devices.iter().map(|device| with_prefix(device.uuid()))).join(",")
+    }
+
     /// Their indexes, with runs joined: `0-2,amd:0-1,4:1`.
     pub fn list(devices: &[Self]) -> String {
         let mut by_prefix: BTreeMap<String, Vec<u32>> = BTreeMap::new();

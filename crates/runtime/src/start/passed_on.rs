@@ -1,7 +1,7 @@
 //! The numbers of a `rungpuctl run`'s GPUs, in a container that joins its lease and is passed them.
 
 use super::Resolved;
-use crate::gpu::{Device, with_prefix};
+use crate::gpu::Device;
 use crate::text;
 
 const VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
@@ -15,7 +15,7 @@ impl Resolved {
         let on_host = Vec::from_iter(gpus.iter().map(Device::to_string));
         let counts_from_zero = (0..).zip(&gpus).all(|(number, it)| it.gpu.index == number);
         let gets_all = self.selection.count.is_none_or(|count| count == gpus.len());
-        let uuids = Vec::from_iter(gpus.iter().map(|gpu| with_prefix(gpu.uuid()))).join(",");
+        let uuids = Device::uuid_list(&gpus);
         (listed == on_host && !counts_from_zero && gets_all).then(|| format!("{VARIABLE}={uuids}"))
     }
 }

@@ -11,6 +11,9 @@ use serde::{Deserialize, Deserializer};
 use super::read;
 use crate::request::Container;
 
+/// Where the daemon writes its pid, unless it is told otherwise.
+pub const PID_FILE: &str = "/run/docker.pid";
+
 /// A container's `config.v2.json`.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]

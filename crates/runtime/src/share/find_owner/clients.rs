@@ -17,11 +17,10 @@ use rustix::io::Errno;
 use rustix::process::{PidfdGetfdFlags, pidfd_getfd};
 
 use super::command::{Command, ComposeVariables};
-use crate::oci::engine::docker::Created;
+use crate::oci::engine::docker::{Created, PID_FILE};
 use crate::request::LEASE;
 use crate::text;
 
-const PID_FILE: &str = "/run/docker.pid";
 /// A `docker run`, or a call of Compose that starts containers.
 pub struct Client {
     /// The person behind it. `None` if it is in a container, whose users are not the host's.

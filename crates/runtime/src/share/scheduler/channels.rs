@@ -7,10 +7,9 @@ use rungpu_linux::{devices, file};
 
 use super::{Scheduled, Tie};
 use crate::config::Scheduler;
+use crate::makes::nvidia::nodes::IMEX_DIR;
 use crate::share::lease::ledger::Lease;
 use crate::text;
-
-const DIR: &str = "/dev/nvidia-caps-imex-channels";
 
 impl Scheduled {
     /// The channels of a container that asks for these. If it names none, it gets the one that a
@@ -36,8 +35,8 @@ impl Scheduled {
         if self.step().is_none() {
             return Vec::new();
         }
-        let mut names = file::names(DIR);
-        names.retain(|name| devices::may_open(Path::new(DIR).join(name)));
+        let mut names = file::names(IMEX_DIR);
+        names.retain(|name| devices::may_open(Path::new(IMEX_DIR).join(name)));
         let number = |name: &String| text::number(name.strip_prefix("channel")?);
         let mut channels = Vec::from_iter(names.iter().filter_map(number));
         channels.sort_unstable();

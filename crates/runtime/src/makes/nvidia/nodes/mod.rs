@@ -15,6 +15,7 @@ use find::Finder;
 use recipe::Recipe;
 
 pub const CAPS_DIR: &str = "/dev/nvidia-caps";
+pub const IMEX_DIR: &str = "/dev/nvidia-caps-imex-channels";
 
 /// A group of nodes that a container needs.
 #[derive(Debug, PartialEq)]

@@ -9,7 +9,7 @@ use rungpu_linux::device_filter::DeviceNumber;
 use rungpu_linux::file;
 use rustix::fs::{CWD, FileType, Mode};
 
-use super::CAPS_DIR;
+use super::{CAPS_DIR, IMEX_DIR};
 use crate::gpu::Vendor;
 use crate::makes::nvidia::module::PROC;
 use crate::text;
@@ -56,7 +56,7 @@ impl Recipe {
     }
 
     pub fn imex_channel(number: u32) -> Self {
-        let path = format!("/dev/nvidia-caps-imex-channels/channel{number}");
+        let path = format!("{IMEX_DIR}/channel{number}");
         Self::new(&path, IMEX, number, &format!("-i {number}:1"))
     }
 
