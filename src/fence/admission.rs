@@ -67,7 +67,12 @@ impl Admission<'_> {
         // long as that name keeps the same GPUs from others.
         let unchanged = earlier.filter(|earlier| earlier.minors == entry.name.minors);
         if entry.record().is_none() {
-            return unchanged.cloned();
+            let is_taken = |uuid: &String| {
+                self.host.device(uuid).is_some_and(|device| self.has_root_taken(entry, &device))
+            };
+            let mut opening = unchanged?.clone();
+            opening.devices.retain(|uuid| !is_taken(uuid));
+            return Some(opening);
         }
         let to_confine = self.to_confine.filter(|(job, _)| job.key() == entry.key());
         let cgroup = earlier.and_then(|it| it.cgroup.clone());
@@ -108,8 +113,7 @@ impl Admission<'_> {
         }
         if was_open {
             // A drain lets a job finish, and no member's record shuts it out.
-            let mut roots = self.holders.iter().filter(|other| other.uid == 0);
-            return !roots.any(|other| is_rival(other, entry, device) && !has_joined(other, entry));
+            return !self.has_root_taken(entry, device);
         }
         let Some(restrictions) = self.restrictions else { return false };
         let Some((written, _)) = written_at(entry) else { return false };
@@ -119,6 +123,17 @@ impl Admission<'_> {
         !is_restricted && !self.holders.iter().any(|other| self.has_it_first(other, entry, device))
     }
 
+    /// Whether a lease of root's has the device, which was open for a member's `entry`.
+    fn has_root_taken(&self, entry: &Entry, device: &Device) -> bool {
+        let mut roots = self.holders.iter().filter(|other| other.uid == 0);
+        let takes_it = |other: &Entry| {
+            other.hold() == Hold::Exclusive
+                && is_rival(other, entry, device)
+                && !has_joined(other, entry)
+        };
+        entry.uid != 0 && roots.any(takes_it)
+    }
+
     /// Whether `other` is a rival for the device, with the better claim.
     fn has_it_first(&self, other: &Entry, entry: &Entry, device: &Device) -> bool {
         let has_been_let_through = || {
@@ -126,14 +141,18 @@ impl Admission<'_> {
             let has_it = |uuid: &String| related.iter().any(|it| it.uuid() == uuid);
             self.earlier(other).is_some_and(|opening| opening.devices.iter().any(has_it))
         };
-        is_rival(other, entry, device)
-            && (other.uid == 0 || has_been_let_through() || written_at(other) <= written_at(entry))
+        // A shared record that has not been let through may be of a start that is about to withdraw.
+        let holds_it_alone = || {
+            other.hold() == Hold::Exclusive
+                && (other.uid == 0 || written_at(other) <= written_at(entry))
+        };
+        is_rival(other, entry, device) && (has_been_let_through() || holds_it_alone())
     }
 }
 
-/// Whether `other` holds the device exclusively for another owner.
+/// Whether the two are of different owners, and cannot both have the device.
 fn is_rival(other: &Entry, entry: &Entry, device: &Device) -> bool {
-    other.hold() == Hold::Exclusive
+    other.hold().conflicts_with(entry.hold())
         && other.overlaps(device)
         && other.owner.key() != entry.owner.key()
 }

@@ -1,5 +1,6 @@
 //! Confining `rungpuctl run`, and the fence around logins, under the real systemd and the real kernel.
 
+mod forged;
 mod jobs;
 mod logins;
 mod step;

@@ -158,14 +158,16 @@ impl Ledger {
 
     /// A record and its owner, or `None` if it has been removed meanwhile.
     pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
-        if !name.is_understood {
-            return Some((0, Err(anyhow!("its name is not one that this rungpu understands"))));
-        }
         let node = match Node::child_of(self.dir.as_deref()?, name.to_string()) {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
         };
-        Some((node.stat.st_uid, stored::read(&node, Some(name.token))))
+        let record = if name.is_understood {
+            stored::read(&node, Some(name.token))
+        } else {
+            Err(anyhow!("its name is not one that this rungpu understands"))
+        };
+        Some((node.stat.st_uid, record))
     }
 
     /// The file gets its name only when it is whole, and leaves nothing behind if we are killed.

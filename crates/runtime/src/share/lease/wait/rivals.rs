@@ -206,7 +206,9 @@ impl LedgerView<'_> {
     /// These of the names that are not our own: the holders, and then the waiters by arrival.
     fn others(&self, is_wanted: impl Fn(&Name) -> bool) -> Vec<&Name> {
         let mut names = Vec::from_iter(self.names);
-        names.retain(|name| name.token != self.own.token && is_wanted(name));
+        // Our lease will have a new token, so a holder with this one is somebody else.
+        let is_own = |name: &Name| name.is_waiting() && name.token == self.own.token;
+        names.retain(|name| !is_own(name) && is_wanted(name));
         names.sort_by_key(|name| (name.arrival(), Reverse(name.phase)));
         names
     }
@@ -218,7 +220,8 @@ impl LedgerView<'_> {
         let is_asleep = entry.is_waiting() && entry.state == State::Stopped;
         // A hook that failed half-way can be run again for the same container.
         let is_earlier_attempt = !self.draft.role.is_attached()
-            && entry.record().is_some_and(|record| record.life.is_same_as(&self.draft.life));
+            && entry.record().is_some_and(|record| record.life.is_same_as(&self.draft.life))
+            && entry.uid == rustix::process::geteuid().as_raw();
         (!is_asleep && !is_earlier_attempt).then_some(entry)
     }
 }
