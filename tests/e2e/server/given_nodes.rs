@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::of;
-use crate::sim::{Bundle, Cgroups, Health, Host, Sim, Way, sh, write};
+use crate::sim::{Bundle, Cgroups, Health, Host, Layout, Sim, Way, sh, write};
 
 /// Prints the GPUs that it can open, and whether it has the driver.
 const LOOK: &str = "gpus; if [ -e /usr/bin/nvidia-smi ]; then echo driver; fi";
@@ -159,6 +159,19 @@ fn a_node_under_a_name_that_is_no_gpus_is_leased_too() {
             let _container = renamed(sim.bundle().device("/dev/nvidiactl")).sleeper(way);
             assert_eq!(leased(sim), "- - -");
         }
+    });
+}
+
+#[test]
+fn a_renamed_node_of_a_driver_container_is_leased() {
+    Host::with_gpus(3).layout(Layout::Container).run(|sim| {
+        sim.config("driver-root = '/run/nvidia/driver'");
+        sh("mkdir /run/nvidia/driver/dev; mv /dev/nvidia* /run/nvidia/driver/dev");
+        let given = sim.bundle().device("/run/nvidia/driver/dev/nvidia2");
+        let renamed =
+            given.edit(|spec| spec["linux"]["devices"][0]["path"] = "/dev/nvidia0".into());
+        let _container = renamed.sleeper(Way::Shim);
+        assert_eq!(leased(sim), "- - H");
     });
 }
 

@@ -1,5 +1,6 @@
 //! The makes of GPU, by name. What rungpu does for each is in `makes/`.
 
+use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -33,6 +34,8 @@ pub struct Names {
     pub cdi_kind: &'static str,
     /// With a [`Minor`] after it, this is the path of a GPU's node.
     pub node_prefix: &'static str,
+    /// The minors that GPUs can have. The others under the same major are control nodes.
+    pub node_minors: Range<u32>,
     /// What `/proc/devices` may call the major of those nodes.
     pub node_drivers: &'static [&'static str],
     /// The patterns beneath `/dev` for the nodes that a bug report lists.
@@ -65,6 +68,7 @@ const NVIDIA: Names = Names {
     filter_variables: &["CUDA_VISIBLE_DEVICES"],
     cdi_kind: "nvidia.com/gpu",
     node_prefix: "/dev/nvidia",
+    node_minors: 0..254,
     // Older drivers have the second name.
     node_drivers: &["nvidia", "nvidia-frontend"],
     node_patterns: &["nvidia*", "nvidia*/*", "dri/*", "dxg", "nvgpu/*/*", "nvhost*", "nvmap"],
@@ -92,6 +96,7 @@ const AMD: Names = Names {
     ],
     cdi_kind: "amd.com/gpu",
     node_prefix: "/dev/dri/renderD",
+    node_minors: 128..u32::MAX,
     node_drivers: &["drm"],
     node_patterns: &["kfd", "dri/*"],
     compute_nodes: &["/dev/kfd"],

@@ -108,11 +108,12 @@ fn character_number(device: &Json) -> Option<DeviceNumber> {
     Some(number).filter(|_| device.string("type").is_none_or(|kind| kind != "b"))
 }
 
-/// The host's node of the GPU with this number. A control node has the same major, but no such node.
+/// The host's node of the GPU with this number.
 fn node_of_gpu(number: DeviceNumber, majors: &Majors) -> Option<PathBuf> {
     let has_major = |vendor: &Vendor| majors.of(vendor.names().node_drivers) == Some(number.major);
     let vendor = Vendor::ALL.into_iter().find(has_major)?;
-    Some(PathBuf::from(vendor.node(Minor(number.minor)))).filter(|node| node.exists())
+    let is_a_gpu = vendor.names().node_minors.contains(&number.minor);
+    is_a_gpu.then(|| vendor.node(Minor(number.minor)).into())
 }
 
 pub fn hook(hook: &Json) -> HookCall {
