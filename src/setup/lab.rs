@@ -26,6 +26,8 @@ pub struct NewConfig {
     config: Config,
     /// Whether the host has no quotas of its own, and so gets a lab's.
     brings_quotas: bool,
+    /// Those of `[allocator]` that the old file lacks.
+    new_keys: Vec<String>,
 }
 
 impl NewConfig {
@@ -37,6 +39,11 @@ impl NewConfig {
             "a scheduler gives out this host's GPUs (scheduler in rungpu's config), so a lab's quotas \
              would have no effect; leave --lab out"
         );
+        ensure!(
+            now.allocator.allow_holds.contains(&Hold::Exclusive),
+            "a lab's jobs hold their GPUs exclusively, which allow-holds in rungpu's config forbids; \
+             add \"exclusive\" there, or leave --lab out"
+        );
         let path = loaded.path.clone().unwrap_or(config::SYSTEM_PATH.into());
         let old = Saved::read(&path)?;
         let text = with_settings_of(old.text()).with_context(|| old.left_alone())?;
@@ -44,6 +51,10 @@ impl NewConfig {
         if config == config::parse(old.text()).with_context(|| old.left_alone())? {
             return Ok(None);
         }
+        let brings_quotas = now.quota.is_empty();
+        let old_keys = allocator_keys(old.text())?;
+        let mut new_keys = allocator_keys(LAB)?;
+        new_keys.retain(|key| !old_keys.contains(key));
 
         let numbered = (2..).map(|number| format!("toml.before-lab.{number}"));
         let mut copies =
@@ -54,7 +65,7 @@ impl NewConfig {
             changes.extend(Saved::read(copy)?.change_to(old.text(), true));
         }
         changes.extend(old.change_to(&text, true));
-        Ok(Some(Self { path, copy, changes, config, brings_quotas: now.quota.is_empty() }))
+        Ok(Some(Self { path, copy, changes, config, brings_quotas, new_keys }))
     }
 
     pub fn install(&self) -> Result<()> {
@@ -163,14 +174,23 @@ fn with_settings_of(old: &str) -> Result<String> {
     Ok(new.to_string().split_inclusive('\n').filter(|line| !is_set(line)).collect())
 }
 
+fn allocator_keys(text: &str) -> Result<Vec<String>> {
+    let file: DocumentMut = text.parse()?;
+    let table = file.get("allocator").and_then(Item::as_table_like);
+    Ok(table.iter().flat_map(|table| table.iter()).map(|(key, _)| key.into()).collect())
+}
+
 fn without_comments(item: &Item) -> Item {
     item.as_value().map_or_else(|| item.clone(), |value| value.clone().decorated(" ", "").into())
 }
 
 impl fmt::Display for NewConfig {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let what = if self.brings_quotas { "quotas and counts" } else { "counts" };
-        write!(f, "Put a lab's {what} into {}.", self.path.display())?;
+        let mut settings = self.new_keys.clone();
+        if self.brings_quotas {
+            settings.insert(0, "quotas".into());
+        }
+        write!(f, "Put a lab's settings into {}: {}.", self.path.display(), settings.join(", "))?;
         match &self.copy {
             Some(copy) => {
                 write!(f, " Your settings stay, and the old file is kept as {}.", copy.display())

@@ -148,8 +148,10 @@ fn for_a_lab_it_first_says_what_becomes_of_each_job() {
         sim.config("# Without the quotas.");
         assert_has(&setup("", "--lab --dry-run").success(), &["config.toml.before-lab.2"]);
 
-        sim.config("[allocator]\nscheduler = 'slurm'");
-        assert_has(&setup("", "--lab --yes").stderr, &["leave --lab out"]);
+        for key in ["scheduler = 'slurm'", "allow-holds = ['shared']"] {
+            sim.config(&format!("[allocator]\n{key}"));
+            assert_has(&setup("", "--lab --yes").stderr, &["leave --lab out"]);
+        }
     });
 }
 
@@ -160,6 +162,7 @@ fn a_host_with_quotas_of_its_own_keeps_those_and_gets_the_rest_of_a_labs_config(
         let _anns = sim.bundle().twin("train").count(1).env("RUNGPU_OWNER=ann").sleeper(Way::Shim);
         let said = setup("", "--lab --yes").success();
         assert_has(&said, &["train of ann goes on, under the quota that it has now."]);
+        assert_has(&said, &["find-owner, require-owner", "Your settings stay"]);
 
         // The image says NVIDIA_VISIBLE_DEVICES=all, and rungpu has become the default runtime.
         assert_eq!(sh(&format!("{DOCKER} {IMAGE} gpus")), "none");

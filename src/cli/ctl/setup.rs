@@ -153,7 +153,8 @@ fn show_effects(config: &NewConfig) -> Result<()> {
     }
     print(&format!(
         "\nA container that exists already, even one that is stopped or is not listed here, changes \
-         at its next start:\n  {}\nTo keep a service as it is, make it anew with {HOLD}=shared.\n",
+         at its next start:\n  {}\nTo keep a service as it is, make it anew with {HOLD}=shared \
+         before you go on.\n",
         on_restarts.join("\n  ")
     ))
 }

@@ -1,6 +1,7 @@
 //! What becomes of containers that an engine starts again, and what their users are told.
 
 use crate::sim::engines::{self, IMAGE};
+use crate::sim::people::{self, by};
 use crate::sim::{Cgroups, Host, command, run, sh, wait_until, write};
 
 const RUN: &str = "docker run --network none";
@@ -77,6 +78,25 @@ fn older_containers_and_services_go_on_under_the_labs_config() {
         }
         wait_until("the job is ended", || sh("rungpuctl enforce").contains("Ending job"));
         assert_eq!(sim.column("leases", "name"), "service");
+        sh("docker rm -f service");
+    });
+}
+
+/// This is what `setup --lab` advises.
+#[test]
+fn a_service_that_says_it_shares_keeps_all_gpus_and_gets_no_limit_under_a_labs_config() {
+    Host::with_gpus(8).run(|sim| {
+        engines::install(sim);
+        engines::add_nvidias_names();
+        people::add();
+        let _daemon = engines::dockerd();
+        let service = "-d --name service --gpus all -e RUNGPU_HOLD=shared";
+        sh(&format!("{} {RUN} {service} {IMAGE}", by("ann")));
+
+        sim.config(&sh("cat configs/lab.toml"));
+        sh(&format!("{} docker restart -t 0 service", by("ann")));
+        assert_eq!(sh("docker exec service gpus"), "0,1,2,3,4,5,6,7");
+        assert_eq!(["owner", "hold"].map(|key| sim.column("leases", key)), ["unknown", "shared"]);
         sh("docker rm -f service");
     });
 }
