@@ -9,8 +9,9 @@ use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::{Host, Refresh};
 use rungpu_runtime::gpu::Device;
 use rungpu_runtime::makes;
+use rungpu_runtime::request::Hold;
 use rungpu_runtime::share::lease::job::Job;
-use rungpu_runtime::share::lease::ledger::State;
+use rungpu_runtime::share::lease::ledger::{Entry, State};
 use rungpu_runtime::share::outside::{self, Home, Outsider};
 
 /// A launcher such as `torchrun` starts its workers within this time. A notebook server starts its
@@ -39,8 +40,8 @@ pub struct Group<'a> {
     pub recorded: Option<&'a Job<'a>>,
 }
 
-pub fn find<'a>(sample: &'a Sample, jobs: &'a [Job<'a>]) -> Vec<Group<'a>> {
-    let mut rest = sightings(sample, jobs);
+pub fn find<'a>(sightings: Vec<Sighting<'a>>, jobs: &'a [Job<'a>]) -> Vec<Group<'a>> {
+    let mut rest = sightings;
     let mut groups = Vec::new();
     for job in jobs.iter().filter(|job| job.is_outside()) {
         let known = Vec::from_iter(job.records().flat_map(|record| record.life.living()));
@@ -58,7 +59,7 @@ pub fn find<'a>(sample: &'a Sample, jobs: &'a [Job<'a>]) -> Vec<Group<'a>> {
     groups
 }
 
-fn sightings<'a>(sample: &'a Sample, jobs: &[Job]) -> Vec<Sighting<'a>> {
+pub fn sightings<'a>(sample: &'a Sample, jobs: &[Job]) -> Vec<Sighting<'a>> {
     let mut sightings = Vec::new();
     // There the driver's pids are not the host's.
     if sample.host.shares_nodes {
@@ -116,6 +117,19 @@ impl Sighting<'_> {
         (self.outsider.pid, self.stat.starttime)
     }
 
+    /// Whether its user has a lease on the whole GPU, as when they debug from a second terminal.
+    pub fn is_on_its_users_gpu(&self, jobs: &[Job]) -> bool {
+        let owner = &self.outsider.owner;
+        let covers_it = |lease: &Entry| {
+            let is_whole = lease.record().is_some_and(|record| record.terms.share.is_none());
+            lease.hold() != Hold::Monitor
+                && is_whole
+                && lease.names(&self.device)
+                && lease.owner.key() == owner.key()
+        };
+        owner.is_a_user() && jobs.iter().flat_map(Job::leases).any(covers_it)
+    }
+
     fn was_started_with(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.outsider, &other.outsider);
         if ours.home != theirs.home || ours.job != theirs.job {
@@ -151,9 +165,16 @@ impl<'a> Group<'a> {
         devices
     }
 
-    pub fn occupies(&self, device: &Device) -> bool {
-        let on_it = self.sightings.iter().filter(|sighting| sighting.device == *device);
-        outside::occupy(on_it.map(|sighting| &sighting.outsider))
+    /// Whether it occupies one of its devices, by itself or with others that are all too small for that.
+    pub fn occupies(&self, device: &Device, all: &[Self]) -> bool {
+        let does_so_alone = |group: &Self| outside::occupy(group.on(device));
+        let do_so_together = outside::occupy(all.iter().flat_map(|group| group.on(device)));
+        does_so_alone(self) || do_so_together && !all.iter().any(does_so_alone)
+    }
+
+    fn on(&self, device: &Device) -> impl Iterator<Item = &Outsider> {
+        let on_it = self.sightings.iter().filter(move |sighting| sighting.device == *device);
+        on_it.map(|sighting| &sighting.outsider)
     }
 
     pub fn pids(&self) -> Vec<u32> {

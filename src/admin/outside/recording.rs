@@ -31,7 +31,9 @@ pub fn update(sample: &Sample, groups: &[Group], jobs: &[Job], ledger: &Ledger) 
     for group in groups.iter().filter(|group| !group.recorded.is_some_and(notices::is_being_ended))
     {
         let write = |(name, record): &(Name, Record)| ledger.write(name, record);
-        outcomes.push(new_records(group).and_then(|records| records.iter().try_for_each(write)));
+        outcomes.push(
+            new_records(group, groups).and_then(|records| records.iter().try_for_each(write)),
+        );
     }
     outcomes.into_iter().collect()
 }
@@ -57,7 +59,7 @@ fn follow(
 }
 
 /// Those for the GPUs that the group has begun to occupy.
-pub fn new_records(group: &Group) -> Result<Vec<(Name, Record)>> {
+pub fn new_records<'a>(group: &Group<'a>, all: &[Group<'a>]) -> Result<Vec<(Name, Record)>> {
     let mut records = Vec::new();
     // A process of a job with a lease is shown as that job's.
     let Some(oldest) = group.oldest().filter(|oldest| oldest.job.is_none()) else {
@@ -65,8 +67,9 @@ pub fn new_records(group: &Group) -> Result<Vec<(Name, Record)>> {
     };
     let known = group.recorded.map(Job::devices).unwrap_or_default();
     let mut devices = group.devices();
-    devices
-        .retain(|device| group.occupies(device) && !known.iter().any(|uuid| uuid == device.uuid()));
+    devices.retain(|device| {
+        group.occupies(device, all) && !known.iter().any(|uuid| uuid == device.uuid())
+    });
     let Ok(life) = Life::new(&group.pids(), None) else { return Ok(records) };
 
     let mut job = group.recorded.map(Job::id);

@@ -2,7 +2,7 @@
 
 use super::{assert_has, column, json_of, rungpuctl};
 use crate::sim::amd::Card;
-use crate::sim::{Cgroups, Host, Way, command, run, sh, wait_until};
+use crate::sim::{Cgroups, Host, Way, command, run, sh, spawn, wait_until, write};
 
 #[test]
 fn attach_and_detach_change_what_any_user_of_a_container_opens() {
@@ -58,6 +58,35 @@ fn status_shows_use_and_outsiders_and_a_count_avoids_those() {
         );
         sim.config("[allocator]\navoid-busy = false");
         assert_eq!(sim.bundle().count(1).output(Way::Shim, "gpus"), "129");
+    });
+}
+
+#[test]
+fn a_process_that_computes_through_vulkan_occupies_its_gpu_and_one_that_draws_does_not() {
+    Host::with_amd(2).run(|sim| {
+        let gpu = &sim.amd_gpus()[0];
+        let mut program = spawn(&mut command("sleep 600"));
+        let pid = program.id();
+        // No driver is behind the node, so procfs is shown as it would be if the node were open.
+        sh(&format!(
+            "mkdir /run/fd /run/fdinfo; ln -s /dev/dri/renderD{} /run/fd/3
+             mount --bind /run/fd /proc/{pid}/fd; mount --bind /run/fdinfo /proc/{pid}/fdinfo",
+            gpu.minor
+        ));
+        write(format!("{}/mem_info_vram_used", gpu.dir), (4u64 << 30).to_string());
+        let use_engine = |engine: &str| {
+            let client = format!("drm-client-id:\t7\ndrm-pdev:\t{}\n", gpu.bus_id());
+            let usage = format!("drm-memory-vram:\t4096 MiB\ndrm-engine-{engine}:\t9 ns\n");
+            write("/run/fdinfo/3", client + &usage);
+            sim.forget_readings();
+        };
+        let both = || sim.bundle().count(2).env("RUNGPU_WAIT=0");
+
+        use_engine("gfx");
+        assert!(both().run(Way::Shim, "true").ok);
+        use_engine("compute");
+        both().refused(Way::Shim, &[&format!("0 is occupied by sleep[{pid}] of root (4096 MiB")]);
+        program.kill().and_then(|()| program.wait()).unwrap();
     });
 }
 

@@ -1,7 +1,9 @@
 //! Processes without a lease, as NVIDIA's real NVML lists them.
 
 use super::with_each_driver;
-use crate::server::outside::{hide_a_process, launch_eight_workers, reuse_a_pid};
+use crate::server::outside::{
+    hide_a_process, launch_eight_workers, reuse_a_pid, start_a_container_without_us,
+};
 use crate::sim::emulated::BRANCHES;
 use crate::sim::{Host, Way, command, run, sh, spawn, write};
 
@@ -30,11 +32,12 @@ fn an_occupied_gpu_is_given_to_no_count_and_becomes_a_job() {
 
 #[test]
 #[ignore = "downloads NVIDIA's programs: run `make test-driver`"]
-fn hidden_processes_reused_pids_and_launchers_are_as_with_the_stand_in() {
+fn hidden_processes_reused_pids_launchers_and_containers_are_as_with_the_stand_in() {
     for branch in BRANCHES {
         Host::with_gpus(2).real_driver(branch).run(hide_a_process);
         Host::with_gpus(2).real_driver(branch).run(reuse_a_pid);
         Host::with_gpus(9).real_driver(branch).run(launch_eight_workers);
+        Host::with_gpus(2).real_driver(branch).run(start_a_container_without_us);
     }
 }
 

@@ -403,6 +403,49 @@ fn the_cgroup_says_whose_it_is_and_a_pod_is_never_recorded() {
 }
 
 #[test]
+fn a_user_is_not_charged_again_for_a_gpu_that_she_holds() {
+    Host::with_gpus(2).run(|sim| {
+        add_users();
+        sim.config("[allocator]\ngrace = 0");
+        let mut debugger = python("ann");
+        sim.occupy(0, debugger.id());
+        let holds = || {
+            sh("rungpuctl enforce");
+            sim.column("leases", "hold")
+        };
+        assert_eq!(holds(), "outside");
+        let own = job(sim, "leases", "ann", "own", "--gpus device=0 sleep 600");
+        assert_eq!([holds(), holds()], ["exclusive", "exclusive"]);
+        stop(own);
+        wait_until("it is a job again", || holds() == "outside");
+
+        let own = job(sim, "leases", "ann", "own", "--gpus device=0 sleep 600");
+        assert_eq!(holds(), "exclusive");
+        sh("rungpuctl evict --owner ann");
+        assert!(!finish(own).ok && !is_running(&mut debugger));
+    });
+}
+
+#[test]
+fn processes_that_occupy_a_gpu_only_together_are_jobs() {
+    Host::with_gpus(2).run(|sim| {
+        add_users();
+        sim.config("[allocator]\ngrace = 0");
+        let mut kernels = ["ann", "bob", "cy"].map(python);
+        for (kernel, owners) in kernels.iter().zip(["", "", "ann bob cy"]) {
+            sim.list_process(sim.uuid(0), kernel.id(), 450, "c");
+            sh("rungpuctl enforce");
+            let recorded =
+                "rungpuctl status --json | jq -r '[.leases[].owner] | sort | join(\" \")'";
+            assert_eq!(sh(recorded), owners);
+        }
+        sh("rungpuctl evict --owner ann");
+        assert_eq!(kernels.each_mut().map(is_running), [false, true, true]);
+        kernels.into_iter().skip(1).for_each(stop);
+    });
+}
+
+#[test]
 fn one_on_a_mig_device_occupies_only_that() {
     Host::with_gpus(1).gpu(0, |gpu| gpu.migs = Some(vec!["1g.10gb", "1g.10gb"])).run(|sim| {
         let uuids = [0, 1].map(|slot| sim.host.gpus[0].mig_uuid(slot));
@@ -563,17 +606,19 @@ fn ending_one_ends_its_children_but_none_that_is_another_users() {
 
 #[test]
 fn one_in_a_container_that_docker_has_started_without_us_is_unknowns() {
-    Host::with_gpus(2).run(|sim| {
-        add_users();
-        sim.config("[allocator]\ngrace = 0");
-        engines::install(sim);
-        let _daemon = engines::dockerd();
-        let flags = "-d --network none --name alone --user 3001 --device /dev/nvidia0";
-        sh(&format!("docker run {flags} {} sleep 600", engines::IMAGE));
-        let pid = sh("docker inspect -f '{{.State.Pid}}' alone");
-        sim.occupy(0, pid.parse().unwrap());
-        count(sim, 2).refused(Way::Shim, &[&format!("sleep[{pid}] of unknown")]);
-        sh(&format!("rungpuctl evict --pid {pid}; docker wait alone; docker rm alone"));
-        assert_eq!(endings(), [format!("unknown sleep[{pid}] evicted")]);
-    });
+    Host::with_gpus(2).run(start_a_container_without_us);
+}
+
+pub fn start_a_container_without_us(sim: &mut Sim) {
+    add_users();
+    sim.config("[allocator]\ngrace = 0");
+    engines::install(sim);
+    let _daemon = engines::dockerd();
+    let flags = "-d --network none --name alone --user 3001 --device /dev/nvidia0";
+    sh(&format!("docker run {flags} {} sleep 600", engines::IMAGE));
+    let pid = sh("docker inspect -f '{{.State.Pid}}' alone");
+    sim.occupy(0, pid.parse().unwrap());
+    count(sim, 2).refused(Way::Shim, &[&format!("sleep[{pid}] of unknown")]);
+    sh(&format!("rungpuctl evict --pid {pid}; docker wait alone; docker rm alone"));
+    assert_eq!(endings(), [format!("unknown sleep[{pid}] evicted")]);
 }

@@ -36,7 +36,7 @@ pub struct Outsider {
 pub enum Home {
     /// On the host or in a rootless container, as this user.
     User(u32),
-    /// In the rootful container with this id, whose users are not the host's.
+    /// In the rootful container with this id or name, whose users are not the host's.
     Container(String),
     /// In a pod or a Slurm job, which are another allocator's business.
     Scheduled,
@@ -159,6 +159,7 @@ impl Home {
         if paths().any(|path| path.contains("/kubepods")) || SlurmStep::among(cgroups).is_some() {
             return Self::Scheduled;
         }
+        let container = container.or_else(|| paths().find_map(system_container));
         container.map_or(Self::User(uid), |id| Self::Container(id.into()))
     }
 }
@@ -166,6 +167,15 @@ impl Home {
 /// Engines name a container's cgroup after its id.
 fn container_id(cgroup: &str) -> Option<&str> {
     cgroup.split(|c: char| !c.is_ascii_hexdigit()).find(|word| word.len() == 64)
+}
+
+/// LXC and systemd-nspawn name the cgroup of a container after the container.
+fn system_container(cgroup: &str) -> Option<&str> {
+    let mut names = cgroup.split('/').skip(1);
+    match names.next()? {
+        "lxc" | "lxc.payload" | "machine.slice" => names.next(),
+        first => Some(first).filter(|name| name.starts_with("lxc.payload.")),
+    }
 }
 
 #[cfg(test)]
@@ -184,6 +194,13 @@ mod tests {
             (format!("/docker/{id}{users}/session-3.scope"), Home::Container(id.clone())),
             (format!("{users}/user@1000.service/user.slice/libpod-{id}.scope"), Home::User(1000)),
             (format!("{users}/user@1000.service/kubepods.slice"), Home::User(7)),
+            (format!("/lxc.payload.box{users}"), Home::Container("lxc.payload.box".into())),
+            ("/lxc/101/ns/system.slice".into(), Home::Container("101".into())),
+            (
+                "/machine.slice/machine-a.scope/payload".into(),
+                Home::Container("machine-a.scope".into()),
+            ),
+            (format!("{users}/user@1000.service/lxc.payload.box"), Home::User(7)),
             (format!("/kubepods.slice/pod1.slice/cri-containerd-{id}.scope"), Home::Scheduled),
             ("/system.slice/slurmstepd.scope/job_1/step_0/user/task_0".into(), Home::Scheduled),
         ] {
