@@ -24,20 +24,16 @@ pub fn take_in(
     enforcer: &Enforcer,
     outbox: &mut Outbox,
 ) -> Result<()> {
-    let mut sightings = groups::sightings(sample, jobs);
-    // Otherwise that user would be charged for the GPU twice.
-    sightings.retain(|sighting| !sighting.is_on_its_users_gpu(jobs));
-    let groups = groups::find(sightings, jobs);
+    let groups = groups::find(sample, jobs);
     trespass::tell(&groups, jobs, enforcer, outbox);
     recording::update(sample, &groups, jobs, ledger)
 }
 
-/// The same for `evict`. Nobody is told, and processes on their own user's GPUs become jobs too.
+/// The same, but nobody is told.
 pub fn record(sample: &Sample, ledger: &Ledger) -> Result<()> {
     let entries = ledger.entries(|name| !name.is_waiting())?;
     let jobs = job::jobs(&entries);
-    let groups = groups::find(groups::sightings(sample, &jobs), &jobs);
-    recording::update(sample, &groups, &jobs, ledger)
+    recording::update(sample, &groups::find(sample, &jobs), &jobs, ledger)
 }
 
 /// The entries that [`record`] would add.
@@ -45,9 +41,8 @@ pub fn unrecorded(sample: &Sample, ledger: &Ledger) -> Result<Vec<Entry>> {
     let running = ledger.entries(|name| !name.is_waiting())?;
     let jobs = job::jobs(&running);
     let mut entries = Vec::new();
-    let groups = groups::find(groups::sightings(sample, &jobs), &jobs);
-    for group in &groups {
-        for (name, record) in recording::new_records(group, &groups)? {
+    for group in groups::find(sample, &jobs) {
+        for (name, record) in recording::new_records(&group)? {
             let owner = record.terms.owner.clone();
             entries.push(Entry { name, uid: 0, owner, record: Ok(record), state: State::Running });
         }

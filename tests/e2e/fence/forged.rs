@@ -147,3 +147,28 @@ fn a_damaged_record_does_not_keep_a_gpu_that_root_has_taken() {
         assert_eq!(by("bob", "open-gpus"), "none");
     });
 }
+
+/// The lock is root's file, but members may write to it. So the kernel lets them link to it.
+#[test]
+fn a_link_to_the_lock_is_no_record_of_roots() {
+    behind_the_fence(Host::with_gpus(2), |sim| {
+        let mut anns = Shell::in_job("ann", "--gpus device=1");
+        let _bobs = Shell::in_job("bob", "--gpus device=0");
+        let own = record_of_the_run_on_gpu_0();
+        let name = format!("{:032}.held-0.exclusive.1", 1);
+        let edit = format!(".devices = [\"{}\"] | .units[0].minor = 1", sim.uuid(1));
+        by(
+            "bob",
+            &format!(
+                "cd /run/rungpu; jq -c '{edit}' {own} >leases/lock
+                 ln leases/lock leases/{name}; ln leases/lock ended/{:032}.held-0.exclusive.1@1",
+                2
+            ),
+        );
+        sh("rungpuctl enforce");
+        assert_eq!(["ann", "bob"].map(|user| by(user, "open-gpus")), ["1", "0"]);
+        assert_eq!(anns.ask("open-gpus"), "1");
+        assert_eq!(sim.column("leases", "owner"), "ann bob");
+        assert_eq!(sh("rungpuctl history --json | jq '.jobs | length'"), "0");
+    });
+}

@@ -14,9 +14,10 @@
 //! Any member of the group can put anything here, so all of it is untrusted input.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -158,7 +159,7 @@ impl Ledger {
 
     /// A record and its owner, or `None` if it has been removed meanwhile.
     pub(super) fn read(&self, name: &Name) -> Option<(u32, Result<Record>)> {
-        let node = match Node::child_of(self.dir.as_deref()?, name.to_string()) {
+        let node = match owned_file(self.dir.as_deref()?, name.to_string()) {
             Ok(node) => node?,
             Err(error) => return Some((0, Err(error.into()))),
         };
@@ -286,6 +287,14 @@ impl Ledger {
     fn writable_dir(&self) -> Option<&File> {
         self.dir.as_deref().filter(|_| self.is_writable())
     }
+}
+
+/// An entry of a directory that members write to, if it can only have been written by its owner.
+///
+/// The kernel lets a member make a hard link to any file that they may write, such as root's lock.
+pub(super) fn owned_file(dir: impl AsFd, name: impl AsRef<OsStr>) -> io::Result<Option<Node>> {
+    let others_may_write = |node: &Node| node.kind().is_file() && node.stat.st_mode & 0o022 != 0;
+    Ok(Node::child_of(dir, name)?.filter(|node| !others_may_write(node)))
 }
 
 fn open_lock(path: &Path, create: OFlags) -> io::Result<File> {

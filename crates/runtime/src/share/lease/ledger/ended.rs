@@ -19,7 +19,7 @@ use rungpu_linux::tree::Node;
 use rustix::fs::{CWD, Stat};
 use serde::{Deserialize, Serialize};
 
-use super::dir::ENDED_AT;
+use super::dir::{ENDED_AT, owned_file};
 use super::name::{Name, Phase};
 use super::notes::Note;
 use super::record::Record;
@@ -115,7 +115,7 @@ pub fn drop_all_but_newest(count: usize) {
 fn read(file_name: &str) -> Option<Ended> {
     let (name, ended_at) = file_name.split_once(ENDED_AT).unwrap_or((file_name, ""));
     let name = Name::parse(name)?;
-    let file = Node::child_of(Node::at(CWD, ENDED).ok()?, file_name).ok()??;
+    let file = owned_file(Node::at(CWD, ENDED).ok()?, file_name).ok()??;
     let record = stored::read(&file, Some(name.token)).ok()?;
     let uid = file.stat.st_uid;
     let usual = match name.phase {

@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rungpu_linux::clock::since_boot;
-use rungpu_linux::tree::Node;
 use rungpu_linux::{file, user};
 use rustix::fs::CWD;
 use serde::{Deserialize, Serialize};
 
+use super::dir::owned_file;
 use crate::request::Token;
 use crate::state::json::{self, Format};
 use crate::state::{EXTENSIONS, LEASES, note};
@@ -87,7 +87,7 @@ pub fn read_all() -> Vec<Extension> {
 }
 
 fn read(path: PathBuf, job: &str) -> Option<Extension> {
-    let file = Node::child_of(CWD, &path).ok()??;
+    let file = owned_file(CWD, &path).ok()??;
     let bytes = match note::read(&path) {
         // The first release with extensions stored the same JSON as the target of a link.
         Some((_, target)) => target.into_bytes(),
