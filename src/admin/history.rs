@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 
 use anyhow::Result;
 use rungpu_runtime::config::WHOLE;
@@ -10,6 +11,8 @@ use rungpu_runtime::share::history::unwritten::Unwritten;
 use rungpu_runtime::share::history::{collect_if_root, files};
 use rungpu_runtime::share::lease::ledger::Ledger;
 use rungpu_runtime::share::lease::naming::Match;
+
+use super::outside_time::OutsideTime;
 
 #[derive(Default)]
 pub struct Query {
@@ -101,6 +104,7 @@ impl History {
         let mut by_owner: BTreeMap<String, Usage> = BTreeMap::new();
         let hasher = RandomState::new();
         let mut counted_jobs = HashSet::new();
+        let mut outside = OutsideTime::default();
         self.each(query, |line| {
             let key = line.owner.to_lowercase();
             let is_new_job = counted_jobs.insert(hasher.hash_one((line.job(), &key)));
@@ -109,14 +113,27 @@ impl History {
                 .or_insert_with(|| Usage { owner: line.owner.clone(), ..Usage::default() });
             usage.first_start = usage.first_start.into_iter().chain([line.start]).min();
             usage.jobs += u64::from(is_new_job);
-            usage.gpu_seconds += query.gpu_seconds(line);
             if line.is_outside {
-                usage.outside_seconds += query.gpu_seconds(line);
+                outside.add_outside(line, query.span(line));
+            } else {
+                usage.gpu_seconds += query.gpu_seconds(line);
             }
             usage.wait_seconds = usage.wait_seconds.saturating_add(line.wait);
             Ok(())
         })?;
+        if !outside.is_empty() {
+            self.each(query, |line| {
+                if !line.is_outside {
+                    outside.add_leased(line, query.span(line));
+                }
+                Ok(())
+            })?;
+        }
         let mut usages = Vec::from_iter(by_owner.into_values());
+        for usage in &mut usages {
+            usage.outside_seconds = outside.seconds_of(&usage.owner) as f64;
+            usage.gpu_seconds += usage.outside_seconds;
+        }
         usages.sort_by(|a, b| b.gpu_seconds.total_cmp(&a.gpu_seconds));
         Ok(usages)
     }
@@ -124,9 +141,12 @@ impl History {
 
 impl Query {
     /// Only the part of a line that lies between `since` and `until` counts.
+    fn span(&self, line: &Line) -> Range<u64> {
+        line.start.max(self.since.unwrap_or(0))..line.end.min(self.until.unwrap_or(u64::MAX))
+    }
+
     pub fn gpu_seconds(&self, line: &Line) -> f64 {
-        let start = line.start.max(self.since.unwrap_or(0));
-        let end = line.end.min(self.until.unwrap_or(u64::MAX));
+        let Range { start, end } = self.span(line);
         let gpus = line.gpus.len() as f64 * line.weight as f64 / WHOLE as f64;
         end.saturating_sub(start) as f64 * gpus
     }

@@ -14,6 +14,7 @@ mod looking;
 mod notices;
 mod outbox;
 mod outside;
+mod outside_time;
 #[cfg(test)]
 mod samples;
 mod signals;

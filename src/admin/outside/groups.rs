@@ -9,9 +9,8 @@ use rungpu_runtime::config::Config;
 use rungpu_runtime::driver::{Host, Refresh};
 use rungpu_runtime::gpu::Device;
 use rungpu_runtime::makes;
-use rungpu_runtime::request::Hold;
 use rungpu_runtime::share::lease::job::Job;
-use rungpu_runtime::share::lease::ledger::{Entry, State};
+use rungpu_runtime::share::lease::ledger::State;
 use rungpu_runtime::share::outside::{self, Home, Outsider};
 
 /// A launcher such as `torchrun` starts its workers within this time. A notebook server starts its
@@ -40,8 +39,8 @@ pub struct Group<'a> {
     pub recorded: Option<&'a Job<'a>>,
 }
 
-pub fn find<'a>(sightings: Vec<Sighting<'a>>, jobs: &'a [Job<'a>]) -> Vec<Group<'a>> {
-    let mut rest = sightings;
+pub fn find<'a>(sample: &'a Sample, jobs: &'a [Job<'a>]) -> Vec<Group<'a>> {
+    let mut rest = sightings(sample, jobs);
     let mut groups = Vec::new();
     for job in jobs.iter().filter(|job| job.is_outside()) {
         let known = Vec::from_iter(job.records().flat_map(|record| record.life.living()));
@@ -59,7 +58,7 @@ pub fn find<'a>(sightings: Vec<Sighting<'a>>, jobs: &'a [Job<'a>]) -> Vec<Group<
     groups
 }
 
-pub fn sightings<'a>(sample: &'a Sample, jobs: &[Job]) -> Vec<Sighting<'a>> {
+fn sightings<'a>(sample: &'a Sample, jobs: &[Job]) -> Vec<Sighting<'a>> {
     let mut sightings = Vec::new();
     // There the driver's pids are not the host's.
     if sample.host.shares_nodes {
@@ -115,19 +114,6 @@ impl Sighting<'_> {
     /// Its pid and its start time.
     pub fn process(&self) -> (u32, u64) {
         (self.outsider.pid, self.stat.starttime)
-    }
-
-    /// Whether its user has a lease on the whole GPU, as when they debug from a second terminal.
-    pub fn is_on_its_users_gpu(&self, jobs: &[Job]) -> bool {
-        let owner = &self.outsider.owner;
-        let covers_it = |lease: &Entry| {
-            let is_whole = lease.record().is_some_and(|record| record.terms.share.is_none());
-            lease.hold() != Hold::Monitor
-                && is_whole
-                && lease.names(&self.device)
-                && lease.owner.key() == owner.key()
-        };
-        owner.is_a_user() && jobs.iter().flat_map(Job::leases).any(covers_it)
     }
 
     fn was_started_with(&self, other: &Self) -> bool {

@@ -41,8 +41,9 @@ pub fn unrecorded(sample: &Sample, ledger: &Ledger) -> Result<Vec<Entry>> {
     let running = ledger.entries(|name| !name.is_waiting())?;
     let jobs = job::jobs(&running);
     let mut entries = Vec::new();
-    for group in groups::find(sample, &jobs) {
-        for (name, record) in recording::new_records(&group)? {
+    let groups = groups::find(sample, &jobs);
+    for group in &groups {
+        for (name, record) in recording::new_records(group, &groups)? {
             let owner = record.terms.owner.clone();
             entries.push(Entry { name, uid: 0, owner, record: Ok(record), state: State::Running });
         }

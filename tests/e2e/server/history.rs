@@ -122,6 +122,34 @@ fn usage_has_a_total_and_each_owners_part_and_leaves_out_the_selftest() {
 }
 
 #[test]
+fn usage_charges_time_without_a_lease_only_where_its_owner_is_not_charged_for_the_gpu_already() {
+    Host::with_gpus(2).run(|_| {
+        let leased = |owner, holder, weight, hours: [u64; 2]| {
+            line(owner, holder, weight, hours.map(|hour| hour * 3600))
+        };
+        let outside = |owner, holder, hours| {
+            leased(owner, holder, 1_000_000, hours).replacen('{', "{\"is_outside\":true,", 1)
+        };
+        // Each line has two GPUs.
+        let lines = [
+            outside("ann", "debugger", [1, 2]),
+            leased("Ann", "train", 1_000_000, [0, 4]),
+            outside("ann", "kernel-1", [3, 6]),
+            outside("ann", "kernel-2", [5, 7]),
+            outside("bob", "trespasser", [0, 1]),
+            leased("cy", "share", 500_000, [8, 10]),
+            outside("cy", "beside-it", [8, 9]),
+        ];
+        write("/var/lib/rungpu/history", lines.concat());
+        let hours = |flags: &str| {
+            sh(&format!("rungpuctl usage --csv {flags} | tail -n +2 | cut -d, -f1,3,6"))
+        };
+        assert_eq!(hours(""), "ann,14,6\ncy,4,2\nbob,2,2");
+        assert_eq!(hours("--owner ann --until '1970-01-01 05:00 UTC'"), "ann,10,2");
+    });
+}
+
+#[test]
 fn a_long_timeline_fits_in_memory_and_a_lost_gpu_keeps_its_row() {
     Host::with_gpus(2).run(|sim| {
         let _job = of(sim, "ann").gpus("0").sleeper(Way::Shim);

@@ -406,23 +406,15 @@ fn the_cgroup_says_whose_it_is_and_a_pod_is_never_recorded() {
 fn a_user_is_not_charged_again_for_a_gpu_that_she_holds() {
     Host::with_gpus(2).run(|sim| {
         add_users();
-        sim.config("[allocator]\ngrace = 0");
-        let mut debugger = python("ann");
+        let own = job(sim, "leases", "ann", "own", "--gpus device=0 sleep 600");
+        let debugger = python("ann");
         sim.occupy(0, debugger.id());
-        let holds = || {
-            sh("rungpuctl enforce");
-            sim.column("leases", "hold")
-        };
-        assert_eq!(holds(), "outside");
-        let own = job(sim, "leases", "ann", "own", "--gpus device=0 sleep 600");
-        assert_eq!([holds(), holds()], ["exclusive", "exclusive"]);
+        sh("rungpuctl enforce; sleep 2.1");
+        assert_eq!(sim.column("leases", "hold"), "exclusive outside");
+        let usage = &json_of("rungpuctl usage --json")["total"];
+        assert!(usage["gpu_hours"] != 0.0 && usage["outside_gpu_hours"] == 0.0, "{usage}");
+        stop(debugger);
         stop(own);
-        wait_until("it is a job again", || holds() == "outside");
-
-        let own = job(sim, "leases", "ann", "own", "--gpus device=0 sleep 600");
-        assert_eq!(holds(), "exclusive");
-        sh("rungpuctl evict --owner ann");
-        assert!(!finish(own).ok && !is_running(&mut debugger));
     });
 }
 
