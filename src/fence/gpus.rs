@@ -14,7 +14,7 @@ use rungpu_runtime::{makes, select};
 pub struct Gpus {
     /// With the GPUs of every make.
     pub host: Host,
-    /// Each number, with the UUIDs of the devices that need it. A GPU that is lost has none.
+    /// Each number, with the UUIDs of the devices that need it.
     numbers: BTreeMap<DeviceNumber, Vec<String>>,
     /// Whether the driver of a make that the host serves is not loaded.
     lacks_a_driver: bool,
@@ -41,9 +41,11 @@ impl Gpus {
             if part.shares_nodes {
                 continue;
             }
-            let lost = Vec::from_iter(part.missing.iter().filter_map(|gpu| gpu.minor));
-            for node in make.own_nodes(&[], &lost, config)? {
-                numbers.entry(node.number).or_default();
+            // A lost GPU may be back at any moment, so it stays open to its holders and closed to others.
+            for lost in &part.missing {
+                for node in make.own_nodes(&[], lost.minor.as_slice(), config)? {
+                    numbers.entry(node.number).or_default().extend(lost.uuid.clone());
+                }
             }
             for device in part.devices() {
                 for node in make.own_nodes(&[device], &[], config)? {

@@ -2,7 +2,9 @@
 
 use super::{FENCE, Shell, attempt, behind_the_fence, by, nvidia_host, with_units};
 use crate::sim::fence::login;
-use crate::sim::{Host, Way, command, finish, run, sh, spawn, wait_until, without_calls, write};
+use crate::sim::{
+    Health, Host, Way, command, finish, run, sh, spawn, wait_until, without_calls, write,
+};
 
 #[test]
 fn no_lease_means_no_gpu() {
@@ -190,6 +192,17 @@ fn a_rootless_container_has_its_gpus_under_each_of_its_users_ids() {
         }
         let outsiders = sim.bundle().gpus("0").rootless(3004, 0).wrapped(&login("dee"));
         outsiders.refused(Way::Shim, &["behind the fence", "group rungpu"]);
+    });
+}
+
+#[test]
+fn a_job_keeps_a_gpu_that_is_lost_for_a_while_and_nobody_else_gets_it() {
+    behind_the_fence(nvidia_host(), |sim| {
+        let mut job = Shell::in_job("ann", "--gpus 0,1");
+        sim.set_health(0, Health::SilentlyLost);
+        sh("rungpuctl list; rungpuctl enforce");
+        sim.set_health(0, Health::Sound);
+        assert_eq!([job.ask("open-gpus"), by("bob", "open-gpus")], ["0,1", "none"]);
     });
 }
 
