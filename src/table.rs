@@ -1,11 +1,10 @@
 //! Text in columns, and CSV.
 
-use rungpu_runtime::text::Span;
 use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use rungpu_runtime::text::OneLine;
+use rungpu_runtime::text::{OneLine, Span};
 
 pub struct Table<const N: usize> {
     rows: Vec<[String; N]>,

@@ -220,7 +220,7 @@ pub fn in_the_way(changes: &[Change], new: &Reservation, config: &Config) -> Res
 
 /// The names and the owners of the outside jobs on these GPUs. Nothing has told them of the change.
 pub fn outside_jobs_on(changes: &[Change]) -> Result<Vec<(String, String)>> {
-    let entries = Ledger::open()?.entries(|name| !name.is_waiting())?;
+    let entries = Ledger::open()?.holders()?;
     let mut jobs = job::jobs(&entries);
     jobs.retain(|job| job.is_outside() && touch(changes, &job.devices()));
     Ok(jobs.iter().map(|job| (job.label().into(), job.owner().name.clone())).collect())

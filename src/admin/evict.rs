@@ -1,11 +1,11 @@
 //! Ending the jobs that a person names.
 
-use rungpu_runtime::fence::{self, Openings, Question};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rungpu_linux::{processes, user};
 use rungpu_runtime::config::Config;
+use rungpu_runtime::fence::{self, Openings, Question};
 use rungpu_runtime::share::history;
 use rungpu_runtime::share::lease;
 use rungpu_runtime::share::lease::job::{self, Job};

@@ -1,7 +1,7 @@
 //! Doing what the first container after a boot would otherwise wait for.
 
 use anyhow::{Context, Result};
-use rungpu_linux::{file, user};
+use rungpu_linux::user;
 use rungpu_runtime::config::{Config, Loaded};
 use rungpu_runtime::driver::Refresh;
 use rungpu_runtime::gpu::Vendor;
@@ -67,8 +67,7 @@ fn refresh_cdi_specs(config: &Config) -> Result<()> {
         let spec = specs::generate(config, &Shape::usual(vendor))?;
         for path in paths {
             specs::ensure_no_clash(&spec, &path, dirs)?;
-            file::save(&path, spec.to_text()?.as_bytes())
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            specs::save(&spec, &path)?;
         }
     }
     Ok(())

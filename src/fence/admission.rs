@@ -34,7 +34,7 @@ impl Admission<'_> {
         let mut openings = Vec::new();
         // A job that has been let through keeps its place.
         let mut holders = Vec::from_iter(self.holders);
-        holders.sort_by_key(|entry| self.earlier(entry).is_none());
+        holders.sort_by_cached_key(|entry| self.earlier(entry).is_none());
         for entry in holders {
             let count = counts.entry(entry.uid).or_default();
             if *count < MAX_PER_USER

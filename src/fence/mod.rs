@@ -14,6 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rungpu_linux::cgroupfs::Cgroupfs;
+use rungpu_linux::has_systemd;
 use rungpu_runtime::config::{Config, Loaded};
 use rungpu_runtime::fence::{self, Openings};
 use rungpu_runtime::makes;
@@ -40,7 +41,7 @@ impl Obstacle {
     pub fn here(config: &Config) -> Option<Self> {
         if makes::served(config).into_iter().any(|it| makes::of(it).shares_nodes(config)) {
             Some(Self::SharedNodes)
-        } else if !Path::new("/run/systemd/system").exists() {
+        } else if !has_systemd() {
             Some(Self::NoSystemd)
         } else if Cgroupfs::filtering() != Some(Cgroupfs::V2) {
             Some(Self::CgroupV1)
@@ -71,7 +72,7 @@ pub fn update(loaded: &Loaded) -> Result<()> {
     }
     let gpus = Gpus::find(loaded)?;
     let _lock = Lock::Fence.take()?;
-    follow_ledger(&holders()?, None, &gpus, loaded).map(drop)
+    follow_ledger(&Ledger::open()?.holders()?, None, &gpus, loaded).map(drop)
 }
 
 /// The same, and then leaves the `rungpuctl run` with this lease only that lease's GPUs.
@@ -84,7 +85,7 @@ fn confine(caller: &Caller, lease: Token, loaded: &Loaded) -> Result<()> {
     let gpus = Gpus::find(loaded)?;
 
     let lock = Lock::Fence.take()?;
-    let holders = holders()?;
+    let holders = Ledger::open()?.holders()?;
     let job = holders.iter().find(|entry| entry.token() == lease && caller.is_run_of(entry));
     let job = job.context("only the `rungpuctl run` that holds a lease can be confined to it")?;
     let openings = follow_ledger(&holders, Some((job, &cgroup)), &gpus, loaded)?;
@@ -108,10 +109,6 @@ pub fn lower() -> Result<()> {
     logins::unfence()?;
     wanted::remember(None)?;
     Openings { is_fence_up: false, fenced: Vec::new(), ..Openings::read() }.save()
-}
-
-fn holders() -> Result<Vec<Entry>> {
-    Ledger::open()?.entries(|name| !name.is_waiting())
 }
 
 fn should_be_up(loaded: &Loaded) -> Result<bool> {

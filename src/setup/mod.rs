@@ -8,8 +8,8 @@ pub mod lab;
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use rungpu_linux::{file, processes};
+use anyhow::{Result, bail};
+use rungpu_linux::processes;
 use rungpu_runtime::config::{Config, Loaded, Scheduler};
 use rungpu_runtime::gpu::Vendor;
 use rungpu_runtime::installation::sibling;
@@ -186,8 +186,7 @@ impl Step {
             Self::ReloadDocker(old_text) => reload_docker(old_text),
             Self::WriteSpec(vendor, path) => {
                 let spec = specs::generate(config, &Shape::usual(*vendor))?;
-                file::save(path, spec.to_text()?.as_bytes())
-                    .with_context(|| format!("cannot write {}", path.display()))
+                specs::save(&spec, path)
             }
             Self::Lab(config) => config.install(),
         }

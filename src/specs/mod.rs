@@ -7,4 +7,4 @@ mod upkeep;
 
 pub use generate::{Naming, Shape, generate, vendor_of};
 pub use transform::{Side, move_paths};
-pub use upkeep::{ensure_no_clash, kept_by_us};
+pub use upkeep::{ensure_no_clash, kept_by_us, save};

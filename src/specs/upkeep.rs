@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use rungpu_linux::file;
 use rungpu_runtime::cdi::Spec;
 use rungpu_runtime::cdi::{installed, is_spec_name};
@@ -29,6 +29,11 @@ pub fn ensure_no_clash(spec: &Spec, path: &Path, dirs: &[PathBuf]) -> Result<()>
         }
     }
     Ok(())
+}
+
+pub fn save(spec: &Spec, path: &Path) -> Result<()> {
+    file::save(path, spec.to_text()?.as_bytes())
+        .with_context(|| format!("cannot write {}", path.display()))
 }
 
 /// The specs that we bring up to date: those that we wrote and nobody has changed.

@@ -23,7 +23,7 @@ systemctl() {
 "#;
 
 /// The text beneath a heading, up to the next one that is not beneath it. `#` is the whole page.
-fn section(page: &str, heading: &str) -> String {
+pub fn section(page: &str, heading: &str) -> String {
     let text = std::fs::read_to_string(page).unwrap();
     if heading == "#" {
         return text;
@@ -33,7 +33,7 @@ fn section(page: &str, heading: &str) -> String {
     rest.split("\n## ").next().unwrap().split(&format!("\n{level} ")).next().unwrap().into()
 }
 
-fn blocks(text: &str, kind: &str) -> Vec<String> {
+pub fn blocks(text: &str, kind: &str) -> Vec<String> {
     let opening = format!("```{kind}\n");
     text.split(&opening).skip(1).map(|block| block.split("```").next().unwrap().into()).collect()
 }

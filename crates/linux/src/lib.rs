@@ -30,12 +30,18 @@ pub mod tree;
 pub mod user;
 
 use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 
 pub fn boot_id() -> &'static str {
     static ID: LazyLock<String> =
         LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default());
     ID.trim()
+}
+
+/// Whether systemd runs this host. It makes this directory when it boots one.
+pub fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").exists()
 }
 
 /// The configuration of every property test: seeded, so that a failure repeats.

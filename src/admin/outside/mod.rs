@@ -31,14 +31,14 @@ pub fn take_in(
 
 /// The same, but nobody is told.
 pub fn record(sample: &Sample, ledger: &Ledger) -> Result<()> {
-    let entries = ledger.entries(|name| !name.is_waiting())?;
+    let entries = ledger.holders()?;
     let jobs = job::jobs(&entries);
     recording::update(sample, &groups::find(sample, &jobs), &jobs, ledger)
 }
 
 /// The entries that [`record`] would add.
 pub fn unrecorded(sample: &Sample, ledger: &Ledger) -> Result<Vec<Entry>> {
-    let running = ledger.entries(|name| !name.is_waiting())?;
+    let running = ledger.holders()?;
     let jobs = job::jobs(&running);
     let mut entries = Vec::new();
     let groups = groups::find(sample, &jobs);

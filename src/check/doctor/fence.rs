@@ -3,16 +3,16 @@
 use std::path::Path;
 use std::time::Duration;
 
-use rungpu_runtime::config::Config;
+use rungpu_runtime::config::{self, Config};
 use rungpu_runtime::driver::Host;
 use rungpu_runtime::fence::{self, Openings, Question};
 use rungpu_runtime::gpu::Device;
 
+use super::checks::edit;
 use super::findings::Check;
 use crate::fence::{Obstacle, unfenced};
 
 const UNIT: &str = "/usr/lib/systemd/system/rungpu-fence.socket";
-const EDIT: &str = "sudoedit /etc/rungpu/config.toml";
 
 pub fn check(mut check: Check, config: &Config, hosts: &[Host]) {
     let wants_fence = config.allocator.fence;
@@ -25,7 +25,9 @@ pub fn check(mut check: Check, config: &Config, hosts: &[Host]) {
         let fix = match obstacle {
             Obstacle::NoSocket if is_stopped => "systemctl start rungpu-fence.socket",
             Obstacle::NoSocket => "apt install ./rungpu_*.deb",
-            Obstacle::SharedNodes | Obstacle::NoSystemd | Obstacle::CgroupV1 => EDIT,
+            Obstacle::SharedNodes | Obstacle::NoSystemd | Obstacle::CgroupV1 => {
+                &edit(Path::new(config::SYSTEM_PATH))
+            }
         };
         let unconfined = format!("`rungpuctl run` only sets variables, because {reason}");
         if wants_fence {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rungpu_linux::cgroupfs::Cgroupfs;
-use rungpu_linux::file;
+use rungpu_linux::{file, has_systemd};
 use rungpu_runtime::config::{Config, Scheduler};
 use rungpu_runtime::oci::runtime;
 use rungpu_runtime::text;
@@ -134,8 +134,7 @@ fn srun_calls_us(check: &mut Check, oci: &Settings) {
 
 /// What a site's own `TaskProlog` prints is not ours to judge.
 fn user_sessions_are_out_of_reach(check: &mut Check, main: &Settings) {
-    let has_systemd = Path::new("/run/systemd/system").exists();
-    if Engine::Podman.is_installed() && has_systemd && main.last("taskprolog").is_none() {
+    if Engine::Podman.is_installed() && has_systemd() && main.last("taskprolog").is_none() {
         let message = format!(
             "{} has no TaskProlog, so Podman leaves the job of a user who is also logged in, and is \
              refused GPUs; see {}",

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::manual::{blocks, section};
 use crate::sim::engines::{self, Daemon, IMAGE};
 use crate::sim::people::{self, by};
 use crate::sim::{Host, LIBDIR, Sim, downloaded, sh, wait_until, write};
@@ -9,11 +10,8 @@ use crate::sim::{Host, LIBDIR, Sim, downloaded, sh, wait_until, write};
 const TOKEN: &str = "only-for-this-test";
 
 /// The first block of that kind under a heading.
-fn recipe(heading: &str, kind: &str) -> &'static str {
-    let page = include_str!("../../../docs/reference/engines.md");
-    let (_, section) = page.split_once(&format!("\n## {heading}\n")).unwrap();
-    let (_, block) = section.split_once(&format!("```{kind}\n")).unwrap();
-    block.split_once("```").unwrap().0
+fn recipe(heading: &str, kind: &str) -> String {
+    blocks(&section("docs/reference/engines.md", &format!("## {heading}")), kind).remove(0)
 }
 
 /// A lab's server with two GPUs. Returns the directory of the two tools.
@@ -136,7 +134,7 @@ fn a_dev_container_gets_a_gpu_of_its_own() {
             assert!(log.contains("--gpus all") && !log.contains("Failed to fetch"), "{log}");
             sh(&format!("{cli} exec --workspace-folder . gpus"))
         };
-        let mut project: Value = serde_json::from_str(recipe("Dev containers", "json")).unwrap();
+        let mut project: Value = serde_json::from_str(&recipe("Dev containers", "json")).unwrap();
         sim.config("[allocator]\nfind-owner = true");
         assert_eq!(open("ann", &project), "0");
 

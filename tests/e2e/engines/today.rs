@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{CUDA, NO_SUCH_GPU, SEE, containerd, fails_with};
+use crate::manual::blocks;
 use crate::sim::engines::{self, Daemon, IMAGE};
 use crate::sim::{Cgroups, Host, Sim, Way, as_user, sh, write};
 
@@ -131,15 +132,14 @@ fn compose_in_each_of_its_ways_to_ask() {
 fn the_examples_of_gpus_and_compose_in_the_docs() {
     on_todays_engines(|sim| {
         let page = include_str!("../../../docs/reference/engines.md");
-        let block = |kind: &str| {
-            page.split(&format!("```{kind}\n")).nth(1).unwrap().split("```").next().unwrap()
-        };
+        let block = |kind: &str| blocks(page, kind).remove(0);
         engines::add_nvidias_names();
         sh("rungpuctl register docker");
         let _daemon = engines::dockerd();
         sh(&format!("docker tag {IMAGE} debian"));
         let gpus_in = |output: String| output.matches("NVIDIA A100").count();
-        let lines = block("console").lines().map(|line| line.trim_start_matches("$ "));
+        let console = block("console");
+        let lines = console.lines().map(|line| line.trim_start_matches("$ "));
         assert_eq!(Vec::from_iter(lines.map(sh).map(gpus_in)), [4, 2, 2]);
 
         write("/run/sim/docs/compose.yaml", block("yaml"));

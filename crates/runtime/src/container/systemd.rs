@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rungpu_linux::device_filter::DeviceNumber;
-use rungpu_linux::{file, user};
+use rungpu_linux::{file, has_systemd, user};
 
 use super::change::Change;
 use crate::text;
@@ -27,7 +27,7 @@ impl<'a> Scope<'a> {
     /// `None` unless `cgroup` is that of a scope of the system's systemd.
     pub fn of(cgroup: &'a Path) -> Option<Self> {
         let name = cgroup.file_name()?.to_str().filter(|name| name.ends_with(".scope"))?;
-        let is_managed = Path::new("/run/systemd/system").exists() && !user::is_rootless();
+        let is_managed = has_systemd() && !user::is_rootless();
         is_managed.then_some(Self { name })
     }
 

@@ -104,6 +104,11 @@ impl Request {
         self.nodes.iter().chain(given).cloned().collect()
     }
 
+    /// Whether there is any of [`Self::all_nodes`].
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty() || self.given.iter().any(|given| !given.nodes.is_empty())
+    }
+
     pub fn confine_to_watching(&mut self, policy: &Policy) {
         self.only_watches = true;
         if !self.nvidia.capabilities.is_empty() {

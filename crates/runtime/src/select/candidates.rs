@@ -110,8 +110,7 @@ pub fn within_lease<'a>(
         list => named(list, selection.origin, host)?,
     };
     // Under CDI, `all` arrives as a list of every GPU.
-    let is_choice =
-        !request.all_nodes().is_empty() && leased.iter().all(|device| devices.contains(device));
+    let is_choice = request.has_nodes() && leased.iter().all(|device| devices.contains(device));
     let devices = if is_choice { leased.clone() } else { devices };
     let fix = match request.given {
         Some(_) => "ask for `all`, with the nodes of all GPUs or of none,",

@@ -54,7 +54,7 @@ pub fn in_the_way<'a>(
     if used.is_empty() || regard == Regard::None {
         return Ok(Vec::new());
     }
-    let entries = Ledger::open_to_read()?.entries(|name| !name.is_waiting())?;
+    let entries = Ledger::open_to_read()?.holders()?;
     let jobs = job::jobs(&entries);
     let mut found = Vec::new();
     for (device, (usage, asked)) in used {

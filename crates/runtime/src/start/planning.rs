@@ -15,7 +15,7 @@ impl Resolved {
     /// The nodes that a container with these devices gets and loses, and as yet no steps.
     fn node_plan(&self, devices: &[Device]) -> Result<Plan> {
         let mut plan = Plan { nodes: self.nodes(devices)?, ..Plan::default() };
-        if !self.start.request.all_nodes().is_empty() {
+        if self.start.request.has_nodes() {
             self.settle_nodes(&mut plan, devices)?;
         }
         // A CDI spec may list such nodes too, or the engine have given them.

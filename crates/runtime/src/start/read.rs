@@ -168,9 +168,7 @@ fn warn_of_idle_variables(
         log::warn!(target: TO_USER, "{warning}");
     }
     let admits_a_gpu = request.is_some_and(|request| {
-        !request.selection.devices.is_none()
-            || !request.all_nodes().is_empty()
-            || !request.cdi_names.is_empty()
+        !request.selection.devices.is_none() || request.has_nodes() || !request.cdi_names.is_empty()
     });
     if let Some(vendor) = counted
         && !admits_a_gpu

@@ -82,9 +82,8 @@ impl Start {
         })?;
         let engines_count =
             self.container().and_then(|it| engine::gpu_number(it, request.vendor.name()));
-        let leaves_the_choice = own.devices == DeviceList::All
-            || !request.all_nodes().is_empty()
-            || engines_count.is_some();
+        let leaves_the_choice =
+            own.devices == DeviceList::All || request.has_nodes() || engines_count.is_some();
         Ok(Selection {
             devices: if leaves_the_choice { runs.devices } else { own.devices.clone() },
             origin: own.origin,
@@ -212,9 +211,8 @@ impl Resolved {
 
 /// MIG devices can change without a trace, so a request that may get some has NVML asked.
 pub fn freshness(selection: &Selection, request: &Request) -> Refresh {
-    let names_its_gpus = selection.devices != DeviceList::All
-        && !selection.assigns()
-        && request.all_nodes().is_empty();
+    let names_its_gpus =
+        selection.devices != DeviceList::All && !selection.assigns() && !request.has_nodes();
     if selection.devices.names_mig() {
         Refresh::Always
     } else if names_its_gpus {

@@ -1,6 +1,5 @@
 //! The status for a person.
 
-use crate::table::span;
 use std::time::Duration;
 
 use rungpu_linux::clock::unix_time;
@@ -13,7 +12,7 @@ use rungpu_runtime::text::{OneLine, Span};
 use crate::admin::status::{Fault, GpuState, Listed, Row, Status};
 use crate::admin::wording;
 use crate::cli::ctl::{drain, history};
-use crate::table::{Table, memory};
+use crate::table::{Table, memory, span};
 
 /// Older failures are in the system's log.
 const RECENT: Duration = Duration::from_secs(24 * 3600);

@@ -50,7 +50,7 @@ impl Unwritten {
             grants.entry((grant, owner.name.clone())).or_default().push(part);
         };
         // In this order: a record that moves between the two is then seen twice, and not missed.
-        let running = ledger.entries(|name| !name.is_waiting())?;
+        let running = ledger.holders()?;
         let (over, strays) = ended::read_all();
         let users = running.iter().map(|entry| entry.uid).collect();
         let mut damaged = BTreeSet::new();

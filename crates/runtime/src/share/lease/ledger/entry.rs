@@ -65,6 +65,11 @@ impl Ledger {
         Ok(entries)
     }
 
+    /// The living records of all that do not wait.
+    pub fn holders(&self) -> Result<Vec<Entry>> {
+        self.entries(|name| !name.is_waiting())
+    }
+
     /// The living records with these names, one for each lease.
     ///
     /// A lease that passes to another life gets a new record, and then loses its old one. So where
